@@ -1,0 +1,27 @@
+"""Turn PyTorch models into Core ML packages, and prove them right on any machine."""
+
+from importlib import import_module
+from typing import Any
+
+from pippin.errors import Mismatch, PippinError, Refusal, Refused
+
+# Imported on first use, so that `import pippin` and `pippin --help` do not wait for PyTorch.
+_HOMES = {
+    "check": "pippin.checker",
+    "convert": "pippin.conversion",
+    "explain": "pippin.conversion",
+    "load": "pippin.runtime",
+    "load_lm": "pippin.generation",
+}
+
+__all__ = ["Mismatch", "PippinError", "Refusal", "Refused"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pippin' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_HOMES]

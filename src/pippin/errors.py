@@ -1,0 +1,60 @@
+"""The errors that a user can cause. Each message names the cause and the cure."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+class PippinError(Exception):
+    """Bad usage or input; also the base of Pippin's other errors."""
+
+
+class Mismatch(PippinError):
+    """A package does not compute what its source does."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """One call that cannot be converted."""
+
+    op: str
+    reason: str
+    source: str = ""
+    """The user's file and line."""
+    module: str = ""
+    """The path of the module that made the call."""
+    cure: str = ""
+
+    @property
+    def place(self) -> str:
+        if self.module and self.source:
+            return f"{self.module} ({self.source})"
+        return self.module or self.source
+
+    def __str__(self) -> str:
+        return _describe([self])
+
+
+class Refused(PippinError):
+    """A model cannot be converted. `refusals` lists every reason."""
+
+    def __init__(self, refusals: Iterable[Refusal], advice: str = "") -> None:
+        self.refusals = list(refusals)
+        self.advice = advice
+        super().__init__(self.refusals, advice)
+
+    def __str__(self) -> str:
+        by_cause = defaultdict(list)
+        for refusal in self.refusals:
+            by_cause[refusal.op, refusal.reason].append(refusal)
+        causes = [f"- {_describe(group)}" for group in by_cause.values()]
+        return "\n".join(["This model cannot be converted:", *causes, self.advice]).rstrip()
+
+
+def _describe(alike: list[Refusal], most_places: int = 3) -> str:
+    first = alike[0]
+    places = list(dict.fromkeys(refusal.place for refusal in alike if refusal.place))
+    if len(places) > most_places:
+        places[most_places:] = [f"and {len(places) - most_places} more"]
+    where = f" in {', '.join(places)}" if places else ""
+    return f"{first.op}{where}: {first.reason}. {first.cure}".rstrip()
