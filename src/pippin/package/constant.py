@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import numpy.typing as npt
 
+from pippin.package import bits
 from pippin.package.types import DType, TensorType
 
 CHUNK_ELEMENTS = 1 << 20
@@ -30,6 +31,26 @@ class Constant(ABC):
         whole = np.atleast_1d(self.array())
         for rows in self.row_ranges():
             yield whole[rows]
+
+    def packed(self) -> np.ndarray:
+        """The bytes as the weights file stores them: a flat uint8 array."""
+        return self._pack(self.array())
+
+    def packed_chunks(self) -> Iterator[np.ndarray]:
+        """The bytes of `packed`, in bounded pieces."""
+        left_over = np.empty(0, self.dtype.numpy)
+        for chunk in self.chunks():
+            for piece in _flat_pieces(chunk):
+                if self.dtype.bits < 8:
+                    piece = np.concatenate([left_over, piece]) if left_over.size else piece
+                    piece, left_over = np.split(piece, [piece.size - piece.size % bits.GROUP])
+                yield self._pack(piece)
+        if left_over.size:
+            yield self._pack(left_over)
+
+    def _pack(self, elements: np.ndarray) -> np.ndarray:
+        flat = np.ascontiguousarray(elements, self.dtype.numpy).reshape(-1)
+        return bits.pack(flat, self.dtype) if self.dtype.bits < 8 else flat.view(np.uint8)
 
     def row_ranges(self) -> Iterator[slice]:
         rows = self.shape[0] if self.shape else 1
@@ -63,3 +84,14 @@ class ArrayConstant(Constant):
 
     def array(self) -> np.ndarray:
         return self._array
+
+
+def _flat_pieces(chunk: np.ndarray) -> Iterator[np.ndarray]:
+    """Flatten in bounded steps: one row of a broadcast or transposed chunk can be huge."""
+    if chunk.size <= CHUNK_ELEMENTS or chunk.flags.c_contiguous:
+        yield chunk.reshape(-1)
+    elif len(chunk) == 1:
+        yield from _flat_pieces(chunk[0])
+    else:
+        for half in np.array_split(chunk, 2):
+            yield from _flat_pieces(half)

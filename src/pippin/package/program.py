@@ -114,3 +114,14 @@ class Model:
     """Files that travel inside the package, such as a tokenizer, by relative path."""
     stages: list["Model"] = field(default_factory=list)
     """The models of a pipeline, in order. Its one function then has only an interface."""
+
+    def constants(self) -> list[Constant]:
+        """Every constant of every function and stage, once each."""
+        found = [constant for stage in self.stages for constant in stage.constants()]
+        for function in self.functions.values():
+            operands = list(function.block.outputs)
+            for operation in function.block.walk():
+                operands += operation.operands()
+                operands += (output for block in operation.blocks for output in block.outputs)
+            found += (operand for operand in operands if isinstance(operand, Constant))
+        return list(dict.fromkeys(found))

@@ -1,0 +1,3 @@
+from pippin.cli import main
+
+main()

@@ -1,0 +1,78 @@
+"""The `pippin` command.
+
+Each command is the function of that name in the module of that name. A module imports anything
+heavy inside its function, so that `pippin --help` stays quick.
+"""
+
+import os
+import sys
+from importlib import import_module
+from typing import Annotated, NoReturn
+
+import typer
+
+from pippin.cli.output import printable
+from pippin.errors import Mismatch, PippinError, Refused
+
+COMMANDS = [
+    "inspect",
+]
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command and exit: 0 fine, 1 a refusal, finding or mismatch, 2 bad usage or input."""
+    try:
+        try:
+            build_app()(arguments, prog_name="pippin")
+        finally:
+            sys.stdout.flush()
+    except (Refused, Mismatch) as error:
+        _fail(str(error), 1)
+    except PippinError as error:
+        _fail(str(error), 2)
+    except BrokenPipeError:
+        # Python flushes once more on exit, and would complain then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error), 2)
+    except MemoryError:
+        _fail("This needs more memory than the machine can give.", 2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    for name in COMMANDS:
+        app.command(name)(getattr(import_module(f"{__name__}.{name}"), name))
+    return app
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"pippin {version('pippin')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Turn PyTorch models into Core ML packages, and prove them right on any machine."""
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(f"Error: {printable(message)}", file=sys.stderr)
+    sys.exit(status)

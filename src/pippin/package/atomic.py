@@ -1,0 +1,184 @@
+"""Replace an output all at once, so that a failure at any moment leaves the old one or the new."""
+
+import ctypes
+import errno
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from pippin.errors import PippinError
+from pippin.package import layout
+from pippin.package.layout import PathLike
+
+_STAGE_PREFIX = ".pippin-stage-"
+_LOCK, _NEW, _OLD = "lock", "new", "old"
+_OTHER_FORMATS = (layout.SUFFIX, ".pte", ".mlmodel", ".mlmodelc")
+
+
+def output_path(path: PathLike, suffix: str = layout.SUFFIX) -> Path:
+    """Where a user means the output to go: `~`, a trailing slash and a missing suffix are fine."""
+    given = Path(path).expanduser()
+    if given.name in ("", ".."):
+        raise PippinError(f"Give the output a name, such as {given / f'model{suffix}'}.")
+    if given.suffix == suffix:
+        return given
+    if given.suffix.lower() in _OTHER_FORMATS:
+        raise PippinError(f"This output is a {suffix}. Name it {given.with_suffix(suffix)}.")
+    return given.with_name(given.name + suffix)
+
+
+@contextmanager
+def staged(path: PathLike, sources: Iterable[PathLike] = ()) -> Iterator[Path]:
+    """Yield a path of the same name, not yet made, and move it to `path` if the block succeeds.
+
+    The caller makes a package, a folder of parts or a .pte file there. `sources` are the files and
+    folders that it is made from, which are never replaced.
+    """
+    destination = Path(os.path.realpath(Path(path).expanduser()))
+    name = Path(path).name
+    _require_apart(destination, sources)
+    _require_replaceable(destination, name)
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    _clear_abandoned(destination.parent)
+    stage = Path(tempfile.mkdtemp(prefix=_STAGE_PREFIX, dir=destination.parent))
+    try:
+        with FileLock(stage / _LOCK):
+            (stage / _NEW).mkdir()
+            new = stage / _NEW / name
+            yield new
+            _sync_tree(new)
+            _swap_in(new, destination, stage)
+            _sync(destination.parent)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise PippinError(
+                f"Cannot write {path}: {error.strerror}. Free some space, or choose another disk."
+            ) from None
+        raise
+    finally:
+        _clear(stage)
+
+
+def _require_apart(destination: Path, sources: Iterable[PathLike]) -> None:
+    if outer := next(filter(_holds_only_a_package, destination.parents), None):
+        raise PippinError(f"{destination} is inside the package {outer}. Choose another path.")
+    if not destination.exists():
+        return
+    for source in sources:
+        found = Path(os.path.realpath(Path(source).expanduser()))
+        if found.exists() and any(map(destination.samefile, (found, *found.parents))):
+            raise PippinError(
+                f"Writing to {destination} would replace the source {source}. Choose another path."
+            )
+
+
+def _require_replaceable(destination: Path, name: str) -> None:
+    if not destination.exists():
+        return
+    if name.endswith(".pte"):
+        what, fine = "an ExecuTorch program", _is_executorch_program(destination)
+    else:
+        what = "a Core ML package"
+        fine = _holds_only_a_package(destination) or _holds_only_parts(destination)
+    if not fine:
+        raise PippinError(
+            f"{destination} holds something other than {what}, so it is left alone. Move it away,"
+            " or choose another path."
+        )
+
+
+def _holds_only_a_package(folder: Path) -> bool:
+    if not layout.is_package(folder):
+        return False
+    return {entry.name for entry in layout.entries(folder)} == {layout.MANIFEST, layout.DATA}
+
+
+def _holds_only_parts(folder: Path) -> bool:
+    """True of an empty folder too."""
+    if not folder.is_dir():
+        return False
+    entries = layout.entries(folder)
+    named_as_one = folder.suffix == layout.SUFFIX
+    return not entries or (named_as_one and all(map(_holds_only_a_package, entries)))
+
+
+def _is_executorch_program(path: Path) -> bool:
+    """True of an empty file too."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(8)
+    return not start or start[4:6] == b"ET"
+
+
+def _swap_in(new: Path, destination: Path, stage: Path) -> None:
+    while True:
+        # Asked again, because converting takes long and others may have written meanwhile.
+        _require_replaceable(destination, new.name)
+        if new.is_dir() and destination.exists():
+            if _exchange(new, destination):
+                return
+            # This file system cannot swap. `_clear` puts the old one back if we get no further.
+            shutil.rmtree(stage / _OLD, ignore_errors=True)
+            (stage / _OLD).mkdir()
+            with suppress(FileNotFoundError):
+                destination.rename(stage / _OLD / destination.name)
+        try:
+            new.replace(destination)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+        else:
+            return
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two paths in one step, if the system and the file system can."""
+    one, other = os.fsencode(first), os.fsencode(second)
+    swap, working_directory = 2, -100  # RENAME_EXCHANGE or RENAME_SWAP, and AT_FDCWD
+    if sys.platform == "darwin":
+        return ctypes.CDLL(None).renamex_np(one, other, swap) == 0
+    if sys.platform == "linux" and (rename := getattr(ctypes.CDLL(None), "renameat2", None)):
+        return rename(working_directory, one, working_directory, other, swap) == 0
+    return False
+
+
+def _sync_tree(root: Path) -> None:
+    for path in [*root.rglob("*"), root]:
+        _sync(path)
+
+
+def _sync(path: Path) -> None:
+    if sys.platform == "win32":
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network file systems cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _clear_abandoned(folder: Path) -> None:
+    """Remove what killed writers left. A live one locks its stage before it makes `_NEW`."""
+    for stage in folder.glob(f"{_STAGE_PREFIX}*"):
+        with suppress(OSError):
+            if (stage / _NEW).exists():
+                with FileLock(stage / _LOCK, timeout=0):
+                    _clear(stage)
+
+
+def _clear(stage: Path) -> None:
+    for old in stage.glob(f"{_OLD}/*"):
+        if not (stage.parent / old.name).exists():
+            old.rename(stage.parent / old.name)
+    shutil.rmtree(stage, ignore_errors=True)

@@ -1,0 +1,96 @@
+"""Read a package. Its weights are checked against the program and mapped, never read."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from pippin.errors import PippinError
+from pippin.package import layout, limits
+from pippin.package.decoding import Decoder
+from pippin.package.layout import Contents, PathLike
+from pippin.package.limits import Unreadable, damaged
+from pippin.package.program import Model
+from pippin.package.proto import Message, Model_pb2
+from pippin.package.weights import WeightsFile
+
+
+def read(path: PathLike) -> Model:
+    """Read an .mlpackage, or a bare .mlmodel, whose weights are then absent."""
+    found = layout.locate(path)
+    while True:
+        # A conversion may swap a new package in meanwhile. Never mix the files of the two.
+        identity = _identity(found)
+        try:
+            model = _read(found)
+        except (PippinError, FileNotFoundError):
+            if _identity(found) == identity:
+                raise
+        else:
+            if _identity(found) == identity:
+                return model
+
+
+def read_spec(path: PathLike) -> Message:
+    """The `Model` protobuf of an .mlpackage or .mlmodel, as it is stored."""
+    found = layout.locate(path)
+    with _naming(found):
+        contents = _contents(found)
+        return _parse(contents.specification() if contents else found)
+
+
+def _read(path: Path) -> Model:
+    with _naming(path):
+        contents = _contents(path)
+        if contents is None:
+            return Decoder(open_weights=None).model(_parse(path))
+        open_file = cache(WeightsFile)
+        decoder = Decoder(cache(lambda file_name: open_file(contents.weights(file_name))))
+        model = decoder.model(_parse(contents.specification()))
+        model.attachments = contents.attachments()
+        return model
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_ctime_ns
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Unreadable as error:
+        raise PippinError(f"Cannot read {path}: {error}") from None
+
+
+def _contents(path: Path) -> Contents | None:
+    """The files of a package; None for a bare specification."""
+    if layout.is_package(path):
+        return Contents(path)
+    if path.is_file() and path.suffix == ".mlmodel":
+        return None
+    if path.suffix == ".mlmodelc" or (path / "coremldata.bin").exists():
+        raise Unreadable(
+            "it is a compiled model (.mlmodelc), which only Core ML itself can load. Use the"
+            " .mlpackage that it was compiled from."
+        )
+    if parts := layout.parts(path):
+        raise Unreadable(
+            f"it is a folder of packages ({', '.join(part.name for part in parts)}). Name one of"
+            " them, or use `pippin generate` or `pippin.load_lm` if it is a split language model."
+        )
+    if path.is_dir() and path.suffix == layout.SUFFIX:
+        raise damaged(f"{layout.MANIFEST} is missing")
+    raise Unreadable(f"it is not a Core ML package, which is a folder with a {layout.MANIFEST}.")
+
+
+def _parse(file: Path) -> Message:
+    size = file.stat().st_size
+    limits.require_within(size, limits.SPECIFICATION_BYTES, "the specification's size in bytes")
+    try:
+        return Model_pb2.Model.FromString(file.read_bytes())
+    except DecodeError:
+        raise damaged("its specification is cut short, garbled or nested too deeply") from None
