@@ -1,6 +1,10 @@
+import json
 import sys
+from dataclasses import dataclass
 
 import pytest
+
+from pippin.cli import main
 
 
 def pytest_addoption(parser):
@@ -20,3 +24,27 @@ def pytest_configure(config):
 @pytest.fixture(scope="session")
 def backend(request):
     return request.config.getoption("--backend")
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the `pippin` command in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        return Outcome(stopped.value.code or 0, *capsys.readouterr())
+
+    return run
