@@ -1,0 +1,98 @@
+"""Weights that are views of mapped files, and occupy memory only while they are being read."""
+
+import mmap
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+_FIRST_ADDRESS: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+def map_file(path: Path) -> torch.Tensor:
+    """The bytes of a file. They must not be written to: `release` would undo the change."""
+    with path.open("rb") as file:
+        return _as_tensor(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+
+
+def release(tensor: torch.Tensor) -> None:
+    """Give back the memory that reading `tensor` took. It stays valid, and can be read again.
+
+    Does nothing to a tensor that is not a view of a file mapped by this module.
+    """
+    if tensor.numel() == 0 or not hasattr(mmap, "MADV_DONTNEED"):
+        return
+    for mapping, first in list(_FIRST_ADDRESS.items()):
+        start = tensor.data_ptr() - first
+        if 0 <= start < len(mapping):
+            span = 1 + sum(
+                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+            slack = start % mmap.PAGESIZE
+            mapping.madvise(mmap.MADV_DONTNEED, start - slack, slack + span * tensor.element_size())
+
+
+def _as_tensor(mapping: mmap.mmap) -> torch.Tensor:
+    data = torch.frombuffer(mapping, dtype=torch.uint8)
+    _FIRST_ADDRESS[mapping] = data.data_ptr()
+    return data
+
+
+class JoinOnDisk(TorchFunctionMode):
+    """Puts the results of `stack` and `cat` in temporary files, as when experts are merged."""
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: Sequence = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func not in (torch.stack, torch.cat) or "out" in kwargs:
+            return func(*args, **kwargs)
+        pieces, *rest = args
+        if (
+            any(piece.is_meta for piece in pieces)
+            or sum(piece.nbytes for piece in pieces) < 1 << 20
+        ):
+            return func(*args, **kwargs)
+        like = func([piece.to("meta") for piece in pieces], *rest, **kwargs)
+        with tempfile.TemporaryFile() as file:
+            # Written rather than truncated, so that a full disk is an error and not a bus fault.
+            for _ in range(0, like.nbytes, 1 << 20):
+                file.write(bytes(1 << 20))
+            file.flush()
+            data = _as_tensor(mmap.mmap(file.fileno(), like.nbytes))
+        joined = func(*args, **kwargs, out=data.view(like.dtype).view(like.shape))
+        for tensor in (*pieces, joined):
+            release(tensor)
+        return joined
+
+
+class InFloat32(TorchDispatchMode):
+    """Runs a model as if it had been cast to float32, widening one weight at a time."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view or func._schema.is_mutable:
+            return func(*args, **kwargs)
+        if func is torch.ops.aten.embedding.default:
+            result = _widen(func(*args, **kwargs))
+        else:
+            result = func(*tree_map(_widen, args), **tree_map(_widen, kwargs))
+        for argument in tree_leaves(args):
+            if isinstance(argument, torch.Tensor):
+                release(argument)
+        return result
+
+
+def _widen(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.dtype in _HALVES:
+        return value.float()
+    return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
