@@ -15,6 +15,8 @@ from pippin.cli.output import printable
 from pippin.errors import Mismatch, PippinError, Refused
 
 COMMANDS = [
+    "generate",
+    "chat",
     "inspect",
 ]
 
@@ -40,6 +42,11 @@ def main(arguments: list[str] | None = None) -> None:
         _fail("This needs more memory than the machine can give.", 2)
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception as error:
+        if os.environ.get("PIPPIN_TRACEBACK"):
+            raise
+        advice = "This is a fault in Pippin. Run with PIPPIN_TRACEBACK=1 to see where it is."
+        _fail(f"{type(error).__name__}: {error}\n{advice}", 70)
 
 
 def build_app() -> typer.Typer:

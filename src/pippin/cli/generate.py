@@ -1,0 +1,100 @@
+"""`pippin generate`: text from a language model's package."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pippin.cli.output import JsonFlag, emit, printable
+
+if TYPE_CHECKING:
+    from pippin.generation import Stream
+
+Package = Annotated[Path, typer.Argument(help="A language model made by `pippin convert`.")]
+MaxNewTokens = Annotated[int, typer.Option("--max-new-tokens", "-n", help="The longest reply.")]
+System = Annotated[str | None, typer.Option(help="A system message for the chat template.")]
+Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
+TopK = Annotated[int | None, typer.Option(help="Sample from this many likeliest tokens.")]
+TopP = Annotated[float, typer.Option(help="Sample from the likeliest tokens that sum to this.")]
+Penalty = Annotated[float, typer.Option(help="Above 1, discourages tokens already seen.")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+Stop = Annotated[list[str] | None, typer.Option(help="End before this text. May be repeated.")]
+Backend = Annotated[str, typer.Option(help="auto, portable or coreml.")]
+
+_ENDINGS = {
+    "stop": "",
+    "length": " Stopped at --max-new-tokens.",
+    "context": " Stopped because the context is full; convert with a larger --context.",
+}
+
+
+def generate(
+    package: Package,
+    prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from stdin.")],
+    max_new_tokens: MaxNewTokens = 256,
+    chat: Annotated[
+        bool | None,
+        typer.Option(help="Use the chat template. By default, when the package has one."),
+    ] = None,
+    system: System = None,
+    temperature: Temperature = 0,
+    top_k: TopK = None,
+    top_p: TopP = 1,
+    repetition_penalty: Penalty = 1,
+    seed: Seed = None,
+    stop: Stop = None,
+    backend: Backend = "auto",
+    as_json: JsonFlag = False,
+) -> None:
+    """Generate text from a language model's package."""
+    from pippin.generation import load_lm
+
+    if system and chat is False:
+        raise typer.BadParameter("--system needs the chat template, so leave out --no-chat.")
+    model = load_lm(package, backend=backend)
+    uses_chat = system or (model.text.has_chat_template if chat is None else chat)
+    reply = (model.chat(system) if uses_chat else model).stream(
+        sys.stdin.read() if prompt == "-" else prompt,
+        max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        stop=stop,
+    )
+    if as_json:
+        emit({"text": "".join(reply), **_figures(reply)}, "", as_json)
+    else:
+        show(reply)
+
+
+def show(reply: "Stream") -> None:
+    """Print a reply as it comes, and then its speed on stderr."""
+    try:
+        for piece in reply:
+            print(printable(piece), end="", flush=True)
+    finally:
+        print(flush=True)
+    print(
+        "[prompt: {prompt_tokens} tokens, {prompt_tokens_per_second} tokens/s; reply: {new_tokens}"
+        " tokens, {tokens_per_second} tokens/s]".format(**_figures(reply))
+        + _ENDINGS[reply.ending],
+        file=sys.stderr,
+    )
+
+
+def _figures(reply: "Stream") -> dict[str, object]:
+    def rate(count: int, seconds: float) -> float:
+        return round(count / seconds, 1) if seconds else 0
+
+    return {
+        "prompt_tokens": reply.prompt_tokens,
+        "prompt_tokens_per_second": rate(
+            reply.prompt_tokens - reply.cached_tokens, reply.prompt_seconds
+        ),
+        "new_tokens": len(reply.tokens),
+        "tokens_per_second": rate(reply.decode_steps, reply.decode_seconds),
+        "ending": reply.ending,
+    }

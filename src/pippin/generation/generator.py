@@ -1,0 +1,219 @@
+"""A loaded language model: scoring, generating, and conversations that keep their cache."""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import numpy.typing as npt
+
+from pippin.errors import PippinError
+from pippin.generation.drivers import Driver
+from pippin.generation.sampling import Sampler
+from pippin.generation.text import Messages, Text, until
+from pippin.package.language_model import LanguageModel
+
+Prompt = str | Messages | npt.ArrayLike
+
+
+class Generator:
+    """Each call and each chat has a state of its own, so threads can share one generator."""
+
+    def __init__(self, driver: Driver, about: LanguageModel, text: Text) -> None:
+        self.driver = driver
+        self.text = text
+        self.layout = about.layout
+        self.context = about.context
+        self.vocabulary = about.vocabulary
+        self.stop_tokens = frozenset(about.stop_tokens)
+
+    def logits(self, token_ids: npt.ArrayLike) -> np.ndarray:
+        """Float32 logits of shape (len, vocabulary), from a fresh state."""
+        return self.session().feed(token_ids)
+
+    def generate(self, prompt: Prompt, max_new_tokens: int | None = 64, **options: Any) -> str:
+        """The new text. Takes the options of `stream`."""
+        return "".join(self.stream(prompt, max_new_tokens, **options))
+
+    def stream(
+        self, prompt: Prompt, max_new_tokens: int | None = 64, *, chat: bool = False, **options: Any
+    ) -> "Stream":
+        """The new text, piece by piece.
+
+        The prompt is text, token ids or a list of messages; `chat` makes text a user's message.
+        `options` are `stop`, `temperature`, `top_k`, `top_p`, `repetition_penalty` and `seed`.
+        """
+        if isinstance(prompt, str):
+            _require_text(prompt)
+            if not chat:
+                tokens = self.text.encode(prompt)
+                return Stream(self.session(), tokens, max_new_tokens, continues=True, **options)
+            prompt = [{"role": "user", "content": prompt}]
+        if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
+            return Stream(self.session(), self.text.encode_chat(prompt), max_new_tokens, **options)
+        return Stream(self.session(), prompt, max_new_tokens, continues=True, **options)
+
+    def chat(self, system: str | None = None) -> "Chat":
+        return Chat(self, system)
+
+    def session(self) -> "Session":
+        return Session(self)
+
+
+class Session:
+    """A cache, and the tokens that it holds."""
+
+    def __init__(self, model: Generator) -> None:
+        self.model = model
+        self.tokens: list[int] = []
+        self._state = model.driver.make_state()
+
+    def feed(self, token_ids: npt.ArrayLike) -> np.ndarray:
+        """Appends tokens, and gives float32 logits of shape (len, vocabulary) for them."""
+        return np.concatenate(list(self.feed_in_runs(token_ids)), dtype=np.float32)
+
+    def feed_in_runs(self, token_ids: npt.ArrayLike) -> Iterator[np.ndarray]:
+        """Like `feed`, in bounded memory: the logits come a run of tokens at a time."""
+        tokens = self.checked(token_ids)
+        if len(self.tokens) + len(tokens) > self.model.context:
+            raise _full(len(self.tokens) + len(tokens), self.model.context)
+        for logits in self.model.driver.feed(tokens, len(self.tokens), self._state):
+            self.tokens += tokens[: len(logits)]
+            tokens = tokens[len(logits) :]
+            yield logits
+
+    def keep_prefix(self, tokens: Sequence[int]) -> int:
+        """Forgets what is not the start of `tokens`, and says how many remain."""
+        pairs = enumerate(zip(self.tokens, tokens, strict=False))
+        del self.tokens[next((i for i, (old, new) in pairs if old != new), len(tokens)) :]
+        return len(self.tokens)
+
+    def checked(self, token_ids: Any) -> list[int]:
+        ids = np.asarray(token_ids)
+        if not ids.size:
+            raise PippinError("The prompt is empty. Give at least one token.")
+        if ids.dtype.kind not in "iu" or ids.ndim == 0 or ids.size != ids.shape[-1]:
+            raise PippinError(
+                f"Token ids must be one sequence of integers, not {ids.dtype} of shape {ids.shape}."
+            )
+        for extreme in (ids.min(), ids.max()):
+            if not 0 <= extreme < self.model.vocabulary:
+                raise PippinError(
+                    f"The token id {extreme} is outside this model's vocabulary, 0 to"
+                    f" {self.model.vocabulary - 1}."
+                )
+        return ids.ravel().tolist()
+
+
+class Stream(Iterator[str]):
+    """Pieces of text as they are generated, and an account of the work so far."""
+
+    def __init__(
+        self,
+        session: Session,
+        prompt: Any,
+        max_new_tokens: int | None,
+        *,
+        continues: bool = False,
+        stop: str | Sequence[str] | None = None,
+        **sampling: Any,
+    ) -> None:
+        self._session = session
+        self._prompt = session.checked(prompt)
+        self._sampler = Sampler(**sampling)
+        self._limit = max_new_tokens
+        stops = [stop] if isinstance(stop, str) else list(stop or ())
+        if len(self._prompt) >= session.model.context:
+            raise _full(len(self._prompt) + 1, session.model.context)
+        if max_new_tokens is not None and max_new_tokens < 0:
+            raise PippinError(f"max_new_tokens must be 0 or more, not {max_new_tokens}.")
+        if "" in stops:
+            raise PippinError("A stop string cannot be empty.")
+
+        self.text = ""
+        self.tokens: list[int] = []
+        self.prompt_tokens = len(self._prompt)
+        self.cached_tokens = 0
+        """How many of the prompt's tokens the cache held already."""
+        self.prompt_seconds = 0.0
+        self.decode_seconds = 0.0
+        self.decode_steps = 0
+        self.ending: Literal["stop", "length", "context"] = "stop"
+        """Why it ended: a stop token or string, `max_new_tokens`, or a full context."""
+        after = self._prompt if continues else ()
+        self._pieces = until(session.model.text.decode(self.token_ids(), after), stops)
+
+    def __next__(self) -> str:
+        piece = next(self._pieces)
+        self.text += piece
+        return piece
+
+    def token_ids(self) -> Iterator[int]:
+        """The new tokens, for a caller that wants them instead of the text."""
+        session, model = self._session, self._session.model
+        self.cached_tokens = session.keep_prefix(self._prompt[:-1])
+        pending = self._prompt[self.cached_tokens :]
+        while len(self.tokens) != self._limit:
+            if self.prompt_tokens + len(self.tokens) == model.context:
+                self.ending = "context"
+                return
+            start = time.perf_counter()
+            (logits,) = deque(session.feed_in_runs(pending), maxlen=1)
+            token = self._sampler.choose(logits[-1], session.tokens)
+            if self.tokens:
+                self.decode_seconds += time.perf_counter() - start
+                self.decode_steps += 1
+            else:
+                self.prompt_seconds = time.perf_counter() - start
+            if token in model.stop_tokens:
+                return
+            self.tokens.append(token)
+            yield token
+            pending = [token]
+        self.ending = "length"
+
+
+class Chat:
+    """A conversation. Each turn feeds only the tokens that the cache does not hold yet."""
+
+    def __init__(self, model: Generator, system: str | None = None) -> None:
+        self._session = model.session()
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self._turns: list[tuple[str, Stream]] = []
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        messages = list(self._opening)
+        for message, reply in self._turns:
+            messages.append({"role": "user", "content": message})
+            messages.append({"role": "assistant", "content": reply.text})
+        return messages
+
+    def send(self, message: str, max_new_tokens: int | None = None, **options: Any) -> str:
+        """The reply. Takes the options of `Generator.stream`."""
+        return "".join(self.stream(message, max_new_tokens, **options))
+
+    def stream(self, message: str, max_new_tokens: int | None = None, **options: Any) -> Stream:
+        """The reply, piece by piece. The conversation remembers as much of it as was read."""
+        _require_text(message)
+        messages = [*self.messages, {"role": "user", "content": message}]
+        tokens = self._session.model.text.encode_chat(messages)
+        reply = Stream(self._session, tokens, max_new_tokens, **options)
+        self._turns.append((message, reply))
+        return reply
+
+    def clear(self) -> None:
+        self._turns.clear()
+
+
+def _require_text(prompt: str) -> None:
+    if not prompt:
+        raise PippinError("The prompt is empty. Give some text.")
+
+
+def _full(needed: int, context: int) -> PippinError:
+    return PippinError(
+        f"The context is full: this needs {needed} tokens, and the package holds {context}."
+        " Shorten the text, or convert again with a larger context."
+    )
