@@ -3,18 +3,10 @@
 Import this module before any part of coremltools.
 """
 
-import logging
-import warnings
+from pippin.quiet import quietly
 
-_logger = logging.getLogger("coremltools")
-_level = _logger.level
-_logger.setLevel(logging.CRITICAL)
-try:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        import coremltools
-        from coremltools.converters.mil import mil
-finally:
-    _logger.setLevel(_level)
+with quietly():
+    import coremltools
+    from coremltools.converters.mil import mil
 
 __all__ = ["coremltools", "mil"]

@@ -1,0 +1,133 @@
+"""What a lowering is handed: the emitter, with PyTorch's promotion and broadcasting on top."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from pippin.lowering.constants import TORCH_DTYPES, logical_dtype
+from pippin.lowering.emitter import Emitter
+from pippin.lowering.shapes import MOST_GROWN_CONSTANT, broadcast_shapes, expand, settle
+from pippin.lowering.value import Scalar, Shape, Size, Value
+from pippin.package.types import DType
+
+_PROMOTION = [DType.BOOL, DType.INT32, DType.FP32]
+_IN_PYTORCH: dict[str, Callable[..., torch.Tensor]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "real_div": operator.truediv,
+    "floor_div": operator.floordiv,
+    "maximum": torch.maximum,
+    "minimum": torch.minimum,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "logical_and": torch.logical_and,
+    "logical_or": torch.logical_or,
+}
+_PREDICATES = ("equal", "not_equal", "less", "greater", "logical")
+# The second operand that leaves the first as it is.
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "real_div": 1, "logical_and": True, "logical_or": False}
+_COMMUTATIVE = ("add", "mul", "logical_and", "logical_or")
+
+
+class Expected(NamedTuple):
+    """A result as the exported graph gives it."""
+
+    torch_dtype: torch.dtype
+    shape: Shape
+
+    @property
+    def dtype(self) -> DType:
+        return logical_dtype(self.torch_dtype)
+
+
+class Builder(Emitter):
+    node: torch.fx.Node
+    """The call being lowered."""
+    results: list[Expected]
+
+    @property
+    def result(self) -> Expected:
+        return self.results[0]
+
+    def value(self, item: Value | Scalar) -> Value:
+        return item if isinstance(item, Value) else self.literal(item)
+
+    def cast(self, item: Value | Scalar, dtype: DType) -> Value:
+        x = self.value(item)
+        if x.dtype is dtype:
+            return x
+        if x.unexpanded is not None:
+            return expand(self.cast(x.unexpanded, dtype), x.shape)
+        if x.is_constant:
+            # Through int64, so that a float too large for int32 is refused and not wrapped.
+            wanted = torch.int64 if dtype is DType.INT32 else TORCH_DTYPES[dtype]
+            return self.fold(lambda data: data.to(wanted), x, shape=x.shape, dtype=dtype)
+        if (inputs := x.made_by("cast")) and inputs["x"].dtype is DType.BOOL:
+            return self.cast(inputs["x"], dtype)
+        return self.emit("cast", x=x, dtype=dtype.value)
+
+    def promote(self, *items: Value | Scalar, at_least: DType = DType.BOOL) -> list[Value]:
+        values = [self.value(item) for item in items]
+        dtype = max(at_least, *(value.dtype for value in values), key=_PROMOTION.index)
+        return [self.cast(value, dtype) for value in values]
+
+    def full(self, shape: Sequence[Size], item: Value | Scalar, dtype: DType) -> Value:
+        return expand(self.cast(item, dtype), shape)
+
+    def elementwise(self, op_type: str, first: Value | Scalar, second: Value | Scalar) -> Value:
+        """A binary MIL op on any mix of dtypes, shapes and numbers. Bools count as 0 and 1."""
+        if op_type.startswith("logical"):
+            x, y = self.cast(first, DType.BOOL), self.cast(second, DType.BOOL)
+        else:
+            least = DType.FP32 if op_type == "real_div" else DType.INT32
+            x, y = self.promote(first, second, at_least=least)
+        shape = broadcast_shapes(x.shape, y.shape)
+        return expand(self._binary(op_type, _smallest(x), _smallest(y)), shape)
+
+    def where(self, condition: Value, if_true: Value | Scalar, if_false: Value | Scalar) -> Value:
+        operands = self.cast(condition, DType.BOOL), *self.promote(if_true, if_false)
+        shape = broadcast_shapes(*(operand.shape for operand in operands))
+        condition, a, b = map(_smallest, operands)
+        for outcome, chosen in ((True, a), (False, b)):
+            if is_uniformly(condition, outcome):
+                return expand(chosen, shape)
+        selected = self.emit("select", cond=condition, a=a, b=b)
+        return expand(settle(selected, broadcast_shapes(condition.shape, a.shape, b.shape)), shape)
+
+    def _binary(self, op_type: str, x: Value, y: Value) -> Value:
+        shape = broadcast_shapes(x.shape, y.shape)
+        if x.is_constant and op_type in _COMMUTATIVE:
+            x, y = y, x
+        if op_type in _NEUTRAL and is_uniformly(y, _NEUTRAL[op_type]):
+            return x
+        foldable = x.is_constant and y.is_constant and op_type in _IN_PYTORCH
+        if foldable and torch.Size(shape).numel() <= MOST_GROWN_CONSTANT:
+            dtype = DType.BOOL if op_type.startswith(_PREDICATES) else x.dtype
+            wide = torch.int64 if x.dtype is DType.INT32 else TORCH_DTYPES[x.dtype]
+            return self.fold(
+                lambda *data: _IN_PYTORCH[op_type](*(operand.to(wide) for operand in data)),
+                x,
+                y,
+                shape=shape,
+                dtype=dtype,
+            )
+        return settle(self.emit(op_type, x=x, y=y), shape)
+
+
+def is_uniformly(x: Value, number: Any) -> bool:
+    """Whether `x` is a constant, small enough to look at, that holds nothing but `number`."""
+    x = _smallest(x)
+    if not x.is_constant or torch.Size(x.shape).numel() > MOST_GROWN_CONSTANT:
+        return False
+    return bool((x.data() == number).all())
+
+
+def _smallest(x: Value) -> Value:
+    return x if x.unexpanded is None else x.unexpanded

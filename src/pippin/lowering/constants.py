@@ -1,0 +1,72 @@
+"""PyTorch tensors as constants of a program, converted piece by piece as they are written."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+
+from pippin.capture.mapping import release
+from pippin.lowering.unsupported import Unsupported
+from pippin.package.constant import Constant
+from pippin.package.types import DType
+
+TORCH_DTYPES = {
+    DType.BOOL: torch.bool,
+    DType.INT32: torch.int32,
+    DType.FP16: torch.float16,
+    DType.FP32: torch.float32,
+}
+INT32 = torch.iinfo(torch.int32)
+
+
+def logical_dtype(dtype: torch.dtype) -> DType:
+    """Lowerings know three types. Narrowing to fp16 is a later pass."""
+    if dtype.is_complex:
+        raise Unsupported("Core ML has no complex numbers", "Use torch.view_as_real.")
+    if dtype == torch.bool:
+        return DType.BOOL
+    return DType.FP32 if dtype.is_floating_point else DType.INT32
+
+
+class TorchConstant(Constant):
+    """A tensor that `compute` gives on demand, in PyTorch's own dtype, and is not kept."""
+
+    def __init__(
+        self,
+        compute: Callable[[], torch.Tensor],
+        dtype: DType,
+        shape: tuple[int, ...],
+        name: str = "",
+    ) -> None:
+        super().__init__(dtype, shape, name)
+        self.compute = compute
+        self._retyped = {dtype: self}
+
+    def astype(self, dtype: DType) -> "TorchConstant":
+        """Always the same object for one dtype, so that a shared weight stays shared."""
+        if dtype not in self._retyped:
+            self._retyped[dtype] = TorchConstant(self.compute, dtype, self.shape, self.name)
+        return self._retyped[dtype]
+
+    def require_fit(self) -> None:
+        if self.dtype is not DType.INT32 or not self.size:
+            return
+        values = self.compute().cpu().numpy()
+        for extreme in (int(values.min()), int(values.max())):
+            if not INT32.min <= extreme <= INT32.max:
+                raise Unsupported(
+                    f"the constant {extreme} does not fit int32, Core ML's widest integer",
+                    "Keep integers within 32 bits.",
+                )
+
+    def array(self) -> np.ndarray:
+        return self._convert(self.compute())
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        whole = torch.atleast_1d(self.compute())
+        for rows in self.row_ranges():
+            yield self._convert(whole[rows])
+            release(whole[rows])
+
+    def _convert(self, piece: torch.Tensor) -> np.ndarray:
+        return piece.to("cpu", TORCH_DTYPES[self.dtype]).contiguous().numpy(force=True)

@@ -1,0 +1,128 @@
+"""The long tail: a call with no lowering is traced into simpler calls, once for each form."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils import _pytree as pytree
+
+from pippin.lowering.registry import DECOMPOSITIONS, look_up
+from pippin.lowering.sizes import Sizes
+from pippin.lowering.unsupported import Unsupported
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class _Declined(Exception):
+    pass
+
+
+class Decomposer:
+    def __init__(self, sizes: Sizes) -> None:
+        self._sizes = sizes
+        self._traced: dict[Hashable, fx.GraphModule | None] = {}
+
+    @functools.cached_property
+    def _static_mode(self) -> FakeTensorMode:
+        return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+
+    def decompose(self, node: fx.Node) -> tuple[fx.GraphModule, list[fx.Node]] | None:
+        """A graph that computes `node`, and the nodes that feed its placeholders."""
+        candidates = _candidates(node.target)
+        if not candidates:
+            return None
+        leaves, layout = pytree.tree_flatten((node.args, node.kwargs))
+        examples = [leaf.meta.get("val") if isinstance(leaf, fx.Node) else leaf for leaf in leaves]
+        forms = [self._form(example) for example in examples]
+        is_static = not any(isinstance(leaf, sympy.Basic) for leaf in pytree.tree_leaves(forms))
+        variable_kinds = torch.Tensor if is_static else (torch.Tensor, *_SYMBOLIC)
+        varying = [i for i, example in enumerate(examples) if isinstance(example, variable_kinds)]
+
+        key = (node.target, layout, repr(forms))
+        if key not in self._traced:
+            if is_static:
+                examples = list(map(self._static_example, examples, forms))
+
+            def call(decomposition: Callable[..., Any], *variables: Any) -> Any:
+                filled = dict(enumerate(examples)) | dict(zip(varying, variables, strict=True))
+                args, kwargs = pytree.tree_unflatten(filled.values(), layout)
+                result = decomposition(*args, **kwargs)
+                if result is NotImplemented:
+                    raise _Declined
+                return result
+
+            attempts = (
+                self._trace(functools.partial(call, candidate), [examples[i] for i in varying])
+                for candidate in candidates
+            )
+            self._traced[key] = next((graph for graph in attempts if graph is not None), None)
+        graph = self._traced[key]
+        return None if graph is None else (graph, [leaves[i] for i in varying])
+
+    def _form(self, example: Any) -> Any:
+        if isinstance(example, torch.Tensor):
+            return example.dtype, [self._sizes.resolve(size) for size in example.shape]
+        return self._sizes.resolve(example)
+
+    def _static_example(self, example: Any, form: Any) -> Any:
+        if not isinstance(example, torch.Tensor):
+            return form
+        with self._static_mode:
+            return torch.empty(form[1], dtype=form[0])
+
+    def _trace(self, function: Callable[..., Any], examples: list[Any]) -> fx.GraphModule | None:
+        mode = detect_fake_mode(examples) or self._static_mode
+        symbolic = [example for example in examples if isinstance(example, _SYMBOLIC)]
+        shape_env = symbolic[0].node.shape_env if symbolic else mode.shape_env
+        guards_before = len(shape_env.guards)
+
+        def trace(traced: Callable[..., Any]) -> fx.GraphModule:
+            with mode, enable_python_dispatcher(), torch.no_grad():
+                # A new object for each, as one tensor passed twice would become one placeholder.
+                distinct = [e.detach() if isinstance(e, torch.Tensor) else e for e in examples]
+                return make_fx(lambda *variables: traced(*variables))(*distinct)
+
+        try:
+            graph = trace(function)
+            if any(map(_mutates, graph.graph.nodes)):
+                graph = trace(torch.func.functionalize(function))
+        except _Declined:
+            return None
+        except Unsupported:
+            raise
+        except Exception as error:
+            # PyTorch's decompositions raise anything at all on forms that they do not cover.
+            first_line = str(error).strip().partition("\n")[0].rstrip(".")
+            raise Unsupported(f"PyTorch cannot decompose this form ({first_line})") from error
+        for guard in shape_env.guards[guards_before:]:
+            if not self._sizes.always_holds(guard.expr):
+                raise Unsupported(
+                    "this form converts only when its sizes are fixed",
+                    "Give the axes that it acts on fixed sizes, or list them with sizes=.",
+                )
+        return graph
+
+
+def _candidates(op: Any) -> list[Callable[..., Any]]:
+    if not isinstance(op, OpOverload):
+        return []
+    found = [
+        look_up(DECOMPOSITIONS, op),
+        op.decompose if op._can_decompose() else None,
+        decomposition_table.get(op),
+    ]
+    return [candidate for candidate in found if candidate]
+
+
+def _mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable

@@ -1,0 +1,173 @@
+"""Walks a captured graph, and folds, lowers, decomposes or refuses each call."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from pippin.capture.origins import origin_of
+from pippin.errors import Refusal
+from pippin.lowering.builder import Builder, Expected
+from pippin.lowering.constants import logical_dtype
+from pippin.lowering.decomposition import Decomposer
+from pippin.lowering.folding import fold
+from pippin.lowering.registry import LOWERINGS, bind, look_up
+from pippin.lowering.shapes import settle
+from pippin.lowering.unsupported import Unsupported
+from pippin.lowering.value import Value, is_static
+from pippin.package.types import DType, Target
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_DEFAULT_CURE = "Write it with other ops, or register a lowering for it with pippin.lowers."
+
+
+class Interpreter(Builder):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.refusals: dict[fx.Node, Refusal] = {}
+        self.values: dict[fx.Node, Any] = {}
+        """What each node of the top graph came to."""
+        self._decomposer = Decomposer(self.sizes)
+        self._decomposing: list[Any] = []
+
+    def run(self, graph: fx.Graph, wanted: Iterable[fx.Node]) -> None:
+        """Lowers the calls that `wanted` needs. It goes on past a refusal, to list them all."""
+        for node in _needed(graph, wanted):
+            if node not in self.values:
+                self.origin = origin_of(node)
+                try:
+                    self.values[node] = self._evaluate(node, self.values)
+                except Unsupported as problem:
+                    self.refuse(node, problem)
+
+    def refuse(self, node: fx.Node, problem: Unsupported) -> None:
+        """Records a refusal, and makes up a value of the right type for the calls after it."""
+        origin = origin_of(node)
+        op = str(node.target).removesuffix(".default")
+        cure = problem.cure or _DEFAULT_CURE
+        self.refusals[node] = Refusal(op, problem.reason, origin.source, origin.module, cure)
+        self.values[node] = pytree.tree_map(self._stand_in, node.meta.get("val"))
+
+    def call_graph(self, module: fx.GraphModule, arguments: Iterable[Any]) -> Any:
+        """Lowers a whole graph in place: a branch, a loop body or a decomposition."""
+        graph = module.graph
+        values = dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
+        output = graph.output_node()
+        outer = self.node, self.results
+        try:
+            for node in _needed(graph, output.all_input_nodes):
+                if node not in values:
+                    values[node] = self._evaluate(node, values)
+        finally:
+            self.node, self.results = outer
+        return fx.map_arg(output.args[0], values.__getitem__)
+
+    def expected(self, example: torch.Tensor) -> Expected:
+        return Expected(example.dtype, tuple(map(self.sizes.resolve, example.shape)))
+
+    def _evaluate(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+        if node.op == "get_attr":
+            found = operator.attrgetter(str(node.target))(node.graph.owning_module)
+            return self.constant(found) if isinstance(found, torch.Tensor) else found
+        example = node.meta.get("val")
+        if isinstance(example, (*_SYMBOLIC, int, float)):
+            number = self.sizes.resolve(example)
+            if self.sizes.knows(number):
+                return number
+        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)  # type: ignore[misc]
+        if node.target is operator.getitem:
+            return args[0][args[1]]
+
+        examples = example if isinstance(example, list | tuple) else [example]
+        self.node = node
+        self.results = [self.expected(item) for item in examples if isinstance(item, torch.Tensor)]
+        if isinstance(example, torch.Tensor) and 0 in self.result.shape:
+            return self._empty(self.result)
+        result = self._lower(node, args, kwargs, values)
+        if isinstance(example, list | tuple):
+            return [self._conform(*pair) for pair in zip(result, example, strict=False)]
+        return self._conform(result, example)
+
+    def _lower(self, node: fx.Node, args: Any, kwargs: Any, values: dict[fx.Node, Any]) -> Any:
+        op = node.target
+        lowering = look_up(LOWERINGS, op)
+        if lowering is None or lowering.folds:
+            folded = fold(self, op, args, kwargs)
+            if folded is not NotImplemented:
+                return folded
+        if lowering and (bound := bind(lowering.function, op, args, dict(kwargs))):
+            positional, named = bound
+            if lowering.promotes:
+                dtype = self.result.dtype
+                positional = [
+                    self.cast(x, dtype) if isinstance(x, Value) else x for x in positional
+                ]
+            lowered = lowering.function(self, *positional, **named)
+            if lowered is not NotImplemented:
+                return lowered
+        decomposed = None if self._decomposing.count(op) > 1 else self._decomposer.decompose(node)
+        if decomposed is None:
+            subject = f"it needs {op}, and " if self._decomposing else ""
+            form = "this form of it" if lowering else "it"
+            raise Unsupported(f"{subject}Core ML has no op for {form}")
+        graph, feeds = decomposed
+        self._decomposing.append(op)
+        try:
+            return self.call_graph(graph, [values[feed] for feed in feeds])
+        finally:
+            self._decomposing.pop()
+
+    def _conform(self, result: Any, example: Any) -> Any:
+        """Gives a result the dtype and the sizes that the exported graph has for it."""
+        if isinstance(example, _SYMBOLIC):
+            return self._name_number(result, self.sizes.resolve(example))
+        if not isinstance(example, torch.Tensor) or result is None:
+            return result
+        expected = self.expected(example)
+        if 0 in expected.shape:
+            return self._empty(expected)
+        for size, found in zip(expected.shape, result.shape, strict=False):
+            if is_static(found) and isinstance(size, sympy.Symbol) and not self.sizes.knows(size):
+                self.sizes.fixed[size] = found
+        return settle(self.cast(result, expected.dtype), self.expected(example).shape)
+
+    def _name_number(self, result: Any, expression: Any) -> Any:
+        """Ties the symbol that PyTorch made up for an `item()` to the value that it stands for."""
+        if self.sizes.knows(expression):
+            return expression
+        (symbol,) = expression.free_symbols
+        if isinstance(result, Value):
+            self.sizes.bind(symbol, self.cast(result, DType.INT32) if symbol.is_integer else result)
+            return expression
+        self.sizes.fixed[symbol] = sympy.sympify(
+            int(result) if isinstance(result, bool) else result
+        )
+        return result
+
+    def _empty(self, expected: Expected) -> Value:
+        """Empty tensors never reach Core ML, so a flexible size beside the 0 need not be right."""
+        shape = [size if is_static(size) else 1 for size in expected.shape]
+        return self.constant(torch.empty(shape, dtype=expected.torch_dtype))
+
+    def _stand_in(self, example: Any) -> Any:
+        if isinstance(example, _SYMBOLIC):
+            return self._name_number(self.variable("", DType.FP32, ()), self.sizes.resolve(example))
+        if not isinstance(example, torch.Tensor):
+            return example
+        dtype = logical_dtype(example.dtype.to_real())
+        value = self.variable("", dtype, self.expected(example).shape)
+        self.sizes.learn(value)
+        return value
+
+
+def _needed(graph: fx.Graph, wanted: Iterable[fx.Node]) -> list[fx.Node]:
+    """In order, the nodes that feed `wanted`. Assertions feed nothing, and so are dropped."""
+    live = set(wanted)
+    for node in reversed(graph.nodes):
+        if node in live:
+            live.update(node.all_input_nodes)
+    return [node for node in graph.nodes if node in live]

@@ -1,0 +1,180 @@
+"""Sizes known only at run time: what can be proved of them, and the ops that compute them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import sympy
+import torch
+from torch.utils._sympy.functions import FloorDiv, Max, Min
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from pippin.lowering.unsupported import Unsupported
+from pippin.lowering.value import Size, Value, plain
+from pippin.package.types import DType
+
+if TYPE_CHECKING:
+    from pippin.lowering.builder import Builder
+
+# By the names of SymPy's and PyTorch's expression classes.
+_CHAINED = {
+    "Add": "add",
+    "Mul": "mul",
+    "Max": "maximum",
+    "Min": "minimum",
+    "FloorDiv": "floor_div",
+    "CleanDiv": "floor_div",
+    "IntTrueDiv": "real_div",
+    "FloatTrueDiv": "real_div",
+    "Pow": "pow",
+    "FloatPow": "pow",
+    "PowByNatural": "pow",
+    "Equality": "equal",
+    "Unequality": "not_equal",
+    "StrictLessThan": "less",
+    "LessThan": "less_equal",
+    "StrictGreaterThan": "greater",
+    "GreaterThan": "greater_equal",
+    "And": "logical_and",
+    "Or": "logical_or",
+}
+_ROUNDED = {"floor": "floor", "FloorToInt": "floor", "ceiling": "ceil", "CeilToInt": "ceil"}
+
+
+class Sizes:
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self.ranges: dict[sympy.Symbol, ValueRanges] = {}
+        self.fixed: dict[sympy.Symbol, Any] = {}
+        """Symbols whose value is settled in this function."""
+        self._axes: ChainMap[sympy.Basic, tuple[Value, int]] = ChainMap()
+        self._computed: ChainMap[sympy.Basic, Value] = ChainMap()
+        self._solved: dict[sympy.Symbol, sympy.Expr] = {}
+
+    def resolve(self, item: Any) -> Any:
+        """PyTorch's symbolic number as a number if it is settled, or else as an expression."""
+        if not isinstance(item, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return item
+        expression = item.node.expr
+        return plain(sympy.sympify(expression.xreplace(self.fixed)) if self.fixed else expression)
+
+    def fresh(self) -> sympy.Symbol:
+        return sympy.Dummy(integer=True, nonnegative=True)
+
+    def learn(self, value: Value) -> None:
+        """Notes where each size of `value` can be read, unless that is known already."""
+        for axis, size in enumerate(value.shape):
+            if not isinstance(size, int) and not self.knows(size):
+                self._axes[size] = value, axis
+                self._solve(size)
+
+    def bind(self, symbol: sympy.Symbol, scalar: Value) -> None:
+        self._computed[symbol] = scalar
+
+    def knows(self, expression: Any) -> bool:
+        return expression in self._axes or all(
+            symbol in self._axes or symbol in self._computed or symbol in self._solved
+            for symbol in getattr(expression, "free_symbols", ())
+        )
+
+    def bounds(self, size: Size) -> tuple[float, float]:
+        """The least and greatest values that `size` can take."""
+        if isinstance(size, int):
+            return size, size
+        found = bound_sympy(size, self.ranges)
+        lower = -math.inf if found.lower == -int_oo else plain(found.lower)
+        return lower, math.inf if found.upper == int_oo else plain(found.upper)
+
+    def is_at_most(self, size: Size, limit: Size) -> bool:
+        """True only if it holds for all inputs."""
+        return self.bounds(plain(limit - size))[0] >= 0
+
+    def always_holds(self, condition: sympy.Basic) -> bool:
+        """Whether a condition holds for all inputs. As in PyTorch, 1 counts as any other size."""
+        ranges = {
+            symbol: found & ValueRanges(2, int_oo) if found.upper >= 2 else found
+            for symbol, found in self.ranges.items()
+        }
+        return (
+            bound_sympy(sympy.sympify(condition.xreplace(self.fixed)), ranges).lower == sympy.true
+        )
+
+    def minimum(self, first: Size, second: Size) -> Size:
+        if self.is_at_most(first, second):
+            return first
+        return second if self.is_at_most(second, first) else Min(first, second)
+
+    def maximum(self, first: Size, second: Size) -> Size:
+        if self.is_at_most(first, second):
+            return second
+        return first if self.is_at_most(second, first) else Max(first, second)
+
+    def vector(self, sizes: Sequence[Size]) -> Value:
+        return self._builder.emit("concat", values=list(map(self.scalar, sizes)), axis=0)
+
+    def scalar(self, expression: Any) -> Value:
+        """Emits the ops that compute an expression of sizes, with rank 0."""
+        expression = plain(expression)
+        if not isinstance(expression, sympy.Basic):
+            return self._builder.literal(expression)
+        if expression not in self._computed:
+            with self._builder.exact():
+                self._computed[expression] = self._compute(expression)
+        return self._computed[expression]
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        outer = self._axes, self._computed
+        self._axes, self._computed = self._axes.new_child(), self._computed.new_child()
+        try:
+            yield
+        finally:
+            self._axes, self._computed = outer
+
+    def _solve(self, size: sympy.Expr) -> None:
+        """Recovers the root of a derived size, such as `n` from an input of size `2 * n + 1`."""
+        offset, term = size.as_coeff_Add()
+        factor, root = term.as_coeff_Mul()
+        if root.is_Symbol and root != size:
+            whole = self.fresh()
+            self._axes[whole] = self._axes[size]
+            self._solved[root] = FloorDiv(whole - offset, factor)
+
+    def _compute(self, expression: sympy.Basic) -> Value:
+        b = self._builder
+        if expression in self._axes:
+            value, axis = self._axes[expression]
+            return b.emit("gather", x=b.emit("shape", x=value), indices=axis, axis=0)
+        if expression in self._solved:
+            return self.scalar(self._solved[expression])
+        kind = type(expression).__name__
+        if kind == "Add":
+            subtracted = [-term for term in expression.args if term.could_extract_minus_sign()]
+            if 0 < len(subtracted) < len(expression.args):
+                taken = sympy.Add(*subtracted)
+                return self.scalar(expression + taken) - self.scalar(taken)
+        operands = [self.scalar(argument) for argument in expression.args]
+        if kind == "Pow" and expression.exp.is_negative:
+            return 1 / self.scalar(1 / expression)
+        if kind in _CHAINED:
+            return functools.reduce(functools.partial(b.elementwise, _CHAINED[kind]), operands)
+        if kind in _ROUNDED:
+            rounded = b.emit(_ROUNDED[kind], x=b.cast(operands[0], DType.FP32))
+            return b.cast(rounded, DType.INT32)
+        if kind in ("Mod", "PythonMod"):
+            return operands[0] - operands[0] // operands[1] * operands[1]
+        if kind in ("ToFloat", "TruncToInt"):
+            return b.cast(operands[0], DType.FP32 if kind == "ToFloat" else DType.INT32)
+        if kind == "OpaqueUnaryFn_sqrt":
+            return b.emit("sqrt", x=b.cast(operands[0], DType.FP32))
+        if kind == "Not":
+            return ~operands[0]
+        raise Unsupported(
+            f"the size {expression} cannot be computed in Core ML", "Give this axis a fixed size."
+        )

@@ -1,0 +1,98 @@
+"""The tensors that lowerings compute with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import sympy
+import torch
+
+from pippin.lowering.constants import TorchConstant
+from pippin.package.program import Operand, Operation
+from pippin.package.types import DType
+
+if TYPE_CHECKING:
+    from pippin.lowering.builder import Builder
+
+# A size known only at run time is an expression in the sizes of the inputs.
+Size: TypeAlias = int | sympy.Expr
+Shape: TypeAlias = tuple[Size, ...]
+Scalar: TypeAlias = bool | int | float | sympy.Basic
+
+
+def is_static(*sizes: Size) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def plain(expression: Any) -> Any:
+    """A SymPy number as a Python one. Anything else as it is."""
+    if isinstance(expression, sympy.logic.boolalg.BooleanAtom):
+        return bool(expression)
+    if isinstance(expression, sympy.Expr) and not expression.free_symbols:
+        return int(expression) if expression.is_Integer else float(expression)
+    return expression
+
+
+def _operator(op: str, *, reflected: bool = False) -> Any:
+    def apply(self: Value, other: Value | Scalar) -> Value:
+        return self.builder.elementwise(op, *((other, self) if reflected else (self, other)))
+
+    return apply
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A tensor of the program being built. Its operators promote and broadcast."""
+
+    builder: Builder
+    operand: Operand
+    dtype: DType
+    shape: Shape
+    producer: Operation | None = None
+    inputs: dict[str, Any] | None = None
+    """What the producer was emitted with, for rewrites that look back."""
+    unexpanded: Value | None = None
+    """The smaller tensor that this one is a broadcast of."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        return isinstance(self.operand, TorchConstant)
+
+    def data(self) -> torch.Tensor:
+        """A constant's contents. For a weight, prefer `Builder.fold`, which waits."""
+        assert isinstance(self.operand, TorchConstant)
+        return self.operand.compute()
+
+    def made_by(self, *op_types: str) -> dict[str, Any] | None:
+        """The producer's inputs, if it is one of these MIL ops."""
+        return self.inputs if self.producer and self.producer.type in op_types else None
+
+    def axis(self, dim: int) -> int:
+        """`dim` counted from the front. As in PyTorch, rank 0 takes 0 and -1."""
+        return dim % max(self.rank, 1)
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("real_div"), _operator("real_div", reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("floor_div"), _operator("floor_div", reflected=True)
+    __and__, __or__ = _operator("logical_and"), _operator("logical_or")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+
+    def __neg__(self) -> Value:
+        return self * -1
+
+    def __invert__(self) -> Value:
+        return self.builder.emit("logical_not", x=self.builder.cast(self, DType.BOOL))
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Value has no truth value until the program runs")
+
+    def __repr__(self) -> str:
+        return f"Value({self.dtype}{list(self.shape)})"
