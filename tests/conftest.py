@@ -38,8 +38,9 @@ class Outcome:
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, monkeypatch):
     """Runs the `pippin` command in this process."""
+    monkeypatch.setenv("PIPPIN_TRACEBACK", "1")
 
     def run(*arguments):
         capsys.readouterr()

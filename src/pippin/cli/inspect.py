@@ -1,18 +1,154 @@
 """`pippin inspect`: what a package holds."""
 
+import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated
+from textwrap import fill, indent
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pippin.cli.output import JsonFlag, emit
+from pippin.cli.output import JsonFlag, emit, table
+from pippin.errors import PippinError
+
+if TYPE_CHECKING:
+    from pippin.package.interface import Feature
+    from pippin.package.program import Model
+    from pippin.package.summary import FunctionSummary, Summary
+
+_INDENT = "  "
+_WIDTH = 100
+_MOST_FUNCTIONS_IN_FULL = 4
 
 
 def inspect(
-    package: Annotated[Path, typer.Argument(help="An .mlpackage.")], as_json: JsonFlag = False
+    package: Annotated[Path, typer.Argument(help="An .mlpackage, or a folder of its parts.")],
+    function: Annotated[str | None, typer.Option(help="Show only this function.")] = None,
+    mil: Annotated[bool, typer.Option("--mil", help="Print the program, one op a line.")] = False,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Show what a package holds."""
-    from pippin.package.reader import read
+    """Show a package's functions, ops, weight formats and metadata."""
+    from pippin.package.reader import read_parts
+    from pippin.package.summary import summarize
+    from pippin.package.text import program_text
 
-    functions = list(read(package).functions)
-    emit({"functions": functions}, "\n".join(functions), as_json)
+    models = read_parts(package)
+    if function is not None:
+        models = _keep_only(function, models)
+    reports, texts = [], []
+    for path, model in models.items():
+        summary = summarize(model)
+        reports.append({"path": path, **vars(summary)})
+        if mil:
+            reports[-1]["mil"] = program_text(model)
+            texts.append(f"// {path}\n{reports[-1]['mil']}")
+        else:
+            texts.append("\n\n".join([str(path), *_sections(summary)]))
+    emit(reports[0] if len(reports) == 1 else {"parts": reports}, "\n\n".join(texts), as_json)
+
+
+def _keep_only(function: str, models: dict[Path, "Model"]) -> dict[Path, "Model"]:
+    kept = {path: model for path, model in models.items() if function in model.functions}
+    if not kept:
+        names = dict.fromkeys(name for model in models.values() for name in model.functions)
+        raise PippinError(f"This package has no function {function!r}. It has {', '.join(names)}.")
+    for model in kept.values():
+        model.functions = {function: model.functions[function]}
+    return kept
+
+
+def _sections(summary: "Summary") -> Iterator[str]:
+    yield f"Lowest OS: {summary.lowest_os}"
+    functions = summary.functions
+    if len(functions) > 1:
+        yield _titled("Function to load, by input shapes", _choices(summary))
+    if len(functions) > _MOST_FUNCTIONS_IN_FULL:
+        yield "Only the default function follows. For another, use --function."
+        functions = [each for each in functions if each.name == summary.default_function]
+    yield from map(_function, functions)
+    for number, stage in enumerate(summary.stages, 1):
+        yield f"Pipeline stage {number}\n" + indent("\n\n".join(_sections(stage)), _INDENT)
+    pippin = {key: json.dumps(value, ensure_ascii=False) for key, value in summary.pippin.items()}
+    for title, entries in {
+        f"Weights: {_size(sum(summary.weight_bytes.values()))}": _sizes(summary.weight_bytes),
+        "Attachments": _sizes(summary.attachment_bytes),
+        "Metadata": summary.metadata,
+        "Pippin's metadata": pippin,
+    }.items():
+        if entries:
+            yield _titled(title, ((key, _shortened(value)) for key, value in entries.items()))
+
+
+def _choices(summary: "Summary") -> Iterator[tuple[str, str]]:
+    for function in summary.functions:
+        mark = " (default)" if function.name == summary.default_function else ""
+        shapes = (f"{feature.name} {_shapes(feature)}" for feature in function.inputs)
+        yield function.name + mark, ", ".join(shapes)
+
+
+def _function(function: "FunctionSummary") -> str:
+    roles = {"input": function.inputs, "state": function.states, "output": function.outputs}
+    rows = [
+        (role, feature.name, _kind(feature), _shapes(feature), _remarks(feature))
+        for role, features in roles.items()
+        for feature in features
+    ]
+    lines = [_titled(f"Function {function.name}", rows)]
+    if sum(len(feature.enumerated or ()) > 1 for feature in function.inputs) > 1:
+        lines.append(f"{_INDENT}Shapes go together by their place in these lists.")
+    if function.ops:
+        counts = ", ".join(f"{kind}={count}" for kind, count in function.ops.items())
+        text = f"{sum(function.ops.values()):,} ops: {counts}"
+        lines.append(fill(text, _WIDTH, initial_indent=_INDENT, subsequent_indent=_INDENT * 2))
+    return "\n".join(lines)
+
+
+def _kind(feature: "Feature") -> str:
+    if feature.kind == "image":
+        return f"{feature.color} image"
+    return f"dictionary by {feature.dtype}" if feature.kind == "dictionary" else str(feature.dtype)
+
+
+def _shapes(feature: "Feature") -> str:
+    if feature.enumerated:
+        return " | ".join(map(_shape, feature.enumerated))
+    if feature.ranges:
+        return _shape(
+            lower if lower == upper else f"{lower}..{upper if upper >= 0 else ''}"
+            for lower, upper in feature.ranges
+        )
+    if feature.shape:
+        return _shape(feature.shape)
+    return "[?]" if feature.kind == "array" else ""
+
+
+def _remarks(feature: "Feature") -> str:
+    remarks = [
+        f"default {_shape(feature.shape)}" if feature.ranges or feature.enumerated else "",
+        "optional" if feature.optional else "",
+        _shortened(feature.description),
+    ]
+    return "; ".join(filter(None, remarks))
+
+
+def _shape(sizes: Iterable[object]) -> str:
+    return f"[{', '.join(map(str, sizes))}]"
+
+
+def _sizes(counts: dict[str, int]) -> dict[str, str]:
+    return {name: _size(count) for name, count in counts.items()}
+
+
+def _size(count: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(count)
+
+
+def _shortened(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= _WIDTH else f"{line[:_WIDTH]}... (--json shows all)"
+
+
+def _titled(title: str, rows: Iterable[tuple[str, ...]]) -> str:
+    return f"{title}\n{table(rows, _INDENT)}"

@@ -6,30 +6,35 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
 from pippin.errors import PippinError
-from pippin.package import layout
+from pippin.package import layout, limits
 from pippin.package.layout import PathLike
 
 _STAGE_PREFIX = ".pippin-stage-"
 _LOCK, _NEW, _OLD = "lock", "new", "old"
-_OTHER_FORMATS = (layout.SUFFIX, ".pte", ".mlmodel", ".mlmodelc")
+_DISK_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_SECONDS_TO_LOCK = 600
+_FORMATS = (layout.SUFFIX, ".pte", ".mlmodel", ".mlmodelc")
 
 
 def output_path(path: PathLike, suffix: str = layout.SUFFIX) -> Path:
     """Where a user means the output to go: `~`, a trailing slash and a missing suffix are fine."""
-    given = Path(path).expanduser()
+    given = layout.expand(path)
     if given.name in ("", ".."):
         raise PippinError(f"Give the output a name, such as {given / f'model{suffix}'}.")
     if given.suffix == suffix:
         return given
-    if given.suffix.lower() in _OTHER_FORMATS:
-        raise PippinError(f"This output is a {suffix}. Name it {given.with_suffix(suffix)}.")
+    if given.suffix.lower() in _FORMATS:
+        raise PippinError(
+            f"The output's name must end in {suffix}. Name it {given.with_suffix(suffix)}."
+        )
     return given.with_name(given.name + suffix)
 
 
@@ -40,39 +45,52 @@ def staged(path: PathLike, sources: Iterable[PathLike] = ()) -> Iterator[Path]:
     The caller makes a package, a folder of parts or a .pte file there. `sources` are the files and
     folders that it is made from, which are never replaced.
     """
-    destination = Path(os.path.realpath(Path(path).expanduser()))
     name = Path(path).name
-    _require_apart(destination, sources)
-    _require_replaceable(destination, name)
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    _clear_abandoned(destination.parent)
-    stage = Path(tempfile.mkdtemp(prefix=_STAGE_PREFIX, dir=destination.parent))
+    with _explaining(path):
+        destination = _real(path)
+        _require_apart(destination, sources)
+        _require_replaceable(destination, name)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        _clear_abandoned(destination.parent)
+        stage = Path(tempfile.mkdtemp(prefix=_STAGE_PREFIX, dir=destination.parent))
     try:
-        with FileLock(stage / _LOCK):
+        # The caller's other errors may be about what it reads.
+        with _explaining(path, only=_DISK_FULL), FileLock(stage / _LOCK):
             (stage / _NEW).mkdir()
             new = stage / _NEW / name
             yield new
-            _sync_tree(new)
-            _swap_in(new, destination, stage)
-            _sync(destination.parent)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise PippinError(
-                f"Cannot write {path}: {error.strerror}. Free some space, or choose another disk."
-            ) from None
-        raise
+            with _explaining(path):
+                _sync_tree(new)
+                _swap_in(new, destination, stage)
+                _sync(destination.parent)
     finally:
         _clear(stage)
 
 
+@contextmanager
+def _explaining(path: PathLike, only: Container[int | None] | None = None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if only and error.errno not in only:
+            raise
+        cure = "Free some space, or choose" if error.errno in _DISK_FULL else "Choose"
+        # Making a folder where a file is says only "File exists".
+        cause = f"{error.filename} is a file" if error.errno == errno.EEXIST else error.strerror
+        raise PippinError(f"Cannot write {path}: {cause}. {cure} another path.") from None
+
+
+def _real(path: PathLike) -> Path:
+    return Path(os.path.realpath(layout.expand(path)))
+
+
 def _require_apart(destination: Path, sources: Iterable[PathLike]) -> None:
-    if outer := next(filter(_holds_only_a_package, destination.parents), None):
-        raise PippinError(f"{destination} is inside the package {outer}. Choose another path.")
-    if not destination.exists():
-        return
-    for source in sources:
-        found = Path(os.path.realpath(Path(source).expanduser()))
-        if found.exists() and any(map(destination.samefile, (found, *found.parents))):
+    existing = [found for found in map(_real, sources) if found.exists()]
+    for outer in destination.parents:
+        if _holds_only_a_package(outer) or (outer.suffix == layout.SUFFIX and outer in existing):
+            raise PippinError(f"{destination} is inside the package {outer}. Choose another path.")
+    for source in existing if destination.exists() else ():
+        if any(map(destination.samefile, (source, *source.parents))):
             raise PippinError(
                 f"Writing to {destination} would replace the source {source}. Choose another path."
             )
@@ -94,9 +112,14 @@ def _require_replaceable(destination: Path, name: str) -> None:
 
 
 def _holds_only_a_package(folder: Path) -> bool:
+    """True of a damaged one too, while its manifest or its specification tells what it was."""
     if not layout.is_package(folder):
         return False
-    return {entry.name for entry in layout.entries(folder)} == {layout.MANIFEST, layout.DATA}
+    if {entry.name for entry in layout.entries(folder)} - {layout.MANIFEST, layout.DATA}:
+        return False
+    with (folder / layout.MANIFEST).open("rb") as file:
+        manifest = file.read(limits.MANIFEST_BYTES)
+    return b"rootModelIdentifier" in manifest or any(folder.glob(f"{layout.DATA}/*/*.mlmodel"))
 
 
 def _holds_only_parts(folder: Path) -> bool:
@@ -172,7 +195,7 @@ def _clear_abandoned(folder: Path) -> None:
     """Remove what killed writers left. A live one locks its stage before it makes `_NEW`."""
     for stage in folder.glob(f"{_STAGE_PREFIX}*"):
         with suppress(OSError):
-            if (stage / _NEW).exists():
+            if (stage / _NEW).exists() or time.time() - stage.stat().st_mtime > _SECONDS_TO_LOCK:
                 with FileLock(stage / _LOCK, timeout=0):
                     _clear(stage)
 

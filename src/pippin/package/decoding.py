@@ -7,7 +7,7 @@ a description that disagrees with its program, pass through.
 import copy
 import math
 from collections import ChainMap, Counter
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence, Sized
 from typing import cast
 
 import numpy as np
@@ -91,7 +91,7 @@ class Decoder:
 
     def _block(self, message: Message, scope: Scope, depth: int) -> Block:
         limits.require_within(depth, limits.NESTING, "the nesting of blocks")
-        self._count("the number of ops", len(message.operations) + 1)
+        self._count("the number of ops", len(message.operations) + 1, limits.OPERATIONS)
         inputs = self._define(message.inputs, scope)
         operations = []
         for op in message.operations:
@@ -102,6 +102,7 @@ class Decoder:
                 scope[name] = self._constant(op.attributes["val"], name)
             else:
                 raise damaged("a const op lacks its value or its one output")
+        self._count_values(message.outputs)
         return Block(operations, [_output(name, scope) for name in message.outputs], inputs)
 
     def _operation(self, message: Message, scope: Scope, depth: int) -> Operation:
@@ -111,6 +112,7 @@ class Decoder:
         inputs = {}
         for parameter in sorted(arguments):
             if bindings := arguments[parameter].arguments:
+                self._count_values(bindings)
                 inputs[parameter] = tuple([self._operand(each, scope) for each in bindings])
         if kind.startswith("constexpr_"):
             for parameter in sorted(set(message.attributes) - {"name"}):
@@ -124,6 +126,7 @@ class Decoder:
         return _look_up(binding.name, scope)
 
     def _define(self, messages: Sequence[Message], scope: Scope) -> list[Variable]:
+        self._count_values(messages)
         variables = [Variable(each.name, self._type(each.type)) for each in messages]
         for variable in variables:
             scope[variable.name] = variable
@@ -159,6 +162,7 @@ class Decoder:
 
     def _list(self, values: Sequence[Message], element: TensorType, name: str) -> Constant:
         """A list of scalars, such as a classifier's labels, as a vector."""
+        self._count_values(values)
         tensors = [value.immediateValue.tensor for value in values]
         if element.dtype is DType.STRING:
             strings = [string for tensor in tensors for string in tensor.strings.values]
@@ -174,7 +178,10 @@ class Decoder:
         self._count("the size of its strings in bytes", room, limits.STRING_BYTES)
         return np.array(strings, str).reshape(shape)
 
-    def _count(self, what: str, amount: int, limit: int = limits.OPERATIONS) -> None:
+    def _count_values(self, values: Sized) -> None:
+        self._count("the number of operands and variables", len(values), limits.VALUES)
+
+    def _count(self, what: str, amount: int, limit: int) -> None:
         self._totals[what] += amount
         limits.require_within(self._totals[what], limit, what)
 

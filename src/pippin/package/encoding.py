@@ -9,7 +9,7 @@ from pippin.package.constant import Constant
 from pippin.package.features import encode_interface
 from pippin.package.layout import MODEL_PATH
 from pippin.package.names import Names
-from pippin.package.program import Block, Function, Model, Operand, Operation, Variable
+from pippin.package.program import Block, Function, Model, Operation, Variable
 from pippin.package.proto import Message
 from pippin.package.types import DType, Target
 from pippin.package.values import encode_inline, encode_list, encode_string, encode_type
@@ -18,7 +18,11 @@ WEIGHTS_FILE = "weights/weight.bin"
 
 _FEWEST_BLOB_ELEMENTS = 10
 _BLOBS_FROM_IOS18 = {DType.INT16, DType.UINT16, DType.INT32, DType.UINT32}
-_LITERALS = {"reshape_like": ("begins", "ends", "end_masks")}
+# Core ML takes these parameters only as values, not as the names of const ops.
+_LITERALS = {
+    "classify": {"classes": encode_list},
+    "reshape_like": dict.fromkeys(["begins", "ends", "end_masks"], encode_inline),
+}
 
 Blobs = defaultdict[Constant, list[Message]]
 """For each constant bound for the weights file, the references that await its offset."""
@@ -86,16 +90,15 @@ class _FunctionEncoder:
     def _output_names(self, block: Block) -> list[str]:
         """A constant that a function returns takes the name of an output that no op defines."""
         described = self._function.interface.outputs if block is self._function.block else []
-        free = dict.fromkeys(
-            each.name for each in described if each.name not in self._variable_names
-        )
+        free = [each.name for each in described if each.name not in self._variable_names]
         names = []
         for output in block.outputs:
             name = output.name
             if isinstance(output, Constant):
-                if name not in free:
-                    name = next(iter(free), "") or self._names.claim(name or "const")
-                free.pop(name, None)
+                if free:
+                    name = free.pop(free.index(name) if name in free else 0)
+                else:
+                    name = self._names.claim(name or "const")
             names.append(name)
         return names
 
@@ -105,42 +108,30 @@ class _FunctionEncoder:
             raise PippinError(f"{operation.name} is a custom layer, which Pippin cannot write.")
         compressed = kind.startswith("constexpr_")
         as_attributes = compressed and self._takes_attributes(operation)
-        literals = _LITERALS.get(kind, ())
+        literals = _LITERALS.get(kind, {})
 
-        # Const ops must come before the op that uses them.
-        bindings: list[tuple[str, str | Constant]] = []
-        for parameter, operands in operation.inputs.items():
-            by_value = (
-                compressed
-                or parameter in literals
-                or (kind == "classify" and parameter == "classes")
-            )
-            for operand in operands:
-                if isinstance(operand, Variable):
-                    bindings.append((parameter, operand.name))
-                elif by_value:
-                    bindings.append((parameter, operand))
-                else:
-                    bindings.append(
-                        (parameter, self._const_name(operand, parameter, operations, scope))
-                    )
-
+        # Const ops come before the op that uses them.
+        const_names = {
+            operand: self._const_name(operand, parameter, operations, scope)
+            for parameter, operands in operation.inputs.items()
+            if not compressed and parameter not in literals
+            for operand in operands
+            if isinstance(operand, Constant)
+        }
         message = operations.add(type=kind)
         inputs, attributes = message.inputs, message.attributes
-        for parameter, bound in bindings:
-            if isinstance(bound, str):
-                inputs[parameter].arguments.add(name=bound)
-            elif as_attributes:
-                self._value(bound, attributes[parameter])
-            else:
-                encode = (
-                    self._value
-                    if compressed
-                    else encode_list
-                    if kind == "classify"
-                    else encode_inline
-                )
-                encode(bound, inputs[parameter].arguments.add().value)
+        for parameter, operands in operation.inputs.items():
+            for operand in operands:
+                if isinstance(operand, Variable):
+                    inputs[parameter].arguments.add(name=operand.name)
+                elif as_attributes:
+                    self._value(operand, attributes[parameter])
+                elif compressed:
+                    self._value(operand, inputs[parameter].arguments.add().value)
+                elif parameter in literals:
+                    literals[parameter](operand, inputs[parameter].arguments.add().value)
+                else:
+                    inputs[parameter].arguments.add(name=const_names[operand])
         name = operation.name if operation.outputs else self._names.claim(kind)
         encode_string(name, attributes["name"])
         _declare(operation.outputs, message.outputs)
@@ -187,7 +178,7 @@ class _FunctionEncoder:
         return constant.size >= _FEWEST_BLOB_ELEMENTS and constant.dtype in self._blob_dtypes
 
 
-def _variables(function: Function) -> Iterable[Operand]:
+def _variables(function: Function) -> Iterable[Variable]:
     yield from function.inputs
     for operation in function.block.walk():
         yield from operation.outputs

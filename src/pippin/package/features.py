@@ -27,7 +27,7 @@ _SCALAR_DTYPES = {field: dtype for dtype, field in _SCALAR_FIELDS.items()}
 def decode_interface(description: Message) -> Interface:
     """From a `ModelDescription` or a `FunctionDescription`."""
     lists = description.input, description.output, description.state
-    limits.require_within(sum(map(len, lists)), limits.OPERATIONS, "the number of features")
+    limits.require_within(sum(map(len, lists)), limits.FEATURES, "the number of features")
     inputs, outputs, states = ([_decode(feature) for feature in each] for each in lists)
     return Interface(
         inputs,

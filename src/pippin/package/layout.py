@@ -61,6 +61,7 @@ class Contents:
         self._items = list(manifest.itemInfoEntries.values())
         self._root = PurePosixPath(manifest.itemInfoEntries[manifest.rootModelIdentifier].path)
         for item in self._items:
+            # Git and the Hub drop empty folders, which is what a model without weights has.
             self._resolve(PurePosixPath(DATA, item.path), optional=item.name == "weights")
 
     def specification(self) -> Path:
@@ -110,16 +111,17 @@ class Contents:
                 f"{str(relative)!r} is a link that leads out of the package. If you trust it, copy"
                 " the package with `cp -RL`."
             )
-        # Git and the Hub drop empty folders, which is what a model without weights has.
-        if not optional and not os.path.exists(path):  # noqa: PTH110 (quiet on overlong names)
+        if not optional and not path.exists():
             raise damaged(f"{str(relative)!r} is missing")
         return path
 
     def _is_hub_blob(self, path: Path) -> bool:
-        """A Hub cache keeps each file of `REPO/snapshots/REVISION` as a link into `REPO/blobs`."""
+        """Files in `CACHE/REPO/snapshots` are links into `CACHE/REPO/blobs` or `CACHE/blobs`."""
         return any(
-            folder.name == "snapshots" and path.parent == folder.with_name("blobs")
+            path.is_relative_to(owner / "blobs")
             for folder in self._package.parents
+            if folder.name == "snapshots"
+            for owner in folder.parents[:2]
         )
 
 
@@ -129,14 +131,19 @@ def require_inside(relative: PurePosixPath) -> None:
         raise Unreadable(f"the path {text!r} leads out of the package, which is not allowed.")
 
 
+def expand(path: PathLike) -> Path:
+    # `Path.expanduser` raises for a name like "~draft", which is a fine name for a file.
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def locate(path: PathLike) -> Path:
     """The package, folder of parts or file that a user means: `~` and a missing suffix are fine."""
-    given = Path(path).expanduser()
+    given = expand(path)
     completed = Path(f"{given}{SUFFIX}")
     if completed.is_dir() and not is_package(given):
         return completed
     if not given.exists():
-        raise PippinError(f"{given} does not exist.")
+        raise PippinError(f"{given} does not exist. Give the path of an {SUFFIX}.")
     return given
 
 

@@ -11,8 +11,11 @@ ATTACHMENT_BYTES = 256 << 20
 """Of all attachments together."""
 STRING_BYTES = 256 << 20
 """Of all string constants together, in memory."""
-OPERATIONS = 2_000_000
-"""Ops, their operands and their results are each counted against this."""
+OPERATIONS = 1_000_000
+VALUES = 8_000_000
+"""Operands and variables, of all functions together."""
+FEATURES = 100_000
+"""Of one function."""
 NESTING = 16
 """Of blocks in blocks, and of pipelines in pipelines."""
 RANK = 32

@@ -7,6 +7,7 @@ import json
 from typing import Any, ClassVar, Literal, Self
 
 import pydantic
+import pydantic_core
 
 from pippin.errors import PippinError
 from pippin.package.program import Model
@@ -23,7 +24,7 @@ class Section(pydantic.BaseModel):
     @classmethod
     def read(cls, model: Model) -> Self | None:
         """This section of a model's metadata, if it has one."""
-        stored = _sections(model).get(cls.key)
+        stored = stored_sections(model).get(cls.key)
         try:
             return None if stored is None else cls.model_validate(stored)
         except pydantic.ValidationError as error:
@@ -32,7 +33,7 @@ class Section(pydantic.BaseModel):
             raise _damaged(f"{where}: {first['msg']}") from None
 
     def store(self, model: Model) -> None:
-        sections = _sections(model) | {self.key: self.model_dump(mode="json")}
+        sections = stored_sections(model) | {self.key: self.model_dump(mode="json")}
         model.user_metadata[KEY] = json.dumps(sections, separators=(",", ":"))
 
 
@@ -43,13 +44,14 @@ class Loading(Section):
     compute_units: ComputeUnits = "all"
 
 
-def _sections(model: Model) -> dict[str, Any]:
+def stored_sections(model: Model) -> dict[str, Any]:
+    """Every section as plain JSON data, beside the format version."""
     if KEY not in model.user_metadata:
         return {"format": FORMAT}
     try:
-        sections = json.loads(model.user_metadata[KEY])
-    except (ValueError, RecursionError):
-        raise _damaged("it is not JSON") from None
+        sections = pydantic_core.from_json(model.user_metadata[KEY])
+    except ValueError:
+        raise _damaged("it is not JSON, or is nested too deeply") from None
     if not isinstance(sections, dict) or not isinstance(sections.get("format"), int):
         raise _damaged("it has no format version")
     if sections["format"] > FORMAT:

@@ -1,9 +1,10 @@
 """Read a package. Its weights are checked against the program and mapped, never read."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 from google.protobuf.message import DecodeError
 
@@ -16,29 +17,45 @@ from pippin.package.program import Model
 from pippin.package.proto import Message, Model_pb2
 from pippin.package.weights import WeightsFile
 
+T = TypeVar("T")
+
 
 def read(path: PathLike) -> Model:
     """Read an .mlpackage, or a bare .mlmodel, whose weights are then absent."""
-    found = layout.locate(path)
-    while True:
-        # A conversion may swap a new package in meanwhile. Never mix the files of the two.
-        identity = _identity(found)
-        try:
-            model = _read(found)
-        except (PippinError, FileNotFoundError):
-            if _identity(found) == identity:
-                raise
-        else:
-            if _identity(found) == identity:
-                return model
+    return _read_unmixed(path, _read)
+
+
+def read_parts(path: PathLike) -> dict[Path, Model]:
+    """Read each package of a folder of parts, in order, or else the one package at `path`."""
+    return _read_unmixed(
+        path, lambda found: {part: _read(part) for part in layout.packages_at(found)}
+    )
 
 
 def read_spec(path: PathLike) -> Message:
     """The `Model` protobuf of an .mlpackage or .mlmodel, as it is stored."""
-    found = layout.locate(path)
-    with _naming(found):
-        contents = _contents(found)
-        return _parse(contents.specification() if contents else found)
+    return _read_unmixed(path, _read_spec)
+
+
+def _read_unmixed(path: PathLike, reader: Callable[[Path], T]) -> T:
+    """Start again if a new package is swapped in meanwhile, so as never to mix the two."""
+    with _naming(path):
+        found = layout.locate(path)
+        while True:
+            identity = _identity(found)
+            try:
+                result = reader(found)
+            except (PippinError, OSError):
+                if _identity(found) == identity:
+                    raise
+            else:
+                if _identity(found) == identity:
+                    return result
+
+
+def _read_spec(path: Path) -> Message:
+    contents = _contents(path)
+    return _parse(contents.specification() if contents else path)
 
 
 def _read(path: Path) -> Model:
@@ -59,11 +76,13 @@ def _identity(path: Path) -> tuple[int, int]:
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _naming(path: PathLike) -> Iterator[None]:
     try:
         yield
     except Unreadable as error:
         raise PippinError(f"Cannot read {path}: {error}") from None
+    except OSError as error:
+        raise PippinError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
 
 
 def _contents(path: Path) -> Contents | None:

@@ -22,6 +22,11 @@ class Target(IntEnum):
     def opset(self) -> str:
         return f"CoreML{self.value - 1}"
 
+    @property
+    def systems(self) -> str:
+        ios = int(self.name.removeprefix("IOS"))
+        return f"iOS {ios}, macOS {ios if ios >= 26 else ios - 3}"
+
     def __str__(self) -> str:
         return self.name.lower()
 
@@ -91,17 +96,26 @@ class TensorType:
 class StateType:
     tensor: TensorType
 
+    def __str__(self) -> str:
+        return f"state<{self.tensor}>"
+
 
 @dataclass(frozen=True, slots=True)
 class ListType:
     element: TensorType
     length: int | None
 
+    def __str__(self) -> str:
+        return f"list<{self.element}, {'?' if self.length is None else self.length}>"
+
 
 @dataclass(frozen=True, slots=True)
 class DictType:
     key: TensorType
     value: TensorType
+
+    def __str__(self) -> str:
+        return f"dict<{self.key}, {self.value}>"
 
 
 Type = TensorType | StateType | ListType | DictType

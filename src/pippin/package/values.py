@@ -27,6 +27,7 @@ _FIELDS = {
     DType.INT64: "longInts",
     DType.UINT64: "longInts",
 }
+_KINDS = {"bools": "b", "floats": "f", "doubles": "f", "ints": "iu", "longInts": "iu"}
 
 
 def decode_type(message: Message) -> Type:
@@ -74,13 +75,18 @@ def decode_elements(tensor: Message, dtype: DType, shape: tuple[int, ...]) -> np
     count = math.prod(shape)
     field = tensor.WhichOneof("value")
     stored = getattr(tensor, field).values if field else ()
-    expected = (count * dtype.bits + 7) // 8 if field == "bytes" else count
-    if len(stored) != expected or field == "strings":
+    if field == "bytes" and dtype is not DType.BOOL:
+        fits = len(stored) == (count * dtype.bits + 7) // 8
+    else:
+        fits = len(stored) == count and (not count or dtype.numpy.kind in _KINDS.get(field, ""))
+    if not fits:
         raise damaged(f"a constant of type {TensorType(dtype, shape)} holds other data")
     if field != "bytes":
-        # Casting afterwards wraps a stray value around, as storing it would, and never raises.
-        with np.errstate(all="ignore"):
-            return np.array(stored[:]).astype(dtype.numpy).reshape(shape)
+        try:
+            with np.errstate(over="raise"):
+                return np.fromiter(stored, dtype.numpy, count).reshape(shape)
+        except (OverflowError, FloatingPointError):
+            raise damaged(f"a constant holds a number that does not fit {dtype}") from None
     packed = np.frombuffer(bytearray(stored), np.uint8)
     flat = bits.unpack(packed, dtype, count) if dtype.bits < 8 else packed.view(dtype.numpy)
     return flat.reshape(shape)

@@ -164,7 +164,7 @@ class WeightsWriter:
         self._end = _HEADER.size
         self._first_by_sample: dict[tuple, int] = {}
         self._by_digest: dict[tuple, int] = {}
-        self._digests: dict[int, bytes] = {}
+        self._digested: set[int] = set()
 
     def add(self, constant: Constant) -> int:
         """Store a constant, and return the offset of its record."""
@@ -191,6 +191,7 @@ class WeightsWriter:
         self._file.write(_HEADER.pack(self._count, _VERSION))
 
     def _first_equal(self, constant: Constant, offset: int) -> int:
+        """Blobs are told apart by a small sample; only those that it confuses are read in full."""
         size = constant.nbytes
         length = min(size, _SAMPLE_BYTES)
         places = {0, (size - length) // 2, size - length}
@@ -198,9 +199,9 @@ class WeightsWriter:
         first = self._first_by_sample.setdefault((constant.type, sample), offset)
         if first == offset:
             return offset
-        if first not in self._digests:
-            self._digests[first] = self._digest(first, size)
-            self._by_digest[constant.type, self._digests[first]] = first
+        if first not in self._digested:
+            self._digested.add(first)
+            self._by_digest[constant.type, self._digest(first, size)] = first
         return self._by_digest.setdefault((constant.type, self._digest(offset, size)), offset)
 
     def _digest(self, offset: int, size: int) -> bytes:
