@@ -1,0 +1,91 @@
+"""Runs any ML Program package: on PyTorch's kernels anywhere, or on Core ML on a Mac."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Literal, get_args
+
+import torch
+
+from pippin.errors import PippinError
+from pippin.package.metadata import ComputeUnits, Loading
+from pippin.package.program import Model
+from pippin.package.reader import read
+from pippin.runtime.calling import Record
+from pippin.runtime.debugging import NonFinite
+from pippin.runtime.graph import Observer
+from pippin.runtime.model import LoadedModel
+from pippin.runtime.portable import PortableEngine
+from pippin.runtime.state import State
+from pippin.runtime.weights import KEEP_BYTES
+
+__all__ = [
+    "Backend",
+    "LoadedModel",
+    "NonFinite",
+    "Observer",
+    "Record",
+    "State",
+    "from_model",
+    "load",
+]
+
+Backend = Literal["auto", "portable", "coreml"]
+
+
+def load(
+    path: str | os.PathLike[str],
+    backend: Backend = "auto",
+    function: str | None = None,
+    compute_units: ComputeUnits | None = None,
+    device: str | torch.device = "cpu",
+) -> LoadedModel:
+    """Opens a package for prediction. Its weights are mapped, and none of its code is run.
+
+    Args:
+        backend: "auto" is Core ML on a Mac, and the portable runtime elsewhere.
+        function: An entry point or function of a multifunction package.
+        compute_units: What Core ML may use. By default, what the package asks for.
+        device: The PyTorch device of the portable runtime.
+    """
+    _require("backend", backend, get_args(Backend))
+    # coremltools' `ComputeUnit` members have the same names, in capitals.
+    units = getattr(compute_units, "name", compute_units)
+    if units is not None:
+        _require("compute_units", units := str(units).lower(), get_args(ComputeUnits))
+    package = read(path)
+    if backend == "auto":
+        backend = "coreml" if sys.platform == "darwin" and str(device) == "cpu" else "portable"
+    if backend == "portable":
+        return from_model(package, function, device)
+    from pippin.runtime.coreml import CoreMLEngine  # Importing coremltools takes seconds.
+
+    units = units or (Loading.read(package) or Loading()).compute_units
+    return LoadedModel(package, CoreMLEngine(Path(path), package, units), function)
+
+
+def from_model(
+    model: Model,
+    function: str | None = None,
+    device: str | torch.device = "cpu",
+    keep_bytes: int = KEEP_BYTES,
+) -> LoadedModel:
+    """Runs a model that is in memory, on the portable runtime.
+
+    Weights that are not mapped from a file are kept up to `keep_bytes`, and past that are asked
+    for again at each use.
+    """
+    return LoadedModel(model, PortableEngine(model, _device(device), keep_bytes), function)
+
+
+def _device(name: str | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        reason = str(error).splitlines()[0]
+        raise PippinError(f"PyTorch cannot use device {str(name)!r} here: {reason}") from None
+
+
+def _require(option: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise PippinError(f"{option} is {value!r}, and must be one of {list(choices)}.")

@@ -1,0 +1,18 @@
+"""A PyTorch kernel for each MIL op, filed by subject. Importing a module registers its ops."""
+
+from pippin.runtime.ops import (  # noqa: F401
+    activations,
+    compression,
+    control,
+    convolution,
+    elementwise,
+    indexing,
+    linear,
+    normalization,
+    reductions,
+    shapes,
+    slicing,
+)
+from pippin.runtime.ops.registry import KERNELS, find
+
+__all__ = ["KERNELS", "find"]

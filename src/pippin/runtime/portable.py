@@ -1,0 +1,113 @@
+"""The backend that runs a package on PyTorch's kernels, on any machine."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pippin.errors import PippinError
+from pippin.package.constant import Constant
+from pippin.package.interface import Feature
+from pippin.package.program import Function, Model, Variable
+from pippin.package.types import StateType
+from pippin.runtime import features
+from pippin.runtime.graph import Graph, Observer, build
+from pippin.runtime.state import PortableState, State
+from pippin.runtime.tensors import held_as
+from pippin.runtime.weights import Store
+
+
+class PortableEngine:
+    name = "portable"
+
+    def __init__(self, model: Model, device: torch.device, keep_bytes: int) -> None:
+        self._model = model
+        self._stages = [PortableEngine(stage, device, keep_bytes) for stage in model.stages]
+        self._store = Store(device, keep_bytes, _weight_elements(model))
+        self._graphs: dict[tuple[str, bool], Graph] = {}
+        self._lock = threading.Lock()
+
+    def make_state(self, function: str, features: Mapping[str, Feature]) -> State:
+        return PortableState(features, self._store.device)
+
+    def graph(self, function: str, observed: bool = False) -> Graph:
+        with self._lock:
+            if (function, observed) not in self._graphs:
+                graph = build(self._model.functions[function], self._store, observed)
+                self._graphs[function, observed] = graph
+            return self._graphs[function, observed]
+
+    def run(
+        self,
+        function: str,
+        inputs: Mapping[str, Tensor],
+        state: State | None,
+        observer: Observer | None,
+    ) -> dict[str, Any]:
+        program = self._model.functions[function]
+        values: dict[str, Any] = features.with_defaults(inputs, program.interface.inputs)
+        if self._stages:
+            for stage in self._stages:
+                values |= stage._run_stage(values, state, observer)
+        else:
+            device = self._store.device
+            # A caller's autocast would change the precision that the package declares.
+            with torch.inference_mode(), torch.autocast(device.type, enabled=False):
+                graph = self.graph(function, observer is not None)
+                arguments = [
+                    self._argument(each, program, values, state) for each in program.inputs
+                ]
+                results = graph(arguments, observer)
+            values = {
+                output.name: _own(result)
+                for output, result in zip(program.block.outputs, results, strict=True)
+            }
+        names = [feature.name for feature in program.interface.outputs]
+        if missing := [name for name in names if name not in values]:
+            raise PippinError(f"The package describes outputs {missing} that it does not compute.")
+        return {name: values[name] for name in names}
+
+    def _run_stage(
+        self, values: Mapping[str, Any], state: State | None, observer: Observer | None
+    ) -> dict[str, Any]:
+        name = self._model.default_function
+        wanted = self._model.functions[name].interface.inputs
+        given = {each.name: values[each.name] for each in wanted if each.name in values}
+        inputs = features.to_tensors(given, wanted)
+        shapes = {key: tuple(tensor.shape) for key, tensor in inputs.items()}
+        if problem := features.misfit(shapes, wanted):
+            raise PippinError(f"A stage of the pipeline cannot run. {problem}")
+        return self.run(name, inputs, state, observer)
+
+    def _argument(
+        self, variable: Variable, program: Function, values: dict[str, Any], state: State | None
+    ) -> Any:
+        if isinstance(variable.type, StateType):
+            for feature in program.interface.states:
+                if feature.name == variable.name:
+                    return self._portable(state).cell(feature)
+        elif variable.name in values:
+            return values[variable.name].to(self._store.device, held_as(variable.tensor.dtype))
+        raise PippinError(f"The program takes {variable.name!r}, which its description lacks.")
+
+    def _portable(self, state: State | None) -> PortableState:
+        if not isinstance(state, PortableState) or state.device != self._store.device:
+            raise PippinError("This state is of another backend or device. Call make_state().")
+        return state
+
+
+def _own(result: Any) -> Any:
+    """An ordinary tensor that shares no memory with an input, weight or state."""
+    if not isinstance(result, Tensor):
+        return result
+    # Core ML has no arrays of rank 0.
+    return torch.atleast_1d(result.clone(memory_format=torch.contiguous_format))
+
+
+def _weight_elements(model: Model) -> int:
+    """Those of the default function: the others mostly share its weights."""
+    operations = model.functions[model.default_function].block.walk()
+    operands = {operand for operation in operations for operand in operation.operands()}
+    return sum(operand.size for operand in operands if isinstance(operand, Constant))

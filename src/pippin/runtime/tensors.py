@@ -1,0 +1,53 @@
+"""How MIL's element types are held in PyTorch, and the limits on what a prediction may use."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pippin.package.types import DType
+
+MAX_ELEMENTS = 1 << 31
+MAX_LOOP_TRIPS = 100_000
+
+# PyTorch has few kernels for these, so each is held in the next signed type.
+_HELD_AS = {DType.UINT16: DType.INT32, DType.UINT32: DType.INT64, DType.UINT64: DType.INT64}
+
+
+def held_as(dtype: DType) -> torch.dtype:
+    return getattr(torch, _HELD_AS.get(dtype, dtype).numpy.name)
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The type to compute in, so that a result is rounded once and an overflow shows."""
+    if dtype.is_floating_point:
+        return torch.float32 if dtype is torch.float16 else dtype
+    return dtype if dtype is torch.bool else torch.int64
+
+
+def from_array(array: np.ndarray) -> Tensor:
+    """A tensor on the array's own memory where possible. The memory may be read-only."""
+    dtype = DType.of(array.dtype.newbyteorder("="))
+    array = np.require(array, _HELD_AS.get(dtype, dtype).numpy, ["C", "A"])
+    # Unlike `from_numpy`, this takes a read-only mapping without a warning.
+    return torch.from_dlpack(array)
+
+
+def narrow(values: Tensor, dtype: DType) -> Tensor:
+    """Casts, and refuses what an integer type cannot hold."""
+    if dtype.is_integer and values.dtype is not torch.bool and values.numel():
+        lowest = 0 if dtype.numpy.kind == "u" else -(1 << dtype.bits - 1)
+        extremes = [values] if values.numel() == 1 else values.aminmax()
+        for extreme in extremes:
+            if not lowest - 1 < (number := extreme.item()) < lowest + (1 << dtype.bits):
+                raise ValueError(f"{number} does not fit in {dtype}")
+    return values.to(held_as(dtype))
+
+
+def within_limit(shape: Sequence[int]) -> Sequence[int]:
+    """Returns a shape that is about to be allocated, unless it is too large."""
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise ValueError(f"shape {tuple(shape)} is past the limit of {MAX_ELEMENTS:,} elements")
+    return shape
