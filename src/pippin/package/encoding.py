@@ -17,9 +17,9 @@ from pippin.package.values import encode_inline, encode_list, encode_string, enc
 WEIGHTS_FILE = "weights/weight.bin"
 
 _FEWEST_BLOB_ELEMENTS = 10
-_BLOBS_FROM_IOS18 = {DType.INT16, DType.UINT16, DType.INT32, DType.UINT32}
+BLOBS_FROM_IOS18 = {DType.INT16, DType.UINT16, DType.INT32, DType.UINT32}
 # Core ML takes these parameters only as values, not as the names of const ops.
-_LITERALS = {
+LITERALS = {
     "classify": {"classes": encode_list},
     "reshape_like": dict.fromkeys(["begins", "ends", "end_masks"], encode_inline),
 }
@@ -66,7 +66,7 @@ class _FunctionEncoder:
         self._blobs = blobs
         self._blob_dtypes = set(weights.CODES)
         if target < Target.IOS18:
-            self._blob_dtypes -= _BLOBS_FROM_IOS18
+            self._blob_dtypes -= BLOBS_FROM_IOS18
         self._variable_names = {variable.name for variable in _variables(function)}
         output_names = [feature.name for feature in function.interface.outputs]
         self._names = Names([*self._variable_names, *output_names])
@@ -108,7 +108,7 @@ class _FunctionEncoder:
             raise PippinError(f"{operation.name} is a custom layer, which Pippin cannot write.")
         compressed = kind.startswith("constexpr_")
         as_attributes = compressed and self._takes_attributes(operation)
-        literals = _LITERALS.get(kind, {})
+        literals = LITERALS.get(kind, {})
 
         # Const ops come before the op that uses them.
         const_names = {
