@@ -17,6 +17,7 @@ from pippin.errors import Mismatch, PippinError, Refused
 COMMANDS = [
     "generate",
     "chat",
+    "check",
     "inspect",
 ]
 

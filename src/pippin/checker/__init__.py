@@ -1,0 +1,15 @@
+"""Find known Core ML faults in any package, without a Mac and without reading its weights."""
+
+from pippin.checker.eligibility import Eligibility
+from pippin.checker.findings import Finding
+from pippin.checker.report import Report, check, check_model, check_report, neural_engine
+
+__all__ = [
+    "Eligibility",
+    "Finding",
+    "Report",
+    "check",
+    "check_model",
+    "check_report",
+    "neural_engine",
+]

@@ -1,0 +1,162 @@
+"""Arithmetic that runs, and gives other numbers than its author expects."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from pippin.checker.declarations import declaration
+from pippin.checker.detectors.registry import in_function
+from pippin.checker.graph import (
+    GATHERS,
+    VIEWS,
+    Graph,
+    numbers,
+    operand_type,
+    result_type,
+    tensor,
+)
+from pippin.checker.rules import Hit, Hits
+from pippin.package.program import Operand, Operation
+from pippin.package.types import DType
+
+_COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "less", "less_equal")
+_EXACT_FP16_INTEGERS = 2048
+_SMALL_STEP, _FAILED_STEP = 0.01, np.float32(1e-6)
+
+
+def _in_fp16(graph: Graph, *types: str) -> Iterator[Operation]:
+    return (op for op in graph.of(*types) if operand_type(op).dtype is DType.FP16)
+
+
+def _is_all(op: Operation, parameter: str, value: float) -> bool:
+    values = numbers(op, parameter)
+    return values is not None and values.size > 0 and bool((values == value).all())
+
+
+@in_function("W-EPS")
+def default_epsilons(graph: Graph) -> Hits:
+    for op in graph.of("inverse", "log", "rsqrt"):
+        default = (declaration(op.type, graph.target) or {})["epsilon"].default
+        epsilon = numbers(op, "epsilon")
+        stored = default if epsilon is None else np.array(default).astype(epsilon.dtype)
+        if stored and (epsilon is None or (epsilon == stored).all()):
+            yield Hit(f"it adds the default epsilon {default:.0e} to its input", op)
+
+
+@in_function("W-EPS-NORM")
+def norm_epsilons(graph: Graph) -> Hits:
+    for op in graph.of("batch_norm", "instance_norm", "l2_norm", "layer_norm"):
+        if "epsilon" not in op.inputs:
+            yield Hit("its epsilon is left to the default", op, certain=False)
+        elif operand_type(op, "epsilon").dtype is DType.FP16 and _is_all(op, "epsilon", 0):
+            yield Hit("its fp16 epsilon is 0", op, certain=op.type != "batch_norm")
+
+
+@in_function("W-RMS")
+def mean_squares(graph: Graph) -> Hits:
+    for op in _in_fp16(graph, "reduce_mean"):
+        square = graph.producer(op.operand("x"), "square", "pow", "mul")
+        if square and (
+            square.type == "square"
+            or (square.type == "pow" and _is_all(square, "y", 2))
+            or (square.type == "mul" and square.operand("x") is square.operand("y"))
+        ):
+            yield Hit("it averages fp16 squares", op)
+
+
+@in_function("W-SOFTPLUS")
+def softplus(graph: Graph) -> Hits:
+    for op in _in_fp16(graph, "softplus"):
+        yield Hit(f"it is in fp16, and `{graph.units}` allows the Neural Engine", op)
+
+
+@in_function("W-LSE")
+def log_sum_exp(graph: Graph) -> Hits:
+    for op in _in_fp16(graph, "reduce_log_sum_exp"):
+        if not _is_shifted(graph, op.operand("x")):
+            yield Hit("its fp16 input is not shifted by its maximum", op)
+
+
+@in_function("W-LOGSOFTMAX")
+def unshifted_exponentials(graph: Graph) -> Hits:
+    for op in _in_fp16(graph, "log"):
+        if graph.producer(graph.behind(op.operand("x"), VIEWS), "softmax"):
+            yield Hit("it takes the log of an fp16 `softmax`", op)
+    for op in _in_fp16(graph, "cumsum"):
+        exponential = graph.producer(op.operand("x"), "exp")
+        if exponential and not _is_shifted(graph, exponential.operand("x")):
+            yield Hit("it sums fp16 exponentials that are not shifted", op)
+
+
+def _is_shifted(graph: Graph, operand: Operand) -> bool:
+    difference = graph.producer(operand, "sub")
+    return bool(difference and graph.producer(graph.behind(difference.operand("y")), "reduce_max"))
+
+
+@in_function("W-POW2")
+def powers_of_two(graph: Graph) -> Hits:
+    for op in graph.of("pow"):
+        if operand_type(op, "y").dtype.is_float and _is_all(op, "x", 2):
+            yield Hit("its base is the constant 2", op)
+
+
+@in_function("W-INT-FP16")
+def integers_in_fp16(graph: Graph) -> Hits:
+    for op in graph.of("cast"):
+        source, dtypes = (
+            graph.behind(op.operand("x")),
+            (operand_type(op).dtype, result_type(op).dtype),
+        )
+        if dtypes == (DType.INT32, DType.FP16) and not _is_small(graph, source):
+            yield Hit("it casts int32 values to fp16", op)
+        elif dtypes == (DType.FP16, DType.INT32):
+            is_index = any(reader.type in GATHERS for reader in graph.readers[op.outputs[0]])
+            if is_index or graph.producer(source, "read_state"):
+                yield Hit("it takes integers from fp16 values", op)
+
+
+def _is_small(graph: Graph, operand: Operand) -> bool:
+    """Whether an integer tensor is known to hold only values that fp16 has."""
+    counting = graph.producer(operand, "range_1d")
+    ends = [numbers(counting, name) for name in ("start", "end")] if counting else [None]
+    return tensor(operand).dtype.bits <= 8 or all(
+        end is not None and (abs(end) <= _EXACT_FP16_INTEGERS).all() for end in ends
+    )
+
+
+@in_function("W-THRESH")
+def narrowed_comparisons(graph: Graph) -> Hits:
+    for op in _in_fp16(graph, *_COMPARISONS):
+        casts = (graph.producer(graph.behind(each, VIEWS), "cast") for each in op.operands())
+        if any(cast and operand_type(cast).dtype is DType.FP32 for cast in casts):
+            yield Hit("it compares a value that was just cast from fp32 to fp16", op)
+
+
+@in_function("W-RANGE")
+def small_steps(graph: Graph) -> Hits:
+    for op in graph.of("range_1d"):
+        step = numbers(op, "step")
+        if step is not None and step.size == 1 and 0 < (size := abs(step.item())) < _SMALL_STEP:
+            yield Hit(f"its step is {step.item():.2g}", op, certain=bool(size <= _FAILED_STEP))
+
+
+@in_function("W-NAN-ANE")
+def nan_markers(graph: Graph) -> Hits:
+    for op in _in_fp16(graph, "equal", "not_equal"):
+        if op.operand("x") is op.operand("y"):
+            yield Hit("it tests for NaN", op)
+    for op in graph.of("select", "fill", "fill_like"):
+        values = (numbers(op, name) for name in ("a", "b", "value"))
+        is_marked = any(each is not None and np.isnan(each).any() for each in values)
+        if is_marked and result_type(op).dtype is DType.FP16:
+            yield Hit("it writes NaN", op)
+
+
+@in_function("W-QUANT0")
+def zero_scales(graph: Graph) -> Hits:
+    for op in graph.of(
+        "constexpr_affine_dequantize", "constexpr_blockwise_shift_scale", "quantize"
+    ):
+        scales = numbers(op, "scale")
+        if scales is not None and not (abs(scales.astype(float)) > 0).all():
+            yield Hit("it has a scale that is 0 or NaN", op)
