@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pippin.lowering.constants import TORCH_DTYPES, logical_dtype
+from pippin.lowering.constants import INT32, TORCH_DTYPES, logical_dtype
 from pippin.lowering.emitter import Emitter
 from pippin.lowering.shapes import MOST_GROWN_CONSTANT, broadcast_shapes, expand, settle
 from pippin.lowering.value import Scalar, Shape, Size, Value
@@ -33,6 +33,11 @@ _IN_PYTORCH: dict[str, Callable[..., torch.Tensor]] = {
 _PREDICATES = ("equal", "not_equal", "less", "greater", "logical")
 # The second operand that leaves the first as it is.
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "real_div": 1, "logical_and": True, "logical_or": False}
+# The second operand that is the result, whatever the first.
+_DECISIVE = {"logical_and": False, "logical_or": True}
+_ORDERING = {
+    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "maximum", "minimum")
+}
 _COMMUTATIVE = ("add", "mul", "logical_and", "logical_or")
 
 
@@ -81,6 +86,21 @@ class Builder(Emitter):
     def full(self, shape: Sequence[Size], item: Value | Scalar, dtype: DType) -> Value:
         return expand(self.cast(item, dtype), shape)
 
+    def unary(self, op_type: str, item: Value | Scalar) -> Value:
+        """An elementwise MIL op, on the dtype that it needs and with no epsilon added."""
+        x = self.value(item)
+        if op_type == "logical_not":
+            x = self.cast(x, DType.BOOL)
+        elif op_type not in ("abs", "sign"):
+            x = self.cast(x, DType.FP32)
+        if x.unexpanded is not None:
+            return expand(self.unary(op_type, x.unexpanded), x.shape)
+        if x.is_constant:
+            return self.fold(getattr(torch, op_type), x, shape=x.shape)
+        if op_type == "logical_not" and (inputs := x.made_by(op_type)):
+            return inputs["x"]
+        return self.emit(op_type, x=x, epsilon=0.0 if op_type in ("log", "rsqrt") else None)
+
     def elementwise(self, op_type: str, first: Value | Scalar, second: Value | Scalar) -> Value:
         """A binary MIL op on any mix of dtypes, shapes and numbers. Bools count as 0 and 1."""
         if op_type.startswith("logical"):
@@ -107,6 +127,19 @@ class Builder(Emitter):
             x, y = y, x
         if op_type in _NEUTRAL and is_uniformly(y, _NEUTRAL[op_type]):
             return x
+        if op_type in _DECISIVE and is_uniformly(y, _DECISIVE[op_type]):
+            return y
+        if op_type == "pow" and x.dtype is DType.FP32 and is_uniformly(x, 2):
+            # Devices take a constant base of 2 for the exponent.
+            return self.unary("exp2", y)
+        if op_type in _ORDERING and any(map(_is_beyond_int32, (x, y))):
+            # Every value of the program lies on the same side of such a sentinel as 0 does.
+            other = y if _is_beyond_int32(x) else x
+            if not other.is_constant:
+                outcome = self._binary(
+                    op_type, *(self.value(0) if v is other else v for v in (x, y))
+                )
+                return other if outcome.dtype is x.dtype and is_uniformly(outcome, 0) else outcome
         foldable = x.is_constant and y.is_constant and op_type in _IN_PYTORCH
         if foldable and torch.Size(shape).numel() <= MOST_GROWN_CONSTANT:
             dtype = DType.BOOL if op_type.startswith(_PREDICATES) else x.dtype
@@ -127,6 +160,11 @@ def is_uniformly(x: Value, number: Any) -> bool:
     if not x.is_constant or torch.Size(x.shape).numel() > MOST_GROWN_CONSTANT:
         return False
     return bool((x.data() == number).all())
+
+
+def _is_beyond_int32(x: Value) -> bool:
+    is_integer = x.is_constant and x.dtype is DType.INT32 and set(x.shape) <= {1}
+    return is_integer and not INT32.min <= int(x.data()) <= INT32.max
 
 
 def _smallest(x: Value) -> Value:

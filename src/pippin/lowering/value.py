@@ -88,8 +88,11 @@ class Value:
     def __neg__(self) -> Value:
         return self * -1
 
+    def __abs__(self) -> Value:
+        return self if self.dtype is DType.BOOL else self.builder.unary("abs", self)
+
     def __invert__(self) -> Value:
-        return self.builder.emit("logical_not", x=self.builder.cast(self, DType.BOOL))
+        return self.builder.unary("logical_not", self)
 
     def __bool__(self) -> bool:
         raise TypeError("a Value has no truth value until the program runs")

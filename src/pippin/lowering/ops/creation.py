@@ -2,15 +2,32 @@
 
 from typing import Any
 
+import torch
 from torch import ops
 
 from pippin.lowering import shapes
 from pippin.lowering.builder import Builder
+from pippin.lowering.emitter import EAGER_SIZE
 from pippin.lowering.registry import lowers
-from pippin.lowering.value import Scalar, Value
+from pippin.lowering.value import Scalar, Size, Value, is_static
 from pippin.package.types import DType
 
 aten, prims = ops.aten, ops.prims
+
+
+def positions(b: Builder, length: Size) -> Value:
+    """The integers from 0 up to `length`."""
+    if is_static(length) and length <= EAGER_SIZE:
+        return b.constant(torch.arange(length))
+    return b.emit("range_1d", start=0, end=length, step=1, sized=(length,))
+
+
+def positions_along(x: Value, dim: int) -> Value:
+    """Each entry's index on one axis, in a shape that broadcasts against `x`."""
+    if not x.rank:
+        return x.builder.value(0)
+    trailing = [1] * (x.rank - x.axis(dim) - 1)
+    return shapes.reshape(positions(x.builder, x.shape[dim]), (x.shape[dim], *trailing))
 
 
 def _filled(b: Builder, value: Value | Scalar) -> Value:
@@ -19,7 +36,7 @@ def _filled(b: Builder, value: Value | Scalar) -> Value:
 
 @lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, fold=False)
 @lowers(aten.empty, aten.empty_like, aten.new_empty, aten.empty_permuted, fold=False)
-@lowers(aten.empty_strided, aten.new_empty_strided, fold=False)
+@lowers(aten.empty_strided, aten.new_empty_strided, prims.empty_strided, fold=False)
 def zeros(b: Builder, *_: Any) -> Value:
     return _filled(b, 0)
 
@@ -29,7 +46,7 @@ def ones(b: Builder, *_: Any) -> Value:
     return _filled(b, 1)
 
 
-@lowers(aten.full, aten.full_like, aten.fill, fold=False)
+@lowers(aten.full, aten.full_like, aten.fill, prims.full, prims.fill, fold=False)
 def full(b: Builder, _: Any, value: Value | Scalar) -> Value:
     return _filled(b, value)
 
@@ -39,7 +56,7 @@ def new_full(b: Builder, _: Value, size: Any, value: Scalar) -> Value:
     return _filled(b, value)
 
 
-@lowers(aten.scalar_tensor)
+@lowers(aten.scalar_tensor, prims.scalar_tensor)
 def scalar_tensor(b: Builder, value: Scalar) -> Value:
     return _filled(b, value)
 
@@ -58,7 +75,12 @@ def arange(b: Builder, start: Scalar, end: Scalar, step: Scalar = 1) -> Value:
     # A float range drifts on devices, so count in integers and scale.
     (length,) = b.result.shape
     with b.exact():
-        return b.emit("range_1d", start=0, end=length, step=1) * step + start
+        return positions(b, length) * step + start
+
+
+@lowers(prims.iota)
+def iota(b: Builder, length: Size, *, start: Size, step: Size) -> Value:
+    return positions(b, length) * step + start
 
 
 @lowers(aten.item, aten._local_scalar_dense)

@@ -1,88 +1,152 @@
-"""Elementwise arithmetic, comparisons and casts."""
+"""Elementwise arithmetic, comparisons and selection."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import ops
 
+from pippin.lowering import formulas
 from pippin.lowering.builder import Builder
+from pippin.lowering.integers import wrap
 from pippin.lowering.registry import lowers
 from pippin.lowering.value import Scalar, Value
 from pippin.package.types import DType
 
 aten, prims = ops.aten, ops.prims
 
-_FLOAT_UNARY = ("acos", "asin", "atan", "cos", "cosh", "erf", "exp", "sigmoid", "sin", "sinh")
-_MORE_FLOAT_UNARY = ("sqrt", "tan", "tanh", "silu", "relu")
 _BINARY = {
-    (aten.mul, aten.multiply, prims.mul): "mul",
-    (aten.maximum, aten.max.other): "maximum",
-    (aten.minimum, aten.min.other): "minimum",
-    (aten.true_divide, aten.div.Tensor, aten.div.Scalar): "real_div",
-    (aten.eq,): "equal",
-    (aten.ne,): "not_equal",
-    (aten.lt,): "less",
-    (aten.le,): "less_equal",
-    (aten.gt,): "greater",
-    (aten.ge,): "greater_equal",
-    (aten.logical_and,): "logical_and",
-    (aten.logical_or,): "logical_or",
-    (aten.logical_xor,): "logical_xor",
+    "mul": (aten.mul, aten.multiply, prims.mul),
+    "maximum": (aten.maximum, aten.max.other, prims.maximum),
+    "minimum": (aten.minimum, aten.min.other, prims.minimum),
+    "logical_and": (aten.logical_and,),
+    "logical_or": (aten.logical_or,),
+    "logical_xor": (aten.logical_xor,),
 }
+_COMPARISONS = {
+    "equal": (aten.eq, prims.eq),
+    "not_equal": (aten.ne, prims.ne),
+    "less": (aten.lt, prims.lt),
+    "less_equal": (aten.le, prims.le),
+    "greater": (aten.gt, prims.gt),
+    "greater_equal": (aten.ge, prims.ge),
+}
+_ON_BOOLS = {"add": "logical_or", "maximum": "logical_or"} | dict.fromkeys(
+    ("mul", "minimum"), "logical_and"
+)
 
 
-def _unary(op_type: str) -> Any:
-    return lambda b, x: b.emit(op_type, x=b.cast(x, DType.FP32))
+def binary(op_type: str, b: Builder, x: Value | Scalar, y: Value | Scalar) -> Value:
+    if b.results and b.result.dtype is DType.BOOL:
+        op_type = _ON_BOOLS.get(op_type, op_type)
+    return b.elementwise(op_type, x, y)
 
 
-def _binary(op_type: str) -> Any:
-    return lambda b, x, y: b.elementwise(op_type, x, y)
+def compare(op_type: str, b: Builder, x: Value, y: Value | Scalar) -> Value:
+    """PyTorch compares in the operands' common type, so a number beside uint8 wraps first."""
+    examples = torch.fx.node.map_arg(b.node.args, lambda node: node.meta["val"])
+    if isinstance(y, int) and not isinstance(y, bool):
+        y = wrap(b.value(y), examples[0].dtype)
+    return b.elementwise(op_type, x, y)
 
 
-for _name in (*_FLOAT_UNARY, *_MORE_FLOAT_UNARY):
-    lowers(getattr(aten, _name))(_unary(_name))
-for _ops, _name in _BINARY.items():
-    lowers(*_ops)(_binary(_name))
+def _register(lowering: Any, table: dict[str, tuple[Any, ...]]) -> None:
+    for op_type, targets in table.items():
+        lowers(*targets)(functools.partial(lowering, op_type))
 
 
-@lowers(aten.to, aten._to_copy, aten.type_as, prims.convert_element_type, fold=False)
-def to(b: Builder, x: Value, *_: Any) -> Value:
-    source = b.node.all_input_nodes[0].meta["val"].dtype
-    if b.result.torch_dtype == torch.float16 != source and not x.is_constant:
-        return b.emit("cast", x=b.emit("cast", x=x, dtype="fp16"), dtype="fp32")
-    return b.cast(x, b.result.dtype)
+_register(binary, _BINARY)
+_register(compare, _COMPARISONS)
+
+
+def _scaled(b: Builder, x: Value | Scalar, alpha: Scalar) -> Value | Scalar:
+    return x if alpha == 1 else b.value(x) * alpha
 
 
 @lowers(aten.add, prims.add)
 def add(b: Builder, x: Value, y: Value | Scalar, *, alpha: Scalar = 1) -> Value:
-    return b.value(x) + (y if alpha == 1 else b.value(y) * alpha)
+    return binary("add", b, x, _scaled(b, y, alpha))
 
 
-@lowers(aten.sub)
-def sub(b: Builder, x: Value, y: Value | Scalar, *, alpha: Scalar) -> Value:
-    return b.value(x) - (y if alpha == 1 else b.value(y) * alpha)
+@lowers(aten.sub, prims.sub)
+def sub(b: Builder, x: Value, y: Value | Scalar, *, alpha: Scalar = 1) -> Value:
+    return b.value(x) - _scaled(b, y, alpha)
 
 
-@lowers(aten.neg)
+@lowers(aten.rsub)
+def rsub(b: Builder, x: Value, y: Value | Scalar, *, alpha: Scalar = 1) -> Value:
+    return sub(b, b.value(y), x, alpha=alpha)
+
+
+@lowers(aten.neg, prims.neg)
 def neg(b: Builder, x: Value) -> Value:
     return -x
 
 
-@lowers(aten.rsqrt, promote=True)
-def rsqrt(b: Builder, x: Value) -> Value:
-    """Core ML's op adds an epsilon, which can take over the one that a norm adds."""
-    inputs = x.made_by("add")
-    if inputs and inputs["y"].is_constant and inputs["y"].shape == () and inputs["y"].data() > 0:
-        return b.emit("rsqrt", x=inputs["x"], epsilon=inputs["y"])
-    return b.emit("rsqrt", x=x, epsilon=0.0)
+@lowers(aten.abs, prims.abs)
+def absolute(b: Builder, x: Value) -> Value:
+    return abs(x)
 
 
-@lowers(aten.pow.Tensor_Scalar, promote=True)
-def power(b: Builder, x: Value, exponent: Scalar) -> Value:
-    return x * x if exponent == 2 else b.elementwise("pow", x, exponent)
+@lowers(aten.sign, aten.sgn, prims.sign)
+def sign(b: Builder, x: Value) -> Value:
+    return x if x.dtype is DType.BOOL else b.unary("sign", x)
+
+
+@lowers(aten.signbit, prims.signbit)
+def signbit(b: Builder, x: Value) -> Value:
+    return formulas.signbit(x)
+
+
+@lowers(aten.copysign, promote=True)
+def copysign(b: Builder, x: Value, y: Value | Scalar) -> Value:
+    return formulas.negate_where(formulas.signbit(b.cast(y, DType.FP32)), abs(x))
+
+
+@lowers(aten.logical_not)
+def logical_not(b: Builder, x: Value) -> Value:
+    return ~x
+
+
+@lowers(aten.isnan)
+def isnan(b: Builder, x: Value) -> Value:
+    return formulas.isnan(x)
+
+
+@lowers(aten.isinf)
+def isinf(b: Builder, x: Value) -> Value:
+    return formulas.isinf(x)
+
+
+@lowers(aten.isfinite, prims.isfinite)
+def isfinite(b: Builder, x: Value) -> Value:
+    return ~(formulas.isinf(x) | formulas.isnan(x))
+
+
+@lowers(aten.clamp, aten.clip, aten.clamp_min, promote=True)
+def clamp(
+    b: Builder, x: Value, least: Value | Scalar | None, most: Value | Scalar | None = None
+) -> Value:
+    return formulas.clamp(x, least, most)
+
+
+@lowers(aten.clamp_max, promote=True)
+def clamp_max(b: Builder, x: Value, most: Value | Scalar) -> Value:
+    return formulas.clamp(x, None, most)
+
+
+@lowers(aten.fmax, prims.fmax, promote=True)
+def fmax(b: Builder, x: Value, y: Value) -> Value:
+    return b.where((x >= y) | formulas.isnan(y), x, y)
+
+
+@lowers(aten.fmin, prims.fmin, promote=True)
+def fmin(b: Builder, x: Value, y: Value) -> Value:
+    return b.where((x <= y) | formulas.isnan(y), x, y)
 
 
 @lowers(aten.where.self, aten.where.Scalar, aten.where.ScalarSelf, aten.where.ScalarOther)
+@lowers(prims.where)
 def where(b: Builder, condition: Value, x: Value | Scalar, y: Value | Scalar) -> Value:
     return b.where(condition, x, y)
 
@@ -90,8 +154,3 @@ def where(b: Builder, condition: Value, x: Value | Scalar, y: Value | Scalar) ->
 @lowers(aten.masked_fill)
 def masked_fill(b: Builder, x: Value, mask: Value, value: Value | Scalar) -> Value:
     return b.where(mask, b.cast(value, x.dtype), x)
-
-
-@lowers(aten.gelu)
-def gelu(b: Builder, x: Value, *, approximate: str) -> Value:
-    return b.emit("gelu", x=x, mode="TANH_APPROXIMATION" if approximate == "tanh" else "EXACT")

@@ -1,20 +1,94 @@
-"""Reductions."""
+"""Sums, products, extremes and their positions."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
 
 from torch import ops
 
+from pippin.lowering import formulas, shapes
 from pippin.lowering.builder import Builder
+from pippin.lowering.ops.creation import positions_along
 from pippin.lowering.registry import lowers
-from pippin.lowering.value import Value
+from pippin.lowering.value import Value, plain
+from pippin.package.types import DType
 
-aten = ops.aten
+aten, prims = ops.aten, ops.prims
+
+Dims: TypeAlias = int | Sequence[int] | None
+
+_OF_NOTHING = {"reduce_prod": 1, "reduce_mean": math.nan, "reduce_max": 0, "reduce_min": 1}
+_REDUCTIONS = {
+    "reduce_sum": (aten.sum, prims.sum),
+    "reduce_prod": (aten.prod, prims.prod),
+    "reduce_mean": (aten.mean,),
+    "reduce_max": (aten.amax, aten.max.default, prims.amax),
+    "reduce_min": (aten.amin, aten.min.default, prims.amin),
+}
 
 
-@lowers(aten.mean, promote=True)
-def mean(b: Builder, x: Value, dims: list[int] | None = None, keepdim: bool = False) -> Value:
-    axes = sorted(map(x.axis, dims or range(x.rank)))
-    return b.emit("reduce_mean", x=x, axes=axes, keep_dims=keepdim) if x.rank else x
+def axes_of(x: Value, dims: Dims) -> list[int]:
+    """No dims stand for all of them."""
+    listed = [dims] if isinstance(dims, int) else dims or range(x.rank)
+    return sorted(map(x.axis, listed)) if x.rank else []
 
 
-@lowers(aten.softmax, aten._softmax, promote=True)
-def softmax(b: Builder, x: Value, dim: int) -> Value:
-    return b.emit("softmax", x=x, axis=dim)
+def reduce(x: Value, op_type: str, dims: Dims = None, keepdim: bool = False) -> Value:
+    """A MIL reduction on any dtype and rank. Bools count as 0 and 1."""
+    b, axes = x.builder, axes_of(x, dims)
+    (x,) = b.promote(x, at_least=DType.INT32)
+    if 0 in x.shape:
+        kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+        shape = [size for axis, size in enumerate(kept) if keepdim or axis not in axes]
+        return b.full(shape, _OF_NOTHING.get(op_type, 0), x.dtype)
+    return b.emit(op_type, x=x, axes=axes, keep_dims=keepdim) if axes else x
+
+
+def _reduction(
+    op_type: str, b: Builder, x: Value, dims: Dims = None, keepdim: bool = False
+) -> Value:
+    if b.node.target.namespace == "prims" and not dims:  # type: ignore[union-attr]
+        return x
+    return reduce(x, op_type, dims, keepdim)
+
+
+for _op_type, _targets in _REDUCTIONS.items():
+    lowers(*_targets, promote=True)(functools.partial(_reduction, _op_type))
+
+
+@lowers(aten.any, aten._is_any_true)
+def any_(b: Builder, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+    flags = b.cast(x, DType.BOOL)
+    return flags if dims == [] else reduce(flags, "reduce_max", dims, keepdim)
+
+
+@lowers(aten.all, aten._is_all_true)
+def all_(b: Builder, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+    flags = b.cast(x, DType.BOOL)
+    return flags if dims == [] else reduce(flags, "reduce_min", dims, keepdim)
+
+
+def extreme_with_index(
+    op_type: str, b: Builder, x: Value, dim: int | None, keepdim: bool
+) -> tuple[Value, Value]:
+    """PyTorch promises the first of equal extremes, and Core ML's argmax does not."""
+    if dim is None or not x.rank:
+        flat = shapes.reshape(x, [math.prod(x.shape)])
+        extreme, index = extreme_with_index(op_type, b, flat, 0, False)
+        return shapes.reshape(extreme, b.result.shape), shapes.reshape(index, b.result.shape)
+    extreme = reduce(x, op_type, dim, keepdim=True)
+    is_extreme = formulas.equal(x, extreme) | formulas.isnan(x)
+    places = b.where(is_extreme, positions_along(x, dim), plain(x.shape[dim] - 1))
+    index = reduce(places, "reduce_min", dim, keepdim)
+    return shapes.reshape(extreme, index.shape), index
+
+
+def _index(op_type: str, b: Builder, x: Value, dim: int | None, keepdim: bool) -> Value:
+    return extreme_with_index(op_type, b, x, dim, keepdim)[1]
+
+
+lowers(aten.max.dim)(functools.partial(extreme_with_index, "reduce_max"))
+lowers(aten.min.dim)(functools.partial(extreme_with_index, "reduce_min"))
+lowers(aten.argmax)(functools.partial(_index, "reduce_max"))
+lowers(aten.argmin)(functools.partial(_index, "reduce_min"))
