@@ -98,7 +98,8 @@ def _function(function: "FunctionSummary") -> str:
         lines.append(f"{_INDENT}Shapes go together by their place in these lists.")
     if function.ops:
         counts = ", ".join(f"{kind}={count}" for kind, count in function.ops.items())
-        text = f"{sum(function.ops.values()):,} ops: {counts}"
+        total = sum(function.ops.values())
+        text = f"{total:,} {'op' if total == 1 else 'ops'}: {counts}"
         lines.append(fill(text, _WIDTH, initial_indent=_INDENT, subsequent_indent=_INDENT * 2))
     return "\n".join(lines)
 

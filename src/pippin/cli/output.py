@@ -20,7 +20,9 @@ def emit(data: Any, text: str, as_json: bool) -> None:
     if as_json:
         from pydantic_core import to_jsonable_python
 
-        print(json.dumps(to_jsonable_python(data, inf_nan_mode="strings", fallback=str), indent=2))
+        loose = json.dumps(to_jsonable_python(data, fallback=str))
+        # JSON has no numbers for infinity and NaN, so they become strings.
+        print(json.dumps(json.loads(loose, parse_constant=str), indent=2))
     else:
         print(printable(text))
 

@@ -192,10 +192,11 @@ def _sync(path: Path) -> None:
 
 
 def _clear_abandoned(folder: Path) -> None:
-    """Remove what killed writers left. A live one locks its stage before it makes `_NEW`."""
+    """Remove what killed writers left. A live one locks its stage before it puts anything there."""
     for stage in folder.glob(f"{_STAGE_PREFIX}*"):
         with suppress(OSError):
-            if (stage / _NEW).exists() or time.time() - stage.stat().st_mtime > _SECONDS_TO_LOCK:
+            was_locked = any(entry.name != _LOCK for entry in stage.iterdir())
+            if was_locked or time.time() - stage.stat().st_mtime > _SECONDS_TO_LOCK:
                 with FileLock(stage / _LOCK, timeout=0):
                     _clear(stage)
 

@@ -16,6 +16,9 @@ GROUP = 8
 def pack(elements: np.ndarray, dtype: DType) -> np.ndarray:
     """The stored bytes of `elements`, which are of `dtype.numpy`."""
     width = dtype.bits
+    lowest = -(1 << width - 1) if dtype.numpy.kind == "i" else 0
+    if elements.min(initial=0) < lowest or elements.max(initial=0) > lowest + _mask(width):
+        raise ValueError(f"some elements do not fit {dtype}")
     lanes = _padded(elements.ravel().view(np.uint8), GROUP) & _mask(width)
     while width % 8:
         half = lanes.itemsize * 8

@@ -27,6 +27,7 @@ MODEL_PATH = "@model_path/"
 PathLike = str | os.PathLike[str]
 
 _FORMAT = "1.0.0"
+_LFS_POINTER = b"version https://git-lfs."
 
 
 class Item(pydantic.BaseModel):
@@ -72,12 +73,9 @@ class Contents:
         return self._file(DATA / self._root.parent / file_name.removeprefix(MODEL_PATH))
 
     def attachments(self) -> dict[str, bytes]:
-        ours = (item for item in self._items if item.author == PIPPIN)
-        files = {item.name: self._file(PurePosixPath(DATA, item.path)) for item in ours}
-        total = sum(file.stat().st_size for file in files.values())
-        limits.require_within(total, limits.ATTACHMENT_BYTES, "the attachments' size in bytes")
-        for name in files:
-            require_inside(PurePosixPath(name))
+        names = [item.name for item in self._items if item.author == PIPPIN]
+        files = {name: self._file(PurePosixPath(DATA, PIPPIN, name)) for name in names}
+        require_attachable({name: file.stat().st_size for name, file in files.items()})
         return {name: file.read_bytes() for name, file in files.items()}
 
     def _manifest(self) -> Manifest:
@@ -101,10 +99,13 @@ class Contents:
         path = self._resolve(relative)
         if not path.is_file():
             raise damaged(f"{str(relative)!r} is not a file")
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise Unreadable(f"{str(relative)!r} is a Git LFS pointer. Run `git lfs pull`.")
         return path
 
     def _resolve(self, relative: PurePosixPath, optional: bool = False) -> Path:
-        require_inside(relative)
+        _require_inside(relative)
         path = Path(os.path.realpath(self._package / relative))
         if not path.is_relative_to(self._package) and not self._is_hub_blob(path):
             raise Unreadable(
@@ -125,7 +126,18 @@ class Contents:
         )
 
 
-def require_inside(relative: PurePosixPath) -> None:
+def require_attachable(sizes: dict[str, int]) -> None:
+    total = sum(sizes.values())
+    limits.require_within(total, limits.ATTACHMENT_BYTES, "the attachments' size in bytes")
+    for name in sizes:
+        _require_inside(PurePosixPath(name))
+
+
+def require_specification_size(size: int) -> None:
+    limits.require_within(size, limits.SPECIFICATION_BYTES, "the specification's size in bytes")
+
+
+def _require_inside(relative: PurePosixPath) -> None:
     text = str(relative)
     if relative.is_absolute() or ".." in relative.parts or re.search(r"[\\\0]", text):
         raise Unreadable(f"the path {text!r} leads out of the package, which is not allowed.")

@@ -9,7 +9,7 @@ from typing import TypeVar
 from google.protobuf.message import DecodeError
 
 from pippin.errors import PippinError
-from pippin.package import layout, limits
+from pippin.package import layout
 from pippin.package.decoding import Decoder
 from pippin.package.layout import Contents, PathLike
 from pippin.package.limits import Unreadable, damaged
@@ -107,8 +107,7 @@ def _contents(path: Path) -> Contents | None:
 
 
 def _parse(file: Path) -> Message:
-    size = file.stat().st_size
-    limits.require_within(size, limits.SPECIFICATION_BYTES, "the specification's size in bytes")
+    layout.require_specification_size(file.stat().st_size)
     try:
         return Model_pb2.Model.FromString(file.read_bytes())
     except DecodeError:

@@ -44,6 +44,7 @@ _HEADER = struct.Struct("<II56x")  # blob count, version
 _RECORD = struct.Struct("<IIQQQ32x")  # sentinel, dtype, bytes, data offset, unused bits
 _PIECE_BYTES = 4 * CHUNK_ELEMENTS
 _SAMPLE_BYTES = 512
+_MAP_NORESERVE = 0x4000
 
 
 class WeightsFile:
@@ -60,7 +61,7 @@ class WeightsFile:
     def constant(self, offset: int, dtype: DType, shape: tuple[int, ...], name: str) -> Constant:
         """The blob whose record is at `offset`, which must be what the program says it is."""
         sentinel, code, size, start, _ = self._fields(_RECORD, offset)
-        if sentinel != _SENTINEL or start < offset + _RECORD.size or start % dtype.numpy.itemsize:
+        if sentinel != _SENTINEL or start < offset + _RECORD.size or start % _ALIGNMENT:
             raise damaged(f"the weights file has no blob at offset {offset:,}")
         constant = MappedConstant(self, offset, start, dtype, shape, name)
         if code != CODES.get(dtype) or size != constant.nbytes:
@@ -81,6 +82,9 @@ class WeightsFile:
     @cached_property
     def _mapping(self) -> mmap.mmap:
         # Copy-on-write, because PyTorch warns about arrays that are read-only.
+        if sys.platform == "linux":
+            # Unless told not to reserve memory, Linux refuses a file that is larger than memory.
+            return mmap.mmap(self._file.fileno(), self._size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
         return mmap.mmap(self._file.fileno(), self._size, access=mmap.ACCESS_COPY)
 
     def _fields(self, layout: struct.Struct, offset: int) -> tuple[int, ...]:

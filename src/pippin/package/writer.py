@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from pippin.errors import PippinError
-from pippin.package import layout, limits
+from pippin.package import layout
 from pippin.package.encoding import WEIGHTS_FILE, Blobs, encode_model
 from pippin.package.layout import APPLE, PIPPIN, Item, Manifest, PathLike
 from pippin.package.limits import Unreadable
@@ -26,7 +26,8 @@ def write(model: Model, folder: PathLike, progress: Progress | None = None) -> N
     blobs: Blobs = defaultdict(list)
     encode_model(model, spec, blobs)
     try:
-        _require_readable(model, spec.ByteSize())
+        layout.require_specification_size(spec.ByteSize())
+        layout.require_attachable({name: len(data) for name, data in model.attachments.items()})
     except Unreadable as error:
         raise PippinError(f"Cannot write this model: {error}") from None
 
@@ -43,16 +44,6 @@ def write(model: Model, folder: PathLike, progress: Progress | None = None) -> N
         (data / item.path).write_bytes(model.attachments[item.name])
     manifest = Manifest.listing(root, weights, *attachments)
     (package / layout.MANIFEST).write_bytes(manifest.model_dump_json(indent=4).encode() + b"\n")
-
-
-def _require_readable(model: Model, spec_bytes: int) -> None:
-    limits.require_within(
-        spec_bytes, limits.SPECIFICATION_BYTES, "the specification's size in bytes"
-    )
-    attached = sum(map(len, model.attachments.values()))
-    limits.require_within(attached, limits.ATTACHMENT_BYTES, "the attachments' size in bytes")
-    for name in model.attachments:
-        layout.require_inside(PurePosixPath(name))
 
 
 def _item(author: str, name: str, description: str) -> Item:
