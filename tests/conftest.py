@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--backend") == "coreml" and sys.platform != "darwin":
         raise pytest.UsageError("--backend coreml needs a Mac")
+    os.environ["PIPPIN_BACKEND"] = config.getoption("--backend")
 
 
 @pytest.fixture(scope="session")

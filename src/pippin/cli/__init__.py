@@ -15,8 +15,12 @@ from pippin.cli.output import printable
 from pippin.errors import Mismatch, PippinError, Refused
 
 COMMANDS = [
+    "convert",
     "generate",
     "chat",
+    "run",
+    "verify",
+    "explain",
     "check",
     "inspect",
 ]

@@ -2,12 +2,12 @@
 
 import os
 import sys
-from pathlib import Path
 from typing import Literal, get_args
 
 import torch
 
 from pippin.errors import PippinError
+from pippin.package import layout
 from pippin.package.metadata import ComputeUnits, Loading
 from pippin.package.program import Model
 from pippin.package.reader import read
@@ -17,7 +17,6 @@ from pippin.runtime.graph import Observer
 from pippin.runtime.model import LoadedModel
 from pippin.runtime.portable import PortableEngine
 from pippin.runtime.state import State
-from pippin.runtime.weights import KEEP_BYTES
 
 __all__ = [
     "Backend",
@@ -39,15 +38,21 @@ def load(
     function: str | None = None,
     compute_units: ComputeUnits | None = None,
     device: str | torch.device = "cpu",
+    keep_bytes: int = 3 << 30,
 ) -> LoadedModel:
     """Opens a package for prediction. Its weights are mapped, and none of its code is run.
 
     Args:
-        backend: "auto" is Core ML on a Mac, and the portable runtime elsewhere.
+        backend: "auto" is what `PIPPIN_BACKEND` says, or else Core ML on a Mac and the portable
+            runtime elsewhere.
         function: An entry point or function of a multifunction package.
         compute_units: What Core ML may use. By default, what the package asks for.
         device: The PyTorch device of the portable runtime.
+        keep_bytes: How much of the compressed weights the portable runtime keeps decoded. The rest
+            are decoded at each use.
     """
+    if backend == "auto":
+        backend = os.environ.get("PIPPIN_BACKEND", backend)  # type: ignore[assignment]
     _require("backend", backend, get_args(Backend))
     # coremltools' `ComputeUnit` members have the same names, in capitals.
     units = getattr(compute_units, "name", compute_units)
@@ -57,18 +62,18 @@ def load(
     if backend == "auto":
         backend = "coreml" if sys.platform == "darwin" and str(device) == "cpu" else "portable"
     if backend == "portable":
-        return from_model(package, function, device)
+        return from_model(package, function, device, keep_bytes)
     from pippin.runtime.coreml import CoreMLEngine  # Importing coremltools takes seconds.
 
     units = units or (Loading.read(package) or Loading()).compute_units
-    return LoadedModel(package, CoreMLEngine(Path(path), package, units), function)
+    return LoadedModel(package, CoreMLEngine(layout.locate(path), package, units), function)
 
 
 def from_model(
     model: Model,
     function: str | None = None,
     device: str | torch.device = "cpu",
-    keep_bytes: int = KEEP_BYTES,
+    keep_bytes: int = 1 << 30,
 ) -> LoadedModel:
     """Runs a model that is in memory, on the portable runtime.
 

@@ -13,7 +13,7 @@ from pippin.runtime.state import State
 class Engine(Protocol):
     name: str
 
-    def make_state(self, function: str, features: Mapping[str, Feature]) -> State: ...
+    def make_state(self, function: str, declared: Mapping[str, Feature]) -> State: ...
 
     def run(
         self,

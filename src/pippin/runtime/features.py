@@ -123,8 +123,6 @@ def to_array(tensor: Tensor) -> np.ndarray:
 def to_output(value: Any, feature: Feature) -> Any:
     if not isinstance(value, Tensor):
         return value
-    if feature.kind == "scalar":
-        return value.item()
     return to_image(value, feature) if feature.kind == "image" else to_array(value)
 
 
@@ -140,10 +138,15 @@ def to_image(tensor: Tensor, feature: Feature) -> Image.Image:
     return Image.fromarray(pixels[..., ::-1] if feature.color == "BGR" else pixels).convert("RGBA")
 
 
-def _pixels(image: Image.Image, feature: Feature) -> np.ndarray:
+def image_mode(feature: Feature) -> str:
+    """Pillow's name for the color space of an image feature."""
     if feature.color is None:
         raise ValueError(f"it is an array of shape {_sizes(feature)}, and was given an image")
-    pixels = np.atleast_3d(np.asarray(image.convert(_IMAGE_MODES[feature.color])))
+    return _IMAGE_MODES[feature.color]
+
+
+def _pixels(image: Image.Image, feature: Feature) -> np.ndarray:
+    pixels = np.atleast_3d(np.asarray(image.convert(image_mode(feature))))
     return (pixels[..., ::-1] if feature.color == "BGR" else pixels).transpose(2, 0, 1)[None]
 
 

@@ -19,7 +19,7 @@ from pippin.runtime import ops
 from pippin.runtime.lifetimes import last_uses, updates_in_place
 from pippin.runtime.ops.registry import Form, Kernel, Parameter
 from pippin.runtime.tensors import MAX_LOOP_TRIPS, held_as, narrow, widened, within_limit
-from pippin.runtime.weights import Decoded, Store, Weight
+from pippin.runtime.weights import Store, Weight
 
 Observer = Callable[[Operation, tuple[Any, ...]], None]
 
@@ -129,8 +129,7 @@ class _Writer:
         key = (operation.type, *weights.items())
         for index, output in enumerate(operation.outputs):
             decode = _decoder(operation, kernel, weights, index)
-            decoded = Decoded(self.store, output.tensor, operation.type, weights, decode)
-            self.weights[output] = self.store.shared((key, index), lambda new=decoded: new)  # type: ignore[misc]
+            self.weights[output] = self.store.decoded((key, index), output.tensor, decode)
 
     def argument(self, operation: Operation, parameter: Parameter) -> str:
         operands = operation.inputs.get(parameter.name)
@@ -146,8 +145,6 @@ class _Writer:
         if form is Form.EXACT:
             form = Form.WIDE if tensor_type(operand).dtype.is_integer else Form.TENSOR
         if (weight := self.weight(operand)) is not None:
-            if form is Form.WEIGHT:
-                return self.hold(weight)
             fetch = weight.wide if form is Form.WIDE else weight.tensor
             expression = self.hold(fetch()) if weight.small else f"{self.hold(fetch)}()"
         elif isinstance(operand, Variable) and operand in self.names:
@@ -223,7 +220,7 @@ def _decoder(
             if not isinstance(constant, Constant):
                 raise ValueError(f"{parameter.name} must be a plain constant")
             return _plain(constant.array(), parameter.form)
-        tensor = weights[parameter.name].fetch()
+        tensor = weights[parameter.name].once()
         return tensor.to(widened(tensor.dtype)) if parameter.form is Form.WIDE else tensor
 
     def decode() -> Tensor:

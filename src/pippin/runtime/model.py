@@ -24,6 +24,11 @@ def entry_of(function: str) -> str:
     return function.partition(VARIANT_MARK)[0] or function
 
 
+def _feature_names(interface: Interface) -> list[set[str]]:
+    """Size variants agree on these. Other people's functions may only be named like variants."""
+    return [{each.name for each in role} for role in (interface.inputs, interface.outputs)]
+
+
 class LoadedModel:
     """One entry point of a package. It may be used from several threads at once."""
 
@@ -153,7 +158,11 @@ class LoadedModel:
                 f"There is no function {wanted!r}. The package has {entries}."
                 + features.closest(wanted, entries)
             )
-        self.functions = sorted(chosen, key=lambda each: each != default)
+        chosen.sort(key=lambda each: each != default)
+        first = _feature_names(functions[chosen[0]].interface)
+        self.functions = [
+            each for each in chosen if _feature_names(functions[each].interface) == first
+        ]
         """The functions among which the shapes of the inputs choose."""
         self._signature = self._signatures.functions.get(entry_of(wanted))
 

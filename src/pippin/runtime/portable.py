@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from pippin.errors import PippinError
-from pippin.package.constant import Constant
 from pippin.package.interface import Feature
 from pippin.package.program import Function, Model, Variable
 from pippin.package.types import StateType
@@ -25,12 +24,12 @@ class PortableEngine:
     def __init__(self, model: Model, device: torch.device, keep_bytes: int) -> None:
         self._model = model
         self._stages = [PortableEngine(stage, device, keep_bytes) for stage in model.stages]
-        self._store = Store(device, keep_bytes, _weight_elements(model))
+        self._store = Store(device, keep_bytes)
         self._graphs: dict[tuple[str, bool], Graph] = {}
         self._lock = threading.Lock()
 
-    def make_state(self, function: str, features: Mapping[str, Feature]) -> State:
-        return PortableState(features, self._store.device)
+    def make_state(self, function: str, declared: Mapping[str, Feature]) -> State:
+        return PortableState(declared, self._store.device)
 
     def graph(self, function: str, observed: bool = False) -> Graph:
         with self._lock:
@@ -60,8 +59,9 @@ class PortableEngine:
                     self._argument(each, program, values, state) for each in program.inputs
                 ]
                 results = graph(arguments, observer)
+            labels = {each.name for each in program.interface.outputs if each.kind == "scalar"}
             values = {
-                output.name: _own(result)
+                output.name: _label(result) if output.name in labels else _own(result)
                 for output, result in zip(program.block.outputs, results, strict=True)
             }
         names = [feature.name for feature in program.interface.outputs]
@@ -98,16 +98,13 @@ class PortableEngine:
         return state
 
 
+def _label(result: Any) -> Any:
+    return result.item() if isinstance(result, Tensor) else result
+
+
 def _own(result: Any) -> Any:
     """An ordinary tensor that shares no memory with an input, weight or state."""
     if not isinstance(result, Tensor):
         return result
     # Core ML has no arrays of rank 0.
     return torch.atleast_1d(result.clone(memory_format=torch.contiguous_format))
-
-
-def _weight_elements(model: Model) -> int:
-    """Those of the default function: the others mostly share its weights."""
-    operations = model.functions[model.default_function].block.walk()
-    operands = {operand for operation in operations for operand in operation.operands()}
-    return sum(operand.size for operand in operands if isinstance(operand, Constant))

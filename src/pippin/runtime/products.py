@@ -1,13 +1,47 @@
-"""Products with a weight."""
+"""Products with a weight, each by the fastest kernel that sums in fp32.
+
+PyTorch's CPU kernel for fp16 reads the weight once for every row of the input. That is unbeatable
+for one row, and several times too slow for many: then the weight is widened, a piece at a time,
+so that the copy stays in the cache and is never kept.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pippin.runtime.weights import Weight
+_MOST_FP16_ROWS = 2
+_PIECE_ELEMENTS = 1 << 20
+_LEAST_ONEDNN_WORK = 1 << 20
+
+# On AMD processors oneDNN is up to twice as fast as MKL, which `F.linear` would use.
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 
 
-def project(x: Tensor, weight: Tensor | Weight, bias: Tensor | None) -> Tensor:
-    wide = weight.wide() if isinstance(weight, Weight) else weight
-    dtype = torch.float32 if x.is_floating_point() else torch.float64
-    return F.linear(x.to(dtype), wide.to(dtype), None if bias is None else bias.to(dtype))
+def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """x @ weight.T + bias."""
+    if not x.is_floating_point():
+        return F.linear(x.double(), weight.double(), None if bias is None else bias.double())
+    rows = x.numel() // max(x.shape[-1], 1)
+    if rows <= _MOST_FP16_ROWS and x.is_cpu and x.dtype is weight.dtype and weight.is_contiguous():
+        if bias is None:
+            return F.linear(x.contiguous(), weight)
+        if bias.dtype is x.dtype:
+            # For a matrix the bias joins the sum. Otherwise it would be added after the rounding.
+            product = F.linear(x.reshape(rows, x.shape[-1]).contiguous(), weight, bias)
+            return product.reshape(*x.shape[:-1], len(weight))
+    wide = x.float()
+    step = max(1, _PIECE_ELEMENTS // max(weight.shape[1], 1))
+    if len(weight) < 2 * step or not x.is_cpu:
+        return _in_fp32(wide, weight, bias)
+    result = x.new_empty((*x.shape[:-1], len(weight)))
+    for start in range(0, len(weight), step):
+        piece = slice(start, start + step)
+        result[..., piece] = _in_fp32(wide, weight[piece], None if bias is None else bias[piece])
+    return result
+
+
+def _in_fp32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    weight, bias = weight.float(), None if bias is None else bias.float()
+    if _HAS_ONEDNN and x.is_cpu and x.ndim > 1 and x.numel() * len(weight) >= _LEAST_ONEDNN_WORK:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)

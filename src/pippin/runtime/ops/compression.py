@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from pippin.package import bits
 from pippin.package.types import DType, Target
 from pippin.runtime.ops.registry import Results, Wide, op
 from pippin.runtime.tensors import within_limit
@@ -27,14 +28,14 @@ def _in_blocks(x: Tensor, counts: torch.Size) -> tuple[Tensor, list[int]]:
     return x.reshape(split), [n for count in counts for n in (count, 1)]
 
 
-def _unpack(packed: Tensor, bits: int, shape: list[int]) -> Tensor:
-    """Numbers from a stream of bytes, least significant bit first."""
+def _unpack(packed: Tensor, width: int, shape: list[int]) -> Tensor:
     count = math.prod(within_limit(shape))
-    if len(packed) != math.ceil(count * bits / 8):
-        raise ValueError(f"{len(packed)} bytes do not hold {count} values of {bits} bits")
-    shifts = torch.arange(8, dtype=torch.uint8, device=packed.device)
-    stream = (packed[:, None] >> shifts & 1).flatten()[: count * bits]
-    return (stream.reshape(count, bits) << shifts[:bits]).sum(1, dtype=torch.uint8).reshape(shape)
+    if len(packed) != math.ceil(count * width / 8):
+        raise ValueError(f"{len(packed)} bytes do not hold {count} values of {width} bits")
+    if width < 8:
+        elements = bits.unpack(packed.cpu().numpy(), DType(f"uint{width}"), count)
+        packed = torch.from_numpy(elements).to(packed.device)
+    return packed.reshape(shape)
 
 
 @op(since=Target.IOS17)
@@ -74,9 +75,12 @@ def constexpr_cast(source_val: Tensor, output_dtype: str) -> Tensor:
 
 @op(since=Target.IOS18)
 def constexpr_blockwise_shift_scale(
-    data: Tensor, scale: Wide, offset: Tensor | None = None
+    data: Tensor, scale: Tensor, offset: Tensor | None = None
 ) -> Tensor:
-    blocks, per_block = _in_blocks(data.to(torch.float32, copy=True), scale.shape)
+    # fp16 holds a difference of 8-bit integers exactly, so the result is still rounded just once.
+    exact = not data.is_floating_point() and (offset is None or not offset.is_floating_point())
+    dtype = scale.dtype if exact and data.element_size() == 1 else torch.float32
+    blocks, per_block = _in_blocks(data.to(dtype, copy=True), scale.shape)
     if offset is not None:
         blocks -= offset.reshape(per_block)
     return blocks.mul_(scale.reshape(per_block)).reshape(data.shape)
@@ -128,7 +132,7 @@ def constexpr_lut_to_sparse(
 
 @op(since=Target.IOS18)
 def constexpr_sparse_blockwise_shift_scale(
-    data_mask: Tensor, nonzero_data: Tensor, scale: Wide, offset: Tensor | None = None
+    data_mask: Tensor, nonzero_data: Tensor, scale: Tensor, offset: Tensor | None = None
 ) -> Results:
     data = constexpr_sparse_to_dense(nonzero_data, data_mask)
     return data_mask, constexpr_blockwise_shift_scale(data, scale, offset)[data_mask.bool()]

@@ -10,6 +10,7 @@ from torch import Tensor
 from pippin.runtime.ops.activations import per_channel
 from pippin.runtime.ops.registry import Wide, choose, op
 from pippin.runtime.ops.shapes import pad_last_axes
+from pippin.runtime.products import project
 
 _CONVS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
 _TRANSPOSED = {3: F.conv_transpose1d, 4: F.conv_transpose2d, 5: F.conv_transpose3d}
@@ -40,19 +41,47 @@ def _padding(
 
 @op()
 def conv(
-    x: Wide,
-    weight: Wide,
+    x: Tensor,
+    weight: Tensor,
     strides: list[int],
     pad: list[int],
     dilations: list[int],
-    bias: Wide | None = None,
+    bias: Tensor | None = None,
     pad_type: str = "valid",
     groups: int = 1,
 ) -> Tensor:
     amounts = _padding(x, _spans(weight.shape[2:], dilations), strides, pad_type, pad)
+    if groups == math.prod(weight.shape[2:]) == max(strides) == 1 and not any(amounts):
+        return project(x.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
     if amounts[::2] != amounts[1::2]:
         x, amounts = pad_last_axes(x, amounts), [0] * len(amounts)
+    # The layout carries on through later ops, and spares oneDNN from reordering at each layer.
+    layout = torch.channels_last if x.ndim == 4 else torch.preserve_format
+    x, weight = (each.to(torch.float32, memory_format=layout) for each in (x, weight))
+    bias = None if bias is None else bias.float()
     return _CONVS[x.ndim](x, weight, bias, strides, amounts[::2], dilations, groups)
+
+
+@op()
+def conv_quantized(
+    x: Tensor,
+    weight: Wide,
+    quantization_type: str,
+    quant_scale: Wide,
+    quant_bias: Wide,
+    strides: list[int],
+    pad: list[int],
+    dilations: list[int],
+    bias: Tensor | None = None,
+    nbits: int = 8,
+    pad_type: str = "valid",
+    groups: int = 1,
+) -> Tensor:
+    if quantization_type != "linear":
+        raise ValueError(f"Apple does not define quantization_type {quantization_type!r}")
+    per_filter = [-1] + [1] * (weight.ndim - 1)
+    weight = weight * quant_scale.reshape(per_filter) + quant_bias.reshape(per_filter)
+    return conv(x, weight, strides, pad, dilations, bias, pad_type, groups)
 
 
 @op()

@@ -5,22 +5,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pippin.package.types import Target
-from pippin.runtime.ops.registry import MaybeWeight, Wide, op
+from pippin.runtime.ops.registry import Wide, op
 from pippin.runtime.products import project
 
 
 @op()
-def linear(x: Tensor, weight: MaybeWeight, bias: Wide | None = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return project(x, weight, bias)
 
 
 @op()
-def matmul(x: Wide, y: Wide, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
+def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
     x = x.mT if transpose_x and x.ndim > 1 else x
     y = y.mT if transpose_y and y.ndim > 1 else y
-    if x.is_floating_point() and y.is_floating_point():
-        return x @ y
-    return x.double() @ y.double()
+    if not (x.is_floating_point() and y.is_floating_point()):
+        return x.double() @ y.double()
+    return project(x, y.T, None) if y.ndim == 2 else x.float() @ y.float()
 
 
 @op()

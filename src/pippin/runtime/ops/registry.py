@@ -17,14 +17,12 @@ from torch import Tensor
 
 from pippin.package.program import Operation, tensor_type
 from pippin.package.types import Target
-from pippin.runtime.weights import Weight
 
 
 class Form(Enum):
     TENSOR = auto()
     WIDE = auto()
     EXACT = auto()
-    WEIGHT = auto()
     LIST = auto()
     SCALAR = auto()
     CONTEXT = auto()
@@ -34,8 +32,6 @@ Wide = Annotated[Tensor, Form.WIDE]
 """fp16 arrives as fp32, and integers as int64."""
 Exact = Annotated[Tensor, Form.EXACT]
 """Integers arrive as int64. For kernels that round an fp16 result just once by themselves."""
-MaybeWeight = Annotated[Tensor | Weight, Form.WEIGHT]
-"""A constant arrives as a `Weight`, so that the kernel can pick its form."""
 Results = Sequence[Any]
 """The return type of an op with several results."""
 
@@ -125,9 +121,9 @@ def _parameter(parameter: inspect.Parameter) -> Parameter:
     if parameter.name in _CONTEXT:
         return Parameter(parameter.name, Form.CONTEXT, False, False, None)
     annotation = parameter.annotation
-    if get_origin(annotation) in (Union, UnionType):
-        annotation = get_args(annotation)[0]
     if variadic := get_origin(annotation) is tuple:
+        annotation = get_args(annotation)[0]
+    if get_origin(annotation) in (Union, UnionType):
         annotation = get_args(annotation)[0]
     if get_origin(annotation) is Annotated:
         form = get_args(annotation)[1]

@@ -1,0 +1,115 @@
+"""A prediction's inputs from files, and its outputs to a file or in a few words."""
+
+import heapq
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from pippin.errors import PippinError
+from pippin.package.interface import Feature
+from pippin.package.types import DType
+from pippin.runtime.features import describe, to_array
+
+_MOST_SHOWN = 8
+_UNREADABLE = (
+    OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, Image.DecompressionBombError
+)  # fmt: skip
+
+
+def read_inputs(arguments: Sequence[str], features: Sequence[Feature]) -> dict[str, Any]:
+    """From arguments of the form FILE or NAME=FILE."""
+    inputs: dict[str, Any] = {}
+    unnamed = []
+    for argument in arguments:
+        name, _, file = argument.partition("=")
+        if not file or Path(argument).expanduser().exists():
+            name, file = "", argument
+        found = _read(Path(file).expanduser())
+        if isinstance(found, dict):
+            if name and name not in found:
+                raise PippinError(f"{file} has no array {name!r}. It has {list(found)}.")
+            named = {name: found[name]} if name else found
+        elif name:
+            named = {name: found}
+        else:
+            unnamed.append(found)
+            continue
+        if twice := named.keys() & inputs.keys():
+            raise PippinError(f"Input {min(twice)!r} is given twice.")
+        inputs |= named
+    free = [feature.name for feature in features if feature.name not in inputs]
+    if len(unnamed) > len(free):
+        raise PippinError(
+            f"There are more files than inputs. The package takes {describe(features)}."
+        )
+    return inputs | dict(zip(free, unnamed, strict=False))
+
+
+def _read(path: Path) -> Any:
+    try:
+        if path.suffix.lower() not in (".npy", ".npz"):
+            with Image.open(path) as image:
+                return ImageOps.exif_transpose(image)
+        loaded = np.load(path, mmap_mode="c", allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        with loaded:
+            return dict(loaded)
+    except _UNREADABLE as error:
+        reason = getattr(error, "strerror", None) or str(error).partition(". ")[0]
+        raise PippinError(
+            f"Cannot read {path}: {reason}. Give a .npy or .npz file of numbers, or an image."
+        ) from None
+
+
+def destination(path: Path, replace: bool) -> Path:
+    path = path.expanduser()
+    if path.suffix != ".npz":
+        raise PippinError(f"The name of the output, {path}, must end in .npz.")
+    if path.exists() and not replace:
+        raise PippinError(f"{path} exists. Choose another name, or pass --force.")
+    return path
+
+
+def save_outputs(values: Mapping[str, Any], path: Path) -> None:
+    """Writes a .npz, whole or not at all. A classifier's dictionary becomes two arrays."""
+    arrays = {}
+    for name, value in values.items():
+        if isinstance(value, dict):
+            arrays |= {name: list(value.values()), f"{name}.labels": list(value)}
+        else:
+            arrays[name] = to_array(value) if isinstance(value, Tensor) else value
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder) / path.name
+        # `np.savez` would take an output named "file" for its own parameter.
+        with zipfile.ZipFile(draft, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
+        draft.replace(path)
+
+
+def summarize(value: Any) -> dict[str, Any]:
+    if isinstance(value, dict):
+        likeliest = heapq.nlargest(_MOST_SHOWN, value, key=value.__getitem__)
+        return {"likeliest": {label: _short(value[label]) for label in likeliest}}
+    if not isinstance(value, Tensor):
+        return {"value": value}
+    array = value.cpu().numpy()
+    summary = {"dtype": str(DType.of(array.dtype)), "shape": list(array.shape)}
+    if array.size <= _MOST_SHOWN:
+        return summary | {"values": [_short(number) for number in array.ravel().tolist()]}
+    figures = {"min": value.min(), "max": value.max(), "mean": value.float().mean()}
+    return summary | {key: _short(figure.item()) for key, figure in figures.items()}
+
+
+def _short(number: float) -> float:
+    return float(f"{number:.6g}") if isinstance(number, float) else number
