@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import zip_longest
 from typing import NamedTuple, cast
 
 import sympy
@@ -35,7 +36,7 @@ def lower(
     b.sizes.fixed.update({symbol: sympy.Integer(size) for symbol, size in (sizes or {}).items()})
 
     inputs = [_declare_input(b, name, node) for name, node in capture.inputs.items()]
-    _declare_weights(b, capture)
+    declare_weights(b, capture)
     for state in capture.states:
         try:
             held = b.state(state.name, tuple(state.initial.shape) or (1,))
@@ -53,8 +54,8 @@ def lower(
     b.block.outputs = [value.operand for value in outputs.values()]
     interface = Interface(
         inputs=[feature for feature, _ in inputs],
-        outputs=[_fixed_feature(name, value) for name, value in outputs.items()],
-        states=[_fixed_feature(name, value) for name, value in b.states.items()],
+        outputs=[fixed_feature(name, value) for name, value in outputs.items()],
+        states=[fixed_feature(name, value) for name, value in b.states.items()],
     )
     arguments = [*(value for _, value in inputs), *b.states.values()]
     variables = [cast(Variable, value.operand) for value in arguments]
@@ -84,12 +85,12 @@ def _declare_input(b: Interpreter, name: str, node: fx.Node) -> tuple[Feature, V
         ranges.append((max(1, int(lower)), int(upper)))
     default = tuple(
         size if isinstance(size, int) else traced.node.hint
-        for size, traced in zip(argument.shape, example.shape, strict=True)
+        for size, traced in zip_longest(argument.shape, example.shape)
     )
     return Feature(name, carried, default, ranges=tuple(ranges)), argument
 
 
-def _declare_weights(b: Interpreter, capture: Capture) -> None:
+def declare_weights(b: Interpreter, capture: Capture) -> None:
     """Tied weights become one constant."""
     by_storage: dict[object, Value] = {}
     for node, (name, tensor) in capture.weights.items():
@@ -106,5 +107,5 @@ def _as_feature(b: Interpreter, result: Value | sympy.Basic) -> Value:
     return b.cast(value, DType.FP32) if value.dtype is DType.BOOL else value
 
 
-def _fixed_feature(name: str, value: Value) -> Feature:
+def fixed_feature(name: str, value: Value) -> Feature:
     return Feature(name, value.dtype, value.shape if is_static(*value.shape) else ())

@@ -1,7 +1,7 @@
 """Walks a captured graph, and folds, lowers, decomposes or refuses each call."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import sympy
@@ -15,7 +15,8 @@ from pippin.lowering.builder import Builder, Expected
 from pippin.lowering.constants import logical_dtype
 from pippin.lowering.decomposition import Decomposer
 from pippin.lowering.folding import fold
-from pippin.lowering.registry import LOWERINGS, bind, look_up
+from pippin.lowering.integers import as_integer
+from pippin.lowering.registry import LOWERINGS, PAIR_LOWERINGS, bind, is_complex, look_up
 from pippin.lowering.shapes import settle
 from pippin.lowering.unsupported import Unsupported
 from pippin.lowering.value import Value, is_static
@@ -36,7 +37,7 @@ class Interpreter(Builder):
 
     def run(self, graph: fx.Graph, wanted: Iterable[fx.Node]) -> None:
         """Lowers the calls that `wanted` needs. It goes on past a refusal, to list them all."""
-        for node in _needed(graph, wanted):
+        for node in _needed(graph, wanted, self.values):
             if node not in self.values:
                 self.origin = origin_of(node)
                 try:
@@ -67,7 +68,10 @@ class Interpreter(Builder):
         return fx.map_arg(output.args[0], values.__getitem__)
 
     def expected(self, example: torch.Tensor) -> Expected:
-        return Expected(example.dtype, tuple(map(self.sizes.resolve, example.shape)))
+        shape = tuple(map(self.sizes.resolve, example.shape))
+        if example.is_complex():
+            return Expected(example.dtype.to_real(), (*shape, 2))
+        return Expected(example.dtype, shape)
 
     def _evaluate(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         if node.op == "get_attr":
@@ -94,8 +98,9 @@ class Interpreter(Builder):
 
     def _lower(self, node: fx.Node, args: Any, kwargs: Any, values: dict[fx.Node, Any]) -> Any:
         op = node.target
-        lowering = look_up(LOWERINGS, op)
-        if lowering is None or lowering.folds:
+        has_pairs = is_complex(node)
+        lowering = look_up(PAIR_LOWERINGS if has_pairs else LOWERINGS, op)
+        if not has_pairs and (lowering is None or lowering.folds):
             folded = fold(self, op, args, kwargs)
             if folded is not NotImplemented:
                 return folded
@@ -113,6 +118,7 @@ class Interpreter(Builder):
         if decomposed is None:
             subject = f"it needs {op}, and " if self._decomposing else ""
             form = "this form of it" if lowering else "it"
+            form += " on complex numbers" if has_pairs else ""
             raise Unsupported(f"{subject}Core ML has no op for {form}")
         graph, feeds = decomposed
         self._decomposing.append(op)
@@ -133,7 +139,8 @@ class Interpreter(Builder):
         for size, found in zip(expected.shape, result.shape, strict=False):
             if is_static(found) and isinstance(size, sympy.Symbol) and not self.sizes.knows(size):
                 self.sizes.fixed[size] = found
-        return settle(self.cast(result, expected.dtype), self.expected(example).shape)
+        result = settle(self.cast(result, expected.dtype), self.expected(example).shape)
+        return as_integer(result, example.dtype, self.node.target)
 
     def _name_number(self, result: Any, expression: Any) -> Any:
         """Ties the symbol that PyTorch made up for an `item()` to the value that it stands for."""
@@ -164,10 +171,12 @@ class Interpreter(Builder):
         return value
 
 
-def _needed(graph: fx.Graph, wanted: Iterable[fx.Node]) -> list[fx.Node]:
+def _needed(
+    graph: fx.Graph, wanted: Iterable[fx.Node], known: Container[fx.Node] = ()
+) -> list[fx.Node]:
     """In order, the nodes that feed `wanted`. Assertions feed nothing, and so are dropped."""
     live = set(wanted)
     for node in reversed(graph.nodes):
-        if node in live:
+        if node in live and node not in known:
             live.update(node.all_input_nodes)
     return [node for node in graph.nodes if node in live]
