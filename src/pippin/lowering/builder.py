@@ -136,9 +136,8 @@ class Builder(Emitter):
             # Every value of the program lies on the same side of such a sentinel as 0 does.
             other = y if _is_beyond_int32(x) else x
             if not other.is_constant:
-                outcome = self._binary(
-                    op_type, *(self.value(0) if v is other else v for v in (x, y))
-                )
+                x, y = (self.value(0) if operand is other else operand for operand in (x, y))
+                outcome = self._binary(op_type, x, y)
                 return other if outcome.dtype is x.dtype and is_uniformly(outcome, 0) else outcome
         foldable = x.is_constant and y.is_constant and op_type in _IN_PYTORCH
         if foldable and torch.Size(shape).numel() <= MOST_GROWN_CONSTANT:

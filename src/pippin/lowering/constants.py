@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from pippin.capture.mapping import release
+from pippin.errors import Mismatch
 from pippin.lowering.unsupported import Unsupported
 from pippin.package.constant import Constant
 from pippin.package.types import DType
@@ -21,11 +22,16 @@ INT32 = torch.iinfo(torch.int32)
 
 def logical_dtype(dtype: torch.dtype) -> DType:
     """Lowerings know three types. Narrowing to fp16 is a later pass."""
-    if dtype.is_complex:
-        raise Unsupported("Core ML has no complex numbers", "Use torch.view_as_real.")
     if dtype == torch.bool:
         return DType.BOOL
     return DType.FP32 if dtype.is_floating_point else DType.INT32
+
+
+def too_wide(subject: str) -> Unsupported:
+    return Unsupported(
+        f"{subject} does not fit int32, Core ML's widest integer",
+        "Keep integers within 32 bits. As a sentinel, use torch.iinfo(torch.int32).max.",
+    )
 
 
 class TorchConstant(Constant):
@@ -49,15 +55,19 @@ class TorchConstant(Constant):
         return self._retyped[dtype]
 
     def require_fit(self) -> None:
+        if self.dtype is DType.FP32 and self.size == 1:
+            number = self.compute()
+            if not number.is_meta and number.isfinite() and number.float().isinf():
+                raise Unsupported(
+                    f"the constant {number.item()} does not fit float32, Core ML's widest float",
+                    "Compute in float32: call model.float().",
+                )
         if self.dtype is not DType.INT32 or not self.size:
             return
         values = self.compute().cpu().numpy()
         for extreme in (int(values.min()), int(values.max())):
             if not INT32.min <= extreme <= INT32.max:
-                raise Unsupported(
-                    f"the constant {extreme} does not fit int32, Core ML's widest integer",
-                    "Keep integers within 32 bits.",
-                )
+                raise too_wide(f"the constant {extreme}")
 
     def array(self) -> np.ndarray:
         return self._convert(self.compute())
@@ -65,8 +75,20 @@ class TorchConstant(Constant):
     def chunks(self) -> Iterator[np.ndarray]:
         whole = torch.atleast_1d(self.compute())
         for rows in self.row_ranges():
-            yield self._convert(whole[rows])
+            piece = self._convert(whole[rows])
+            if self.dtype is DType.FP16:
+                self._require_no_overflow(whole[rows], torch.from_numpy(piece))
+            yield piece
             release(whole[rows])
+
+    def _require_no_overflow(self, before: torch.Tensor, after: torch.Tensor) -> None:
+        if not after.numel() or all(extreme.isfinite() for extreme in after.aminmax()):
+            return
+        if (after.isinf() & before.cpu().isfinite()).any():
+            raise Mismatch(
+                f"{self.name or 'A constant'} holds values too large for float16, whose largest is"
+                ' 65504. Use precision="float32", or "auto" with verification on.'
+            )
 
     def _convert(self, piece: torch.Tensor) -> np.ndarray:
         return piece.to("cpu", TORCH_DTYPES[self.dtype]).contiguous().numpy(force=True)

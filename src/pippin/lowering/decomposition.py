@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
-from pippin.lowering.registry import DECOMPOSITIONS, look_up
+from pippin.lowering.registry import DECOMPOSITIONS, PAIR_DECOMPOSITIONS, is_complex, look_up
 from pippin.lowering.sizes import Sizes
 from pippin.lowering.unsupported import Unsupported
 
@@ -38,7 +38,7 @@ class Decomposer:
 
     def decompose(self, node: fx.Node) -> tuple[fx.GraphModule, list[fx.Node]] | None:
         """A graph that computes `node`, and the nodes that feed its placeholders."""
-        candidates = _candidates(node.target)
+        candidates = _candidates(node)
         if not candidates:
             return None
         leaves, layout = pytree.tree_flatten((node.args, node.kwargs))
@@ -113,11 +113,12 @@ class Decomposer:
         return graph
 
 
-def _candidates(op: Any) -> list[Callable[..., Any]]:
+def _candidates(node: fx.Node) -> list[Callable[..., Any]]:
+    op = node.target
     if not isinstance(op, OpOverload):
         return []
     found = [
-        look_up(DECOMPOSITIONS, op),
+        look_up(PAIR_DECOMPOSITIONS if is_complex(node) else DECOMPOSITIONS, op),
         op.decompose if op._can_decompose() else None,
         decomposition_table.get(op),
     ]

@@ -53,6 +53,8 @@ class Emitter:
         return Value(self._builder, Variable(name, TensorType(dtype, declared)), dtype, shape)
 
     def constant(self, tensor: torch.Tensor, name: str = "") -> Value:
+        if tensor.is_complex():
+            tensor = torch.view_as_real(tensor.resolve_conj())
         dtype = logical_dtype(tensor.dtype)
         is_parameter = tensor.numel() <= _PARAMETER_SIZE and not tensor.is_meta
         key = (tensor.dtype, tensor.shape, repr(tensor.tolist())) if is_parameter else None
@@ -194,8 +196,10 @@ class Emitter:
         if key not in self._parameters:
             if isinstance(item, str):
                 value = Value(self._builder, ArrayConstant(item), DType.STRING, ())
-            elif isinstance(item, int) and abs(item) >= 1 << 63:
+            elif isinstance(item, int) and not -(1 << 63) <= item < 1 << 63:
                 value = self.constant(torch.tensor(float(item)))
+            elif isinstance(item, float) and abs(item) > torch.finfo(torch.float32).max:
+                value = self.constant(torch.tensor(item, dtype=torch.float64))
             else:
                 value = self.constant(
                     torch.tensor(item, dtype=torch.int32 if key == "[]" else None)

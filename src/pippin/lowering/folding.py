@@ -24,13 +24,20 @@ def fold(b: Builder, op: Any, args: Any, kwargs: Any) -> Any:
     if any(isinstance(leaf, sympy.Basic) for leaf in leaves):
         return NotImplemented
 
+    sources = pytree.tree_leaves((b.node.args, b.node.kwargs))
+    dtypes = {
+        leaf: source.meta["val"].dtype
+        for leaf, source in zip(leaves, sources, strict=True)
+        if isinstance(leaf, Value) and not op.is_view
+    }
+
     def argument(leaf: Any) -> Any:
         if isinstance(leaf, torch.device):
             return torch.device("cpu")
         # bfloat16 is taken for a way to store weights: Core ML does not compute in it.
         if isinstance(leaf, Value):
             data = leaf.data()
-            return data.float() if data.dtype == torch.bfloat16 and not op.is_view else data
+            return data.to(argument(dtypes[leaf])) if leaf in dtypes else data
         return torch.float32 if leaf is torch.bfloat16 else leaf
 
     def compute() -> Any:

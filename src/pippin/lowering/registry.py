@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from torch import Tensor, fx
 from torch._ops import OpOverload
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -26,9 +27,14 @@ class Lowering:
 
 LOWERINGS: dict[Any, Lowering] = {}
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+# Calls that take or give complex numbers look only here.
+PAIR_LOWERINGS: dict[Any, Lowering] = {}
+PAIR_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 
 
-def lowers(*ops: Any, promote: bool = False, fold: bool = True) -> Callable[[F], F]:
+def lowers(
+    *ops: Any, promote: bool = False, fold: bool = True, pairs: bool = False
+) -> Callable[[F], F]:
     """Registers `function(builder, *arguments)` for overloads, or for all overloads of an op.
 
     It takes the schema's arguments in order, and its keyword-only ones by name. A call that sets
@@ -36,24 +42,26 @@ def lowers(*ops: Any, promote: bool = False, fold: bool = True) -> Callable[[F],
     `Unsupported`, or returns `NotImplemented` to have the call decomposed instead.
 
     `promote` casts tensor arguments to the result's dtype first. With `fold=False`, a call whose
-    arguments are all constant comes here too, instead of being computed by PyTorch.
+    arguments are all constant comes here too, instead of being computed by PyTorch. With `pairs`,
+    it is for calls on complex tensors, which come and go as `torch.view_as_real` shows them.
     """
 
     def register(function: F) -> F:
-        _add(LOWERINGS, ops, Lowering(function, promote, fold))
+        _add(PAIR_LOWERINGS if pairs else LOWERINGS, ops, Lowering(function, promote, fold))
         return function
 
     return register
 
 
-def decomposes(*ops: Any) -> Callable[[F], F]:
+def decomposes(*ops: Any, pairs: bool = False) -> Callable[[F], F]:
     """Registers a function that computes these ops with other PyTorch ops.
 
-    It is called like the op, and may raise `Unsupported` or return `NotImplemented`.
+    It is called like the op, and may raise `Unsupported` or return `NotImplemented`. With
+    `pairs`, it is for calls on complex numbers.
     """
 
     def register(function: F) -> F:
-        _add(DECOMPOSITIONS, ops, function)
+        _add(PAIR_DECOMPOSITIONS if pairs else DECOMPOSITIONS, ops, function)
         return function
 
     return register
@@ -66,6 +74,15 @@ def _add(table: dict[Any, Any], ops: tuple[Any, ...], entry: Any) -> None:
         if op in table and str(op).startswith(("aten.", "prims.")):
             raise ValueError(f"{op} is registered already")
         table[op] = entry
+
+
+def is_complex(node: fx.Node) -> bool:
+    """Whether an ATen call takes or gives complex numbers."""
+    examples = (item.meta.get("val") for item in (node, *node.all_input_nodes))
+    return isinstance(node.target, OpOverload) and any(
+        isinstance(item, complex) or (isinstance(item, Tensor) and item.is_complex())
+        for item in (*examples, *node.args)
+    )
 
 
 def look_up(table: dict[Any, Any], op: Any) -> Any:

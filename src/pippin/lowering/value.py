@@ -54,6 +54,8 @@ class Value:
     """What the producer was emitted with, for rewrites that look back."""
     unexpanded: Value | None = None
     """The smaller tensor that this one is a broadcast of."""
+    parts: list[Value] | None = None
+    """The real and imaginary parts that this pair was stacked from."""
 
     @property
     def rank(self) -> int:

@@ -8,10 +8,9 @@ from torch import ops
 
 from pippin.lowering import formulas, shapes
 from pippin.lowering.builder import Builder
-from pippin.lowering.constants import INT32
+from pippin.lowering.constants import INT32, too_wide
 from pippin.lowering.ops.reductions import reduce
 from pippin.lowering.registry import lowers
-from pippin.lowering.unsupported import Unsupported
 from pippin.lowering.value import Scalar, Value
 from pippin.package.types import DType
 
@@ -77,10 +76,7 @@ def shift_left(b: Builder, x: Value | Scalar, places: Value | Scalar) -> Value:
     is_lost = (places < 0) | (places >= width)
     is_wide = (places >= _VALUE_BITS) & ~is_lost
     if places.is_constant and is_wide.data().any():
-        raise Unsupported(
-            f"a shift by {_VALUE_BITS} or more does not fit int32, Core ML's widest integer",
-            "Keep integers within 32 bits.",
-        )
+        raise too_wide(f"a value shifted by {_VALUE_BITS} or more")
     if width < INT32.bits:
         return x * b.where(is_lost, 0, _power_of_two(b.elementwise("minimum", places, width - 1)))
     shifted = x * b.where(is_lost, 0, _power_of_two(places))

@@ -55,9 +55,8 @@ def contract(equation: str, *operands: Value) -> Value:
     if any(len(set(term.labels)) < len(term.labels) for term in terms):
         return NotImplemented
     if not arrow:
-        target = "..." + "".join(
-            sorted(c for c in sources if c.isalpha() and sources.count(c) == 1)
-        )
+        once = (letter for letter in sources if letter.isalpha() and sources.count(letter) == 1)
+        target = "..." + "".join(sorted(once))
     hidden = {label for term in terms for label in term.labels if isinstance(label, int)}
     wanted = _labels(target, len(hidden))
 
