@@ -1,5 +1,6 @@
 """Findings: the hits of the rules, with repeats of one cause folded together."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from typing import NamedTuple
 from pippin.checker.rules import RULES, Hit, Level, Rule
 from pippin.package.program import Origin
 
+_PARTICULARS = re.compile(r"`.*?`|'.*?'|\[.*?\]|\d+")
+"""The names, shapes and numbers in a hit's detail."""
 _RULE_ORDER = {rule_id: index for index, rule_id in enumerate(RULES)}
 
 
@@ -50,11 +53,12 @@ class Sighting(NamedTuple):
         return self.rule.level if self.hit.certain else "warning"
 
     @property
-    def cause(self) -> str:
-        if self.hit.op is None:
-            return self.hit.detail
-        # One choice, such as fp32, is what keeps ops of every type off the Neural Engine.
-        return "" if self.rule.section == "placement" else self.hit.op.type
+    def cause(self) -> tuple[str, ...]:
+        """What repeats have in common."""
+        detail, op, _ = self.hit
+        if op and self.rule.section == "placement":
+            return ()  # One choice, such as fp32, keeps ops of every type off the Neural Engine.
+        return _PARTICULARS.sub("", detail), op.type if op else ""
 
 
 def fold(sightings: Iterable[Sighting]) -> list[Finding]:

@@ -107,7 +107,7 @@ def constant_indices(graph: Graph) -> Hits:
         sizes = _indexed_sizes(op)
         columns = np.atleast_1d(indices).T if op.type.endswith("_nd") else [indices]
         for column, size in zip(columns, sizes, strict=False):
-            if size is not None and column.max() >= size:
+            if size is not None and column.max().item() >= size:
                 yield Hit(f"it has the index {column.max()} on an axis of size {size}", op)
 
 

@@ -44,14 +44,18 @@ def parameters(graph: Graph) -> Hits:
         declared = declaration(op.type, graph.target)
         if declared is None or declared.keys() == op.inputs.keys():
             continue
-        for name in sorted(op.inputs.keys() - declared.keys()):
-            yield Hit(f"it takes no parameter `{name}` in {graph.target}", op)
-        for name, parameter in declared.items():
-            if name in op.inputs:
-                continue
-            if parameter.required or (parameter.default is not None and _has_use(op, name)):
-                is_known = op.type.startswith("conv") or name == "validate_indices"
-                yield Hit(f"`{name}` is missing", op, parameter.required or is_known)
+        if unknown := sorted(op.inputs.keys() - declared.keys()):
+            yield Hit(f"it takes no `{', '.join(unknown)}` in {graph.target}", op)
+        missing = [
+            name
+            for name, each in declared.items()
+            if name not in op.inputs
+            and (each.required or (each.default is not None and _has_use(op, name)))
+        ]
+        if missing:
+            is_known = op.type.startswith("conv") or "validate_indices" in missing
+            is_required = any(declared[name].required for name in missing)
+            yield Hit(f"it lacks `{', '.join(missing)}`", op, certain=is_known or is_required)
 
 
 def _has_use(op: Operation, parameter: str) -> bool:
