@@ -1,7 +1,7 @@
 """From the data model to the protobuf specification, in the forms that coremltools writes."""
 
 from collections import ChainMap, defaultdict
-from collections.abc import Hashable, Iterable, MutableMapping
+from collections.abc import Hashable, MutableMapping
 
 from pippin.errors import PippinError
 from pippin.package import weights
@@ -67,7 +67,7 @@ class _FunctionEncoder:
         self._blob_dtypes = set(weights.CODES)
         if target < Target.IOS18:
             self._blob_dtypes -= BLOBS_FROM_IOS18
-        self._variable_names = {variable.name for variable in _variables(function)}
+        self._variable_names = {variable.name for variable in function.variables()}
         output_names = [feature.name for feature in function.interface.outputs]
         self._names = Names([*self._variable_names, *output_names])
 
@@ -176,14 +176,6 @@ class _FunctionEncoder:
 
     def _is_blob(self, constant: Constant) -> bool:
         return constant.size >= _FEWEST_BLOB_ELEMENTS and constant.dtype in self._blob_dtypes
-
-
-def _variables(function: Function) -> Iterable[Variable]:
-    yield from function.inputs
-    for operation in function.block.walk():
-        yield from operation.outputs
-        for block in operation.blocks:
-            yield from block.inputs
 
 
 def _declare(variables: list[Variable], messages: Message) -> None:

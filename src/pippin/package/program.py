@@ -97,6 +97,13 @@ class Function:
     interface: Interface
     """What the model description says of this function, which need not agree with it."""
 
+    def variables(self) -> Iterator[Variable]:
+        yield from self.inputs
+        for operation in self.block.walk():
+            yield from operation.outputs
+            for block in operation.blocks:
+                yield from block.inputs
+
 
 @dataclass(eq=False, slots=True)
 class Model:

@@ -96,7 +96,7 @@ class LoadedModel:
         named in `watch`. It must not change the values, and must copy any that it keeps.
         """
         tensors = features.to_tensors(inputs, self.interface.inputs)
-        function = self._fitting(tensors)
+        function = self.function_for(tensors)
         states = self.package.functions[function].interface.states
         if states and not isinstance(state, State):
             raise PippinError(
@@ -166,7 +166,8 @@ class LoadedModel:
         """The functions among which the shapes of the inputs choose."""
         self._signature = self._signatures.functions.get(entry_of(wanted))
 
-    def _fitting(self, inputs: Mapping[str, Tensor]) -> str:
+    def function_for(self, inputs: Mapping[str, Tensor]) -> str:
+        """The function that takes inputs of these shapes."""
         shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
         takes = {name: self.package.functions[name].interface.inputs for name in self.functions}
         for name, wanted in takes.items():

@@ -1,0 +1,69 @@
+"""Models with their weights swapped for compressed ones."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from pippin.compression.calibration import ActivationGrid
+from pippin.compression.encoded import Encoded
+from pippin.compression.rewriting import Inputs, Inserter, rewritten
+from pippin.package.constant import Constant
+from pippin.package.encoding import encode_model
+from pippin.package.program import Model, Operand, Operation
+from pippin.package.proto import Model_pb2
+
+# A blob's record and padding, and the offsets that refer to it.
+_BLOB_BYTES = 144
+_MANIFEST_BYTES = 4096
+
+
+@dataclass
+class Substitution:
+    weights: dict[Constant, Encoded]
+    activations: Mapping[tuple[Operation, str], ActivationGrid] = field(default_factory=dict)
+    """By op and parameter."""
+
+    def packaged(self, models: Sequence[Model]) -> list[Model]:
+        """As they are saved, with an op to decode each weight."""
+        return self._applied(models, dense=False)
+
+    def meant(self, models: Sequence[Model]) -> list[Model]:
+        """With the values that we mean those ops to give, as plain constants."""
+        return self._applied(models, dense=True)
+
+    def _applied(self, models: Sequence[Model], dense: bool) -> list[Model]:
+        def swapped(operand: Operand, grid: ActivationGrid | None, inserter: Inserter) -> Operand:
+            if not isinstance(operand, Constant):
+                return grid.apply(operand, inserter) if grid else operand
+            if (encoded := self.weights.get(operand)) is None:
+                return operand
+            if dense:
+                return encoded.dense
+            op_type, inputs = encoded.operation
+            return inserter.insert(op_type, encoded.weight.name, operand.type, **inputs)
+
+        def rewrite(operation: Operation, inserter: Inserter) -> Inputs:
+            return {
+                name: tuple(
+                    swapped(operand, self.activations.get((operation, name)), inserter)
+                    for operand in operands
+                )
+                for name, operands in operation.inputs.items()
+            }
+
+        return [rewritten(model, rewrite) for model in models]
+
+
+def constant_bytes(models: Sequence[Model]) -> int:
+    return sum(constant.nbytes for model in models for constant in model.constants())
+
+
+def package_bytes(models: Sequence[Model]) -> int:
+    """A close upper bound on what the models take on disk. No large weight is computed."""
+    total = 0
+    for model in models:
+        spec, blobs = Model_pb2.Model(), defaultdict[Constant, list](list)
+        encode_model(model, spec, blobs)
+        total += spec.ByteSize() + _MANIFEST_BYTES + sum(map(len, model.attachments.values()))
+        total += sum(blob.nbytes + _BLOB_BYTES * len(uses) for blob, uses in blobs.items())
+    return total

@@ -1,0 +1,87 @@
+"""Which format each weight gets, by the user's rules and the limits of the hardware."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pippin.compression.formats import Format
+from pippin.compression.options import Compression, names_part_of
+from pippin.compression.tables import table_kind
+from pippin.compression.uniform import Uniform
+from pippin.compression.weights import Weight
+from pippin.errors import PippinError
+from pippin.package.language_model import LanguageModel
+from pippin.package.metadata import Loading
+from pippin.package.program import Model
+from pippin.runtime.features import abridged, closest
+
+# With so few inputs, as in a first or depthwise convolution, errors do not average out.
+_NARROWEST = 8
+
+
+@dataclass
+class Plan:
+    formats: dict[Weight, Format]
+    free: list[Weight]
+    """The weights that no rule names."""
+    dense: dict[Weight, str]
+    """Why each of the others stays as it is."""
+
+
+def make_plan(weights: Sequence[Weight], options: Compression) -> Plan:
+    _require_matches(weights, options)
+    plan = Plan({}, [], {})
+    for weight in weights:
+        rule = next((each for each in options.rules if _matches(each, weight)), None)
+        format = options.resolve(options.format if rule is None else options.rules[rule])
+        # A wildcard is too loose to say that a table is meant.
+        if (rule is None or "*" in rule) and (kind := table_kind(weight)):
+            plan.dense[weight] = kind
+        elif rule is None and options.max_size is not None:
+            plan.free.append(weight)
+        elif format is None:
+            plan.dense[weight] = "as asked"
+        elif sized := suited(format, weight, strictly=rule is not None):
+            plan.formats[weight] = sized
+        else:
+            plan.dense[weight] = "would not shrink"
+    return plan
+
+
+def suited(format: Format, weight: Weight, strictly: bool = False) -> Format | None:
+    """The format as it fits a weight, if that saves room."""
+    if format.bits < 8 and weight.inputs < _NARROWEST and not strictly:
+        format = Uniform(8)
+    format = format.sized_for(weight)
+    return format if format.nbytes(weight) < weight.constant.nbytes else None
+
+
+def is_for_neural_engine(models: Sequence[Model]) -> bool:
+    language, loading = LanguageModel.read(models[0]), Loading.read(models[0]) or Loading()
+    return loading.compute_units == "cpu_and_ne" or (
+        language is not None and language.layout == "ane"
+    )
+
+
+def require_runnable(options: Compression) -> None:
+    """Refuse a format that the Neural Engine does not run."""
+    for name in options.named:
+        if (format := options.resolve(name)) and not format.suits_neural_engine:
+            raise PippinError(
+                f"The Neural Engine does not run {name} in blocks, which is a format for the GPU."
+                " Use palette4, palette6 or int8, or int4 with a block size of 0."
+            )
+
+
+def _matches(rule: str, weight: Weight) -> bool:
+    return any(names_part_of(rule, path) for path in weight.paths)
+
+
+def _require_matches(weights: Sequence[Weight], options: Compression) -> None:
+    for rule in options.rules:
+        if not any(_matches(rule, weight) for weight in weights):
+            paths = [path for weight in weights for path in weight.paths]
+            listed = abridged(repr(weight.name) for weight in weights) or "none"
+            raise PippinError(
+                f"The rule {rule!r} names no weight that can be compressed. Those are {listed}."
+                + closest(rule, paths)
+            )

@@ -1,0 +1,132 @@
+"""A language model calibrates on text that it samples, and is measured on a fixed passage."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+import torch
+
+from pippin.compression.activations import Recorder
+from pippin.compression.loss import LanguageLoss, Outputs, language_loss
+from pippin.compression.workload import MOST_ROWS, Workload
+from pippin.errors import PippinError
+from pippin.generation import Generator, from_models
+from pippin.generation.sampling import Sampler
+from pippin.package.language_model import CAUSAL_MASK, INPUT_IDS, LOGITS, LanguageModel
+from pippin.package.program import Model, tensor_type
+from pippin.progress import Steps
+
+_SAMPLE_TOKENS = 128
+_WINDOW_TOKENS = 192
+_HELD_OUT_SAMPLES = 2
+# Vocabularies begin with their commonest tokens, after the special ones and single bytes.
+_OPENING_TOKENS = 3000
+_CALIBRATION_SEED, _HELD_OUT_SEED = 0, 1
+
+
+def as_language_model(models: Sequence[Model]) -> Sequence[Model] | None:
+    """The models in a form that generates: ours, or a stateful one after Apple's recipe."""
+    first = models[0]
+    if LanguageModel.read(first):
+        return models
+    if len(models) > 1 or list(first.functions) != ["main"] or first.stages:
+        return None
+    main = first.functions["main"]
+    inputs = {feature.name: feature.ranges for feature in main.interface.inputs}
+    if inputs.keys() != {INPUT_IDS, CAUSAL_MASK} or len(main.block.outputs) != 1:
+        return None
+    lengths, shape = inputs[INPUT_IDS], tensor_type(main.block.outputs[0]).shape
+    if not (main.interface.states and lengths and len(shape) == 3 and shape[-1]):
+        return None
+    context = _WINDOW_TOKENS if lengths[-1][1] < 0 else min(lengths[-1][1], _WINDOW_TOKENS)
+    described = replace(first, user_metadata={})
+    LanguageModel(layout="gpu", context=context, vocabulary=shape[-1]).store(described)
+    return [described]
+
+
+class TextWorkload(Workload):
+    def __init__(self, models: Sequence[Model], texts: str | Iterable[Any] | None) -> None:
+        super().__init__(models)
+        # Never run, so that it holds no weights.
+        self._about = _generator(models)
+        if self._about.context < 2:
+            raise PippinError("A context of one token leaves nothing to measure. Use a larger one.")
+        self._given = None if texts is None else self._given_windows(texts)
+        self.calibrated_on = "text that the model sampled" if texts is None else "the text given"
+        self.measured_on = "a fixed passage" if self._passage else "other text that it sampled"
+
+    def calibrate(self, recorder: Recorder, rows: int, steps: Steps) -> None:
+        texts = self._given
+        if texts is None:
+            count = math.ceil(rows / min(_SAMPLE_TOKENS, self._about.context))
+            samples = self._samples(count, _CALIBRATION_SEED)
+            texts = list(steps.each("Sampling text to calibrate on", samples, count))
+        model = _generator(recorder.models, observer=recorder)
+        for text in steps.each("Recording activations", texts, len(texts)):
+            model.logits(text)
+
+    def outputs(self, models: Sequence[Model], brief: bool = False) -> Outputs:
+        texts = self._held_out[: 1 if brief else None]
+        model = _generator(models)
+        return [{LOGITS: torch.from_numpy(model.logits(text))} for text in texts]
+
+    def loss(self, found: Outputs) -> LanguageLoss:
+        count = len(found)
+        wanted, got = ([call[LOGITS] for call in each[:count]] for each in (self.expected, found))
+        return language_loss(self._held_out[:count], wanted, got)
+
+    @cached_property
+    def _held_out(self) -> list[list[int]]:
+        return self._passage or list(self._samples(_HELD_OUT_SAMPLES, _HELD_OUT_SEED))
+
+    @cached_property
+    def _passage(self) -> list[list[int]]:
+        if not self._about.text.has_tokenizer:
+            return []
+        windows = self._windows(files(__package__).joinpath("passage.txt").read_text("utf-8"))
+        return windows if all(max(each) < self._about.vocabulary for each in windows) else []
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        """The special tokens that begin every text. Some models are lost without them."""
+        text = self._about.text
+        if not text.has_tokenizer:
+            return []
+        encoding = text.tokenizer.encode("a")
+        marks = [*encoding.special_tokens_mask, 0]
+        return encoding.ids[: marks.index(0)][: self._about.context - 1]
+
+    def _given_windows(self, texts: str | Iterable[Any]) -> list[list[int]]:
+        listed = [texts] if isinstance(texts, str) else texts
+        windows = [window for text in listed for window in self._windows(text)]
+        if not windows:
+            raise PippinError("The calibration text is empty. Give some, or leave the option out.")
+        return windows[:: math.ceil(sum(map(len, windows)) / MOST_ROWS)]
+
+    def _windows(self, text: Any) -> list[list[int]]:
+        if isinstance(text, str):
+            opening, tokens = self._opening, self._about.text.encode(text, add_special_tokens=False)
+        else:
+            opening, tokens = [], self._about.session().checked(text)
+        step = min(_WINDOW_TOKENS, self._about.context) - len(opening)
+        windows = (opening + tokens[start : start + step] for start in range(0, len(tokens), step))
+        return [window for window in windows if len(window) > 1]
+
+    def _samples(self, count: int, seed: int) -> Iterator[list[int]]:
+        model, sampler = _generator(self.models), Sampler(temperature=1, seed=seed)
+        openers = np.random.default_rng(seed).integers(
+            min(_OPENING_TOKENS, model.vocabulary), size=count
+        )
+        for opener in openers.tolist():
+            session, pending = model.session(), [*self._opening, opener]
+            while len(session.tokens) + len(pending) < min(_SAMPLE_TOKENS, model.context):
+                pending = [sampler.choose(session.feed(pending)[-1], ())]
+            yield session.tokens + pending
+
+
+def _generator(models: Sequence[Model], **options: Any) -> Generator:
+    return from_models(as_language_model(models) or models, **options)

@@ -1,0 +1,40 @@
+"""What a model is run on: some inputs to calibrate it, and others to measure it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+
+from pippin.compression.activations import Recorder
+from pippin.compression.loss import Loss, Outputs
+from pippin.package.program import Model
+from pippin.progress import Steps
+
+MOST_ROWS = 16384
+"""How many rows of each activation calibration keeps, however much data it is given."""
+
+
+class Workload(ABC):
+    calibrated_on: str
+    """Empty if there is nothing to calibrate on."""
+    measured_on: str
+    headroom: float | None = 1.0
+    """How far past the calibrated range real activations may go; None if there is no telling."""
+
+    def __init__(self, models: Sequence[Model]) -> None:
+        self.models = models
+
+    @abstractmethod
+    def calibrate(self, recorder: Recorder, rows: int, steps: Steps) -> None:
+        """Run the recorder's models: on all that the user gave, or else for about `rows` rows."""
+
+    @abstractmethod
+    def outputs(self, models: Sequence[Model], brief: bool = False) -> Outputs:
+        """For the inputs that are held out of calibration; if `brief`, only the first few."""
+
+    @abstractmethod
+    def loss(self, found: Outputs) -> Loss:
+        """How far some `outputs` are from the float model's."""
+
+    @cached_property
+    def expected(self) -> Outputs:
+        return self.outputs(self.models)
