@@ -1,14 +1,13 @@
 """The calling contract of each layout: how tokens at a position become logits."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
-from typing import Any, Protocol
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from pippin.errors import PippinError
-from pippin.package.interface import Interface
 from pippin.package.language_model import (
     CAUSAL_MASK,
     DECODE,
@@ -17,57 +16,51 @@ from pippin.package.language_model import (
     POSITION,
     PREFILL,
 )
-from pippin.package.program import Model
+from pippin.runtime import LoadedModel, Observer, State
 
 # Bounds the memory that a long prompt's logits and attention scores take.
 _CHUNK = 512
 
 
-class Loaded(Protocol):
-    def make_state(self) -> Any: ...
+States = list[State | None]
 
-    def predict(self, inputs: dict[str, Any], /, state: Any = None) -> dict[str, Any]: ...
+
+class Call(NamedTuple):
+    parts: Sequence[LoadedModel]
+    inputs: dict[str, Any]
+    tokens: int
 
 
 class Driver(ABC):
     """The cache is indexed by position, so feeding an earlier position again rewinds it."""
 
-    def __init__(
-        self, parts: Sequence[Model], load: Callable[[int, str], Loaded], context: int
-    ) -> None:
+    def __init__(self, parts: Sequence[LoadedModel], context: int) -> None:
         self._parts = parts
-        self._function = cache(load)
         self._context = context
 
-    @abstractmethod
-    def make_state(self) -> Any: ...
+    def make_state(self) -> States:
+        return [part.make_state() if part.interface.states else None for part in self._parts]
 
-    def feed(self, tokens: Sequence[int], position: int, state: Any) -> Iterator[np.ndarray]:
+    def feed(
+        self, tokens: Sequence[int], position: int, state: States, observer: Observer | None = None
+    ) -> Iterator[np.ndarray]:
         """Logits of shape (n, vocabulary) for each run of n tokens, in order."""
         while tokens:
-            logits = self._step(tokens, position, state)
-            tokens, position = tokens[len(logits) :], position + len(logits)
+            parts, inputs, count = self._next_call(tokens, position)
+            logits = _run(parts, inputs, state, observer)[:count]
+            tokens, position = tokens[count:], position + count
             yield logits
 
     @abstractmethod
-    def _step(self, tokens: Sequence[int], position: int, state: Any) -> np.ndarray:
-        """Runs as many of the first tokens as one call takes."""
-
-    def _interface(self, part: int, function: str) -> Interface:
-        if function not in self._parts[part].functions:
-            raise PippinError(f"This package has lost its function {function!r}. Convert again.")
-        return self._parts[part].functions[function].interface
+    def _next_call(self, tokens: Sequence[int], position: int) -> Call:
+        """The call that takes as many of the first tokens as one call can."""
 
 
 class GpuDriver(Driver):
-    def make_state(self) -> Any:
-        return self._function(0, "main").make_state()
-
-    def _step(self, tokens: Sequence[int], position: int, state: Any) -> np.ndarray:
+    def _next_call(self, tokens: Sequence[int], position: int) -> Call:
         ids = np.array([tokens[:_CHUNK]], np.int32)
         inputs = {INPUT_IDS: ids, CAUSAL_MASK: self._mask(position, ids.size)}
-        (logits,) = self._function(0, "main").predict(inputs, state=state).values()
-        return logits[0]
+        return Call(self._parts, inputs, ids.size)
 
     def _mask(self, position: int, count: int) -> np.ndarray:
         return _causal_mask(position, count, position + count)
@@ -80,34 +73,41 @@ class SwiftDriver(GpuDriver):
 
 
 class AneDriver(Driver):
-    def make_state(self) -> list[Any]:
-        return [
-            self._function(part, DECODE).make_state()
-            if self._interface(part, DECODE).states
-            else None
-            for part in range(len(self._parts))
-        ]
+    @cached_property
+    def _prefill(self) -> list[LoadedModel]:
+        return [part.entry(PREFILL) for part in self._parts]
 
-    def _step(self, tokens: Sequence[int], position: int, state: list[Any]) -> np.ndarray:
-        function, block = PREFILL, self._interface(0, PREFILL).inputs[0].shape[-1]
+    @cached_property
+    def _decode(self) -> list[LoadedModel]:
+        return [part.entry(DECODE) for part in self._parts]
+
+    def _next_call(self, tokens: Sequence[int], position: int) -> Call:
+        parts, block = self._prefill, self._prefill[0].interface.inputs[0].shape[-1]
         if len(tokens) == 1 or position + block > self._context:
-            function, block = DECODE, 1
+            parts, block = self._decode, 1
         tokens = tokens[:block]
         # Padding goes into slots that later tokens overwrite before anything attends to them.
-        values = {
+        inputs = {
             INPUT_IDS: np.array([[*tokens, *[tokens[-1]] * (block - len(tokens))]], np.int32),
             POSITION: np.array([position], np.int32),
             CAUSAL_MASK: _causal_mask(position, block, self._context),
         }
-        for part, part_state in enumerate(state):
-            interface = self._interface(part, function)
-            inputs = {feature.name: values.get(feature.name) for feature in interface.inputs}
-            values |= self._function(part, function).predict(inputs, state=part_state)
-        pieces = [values[feature.name][0, : len(tokens)] for feature in interface.outputs]
-        return np.concatenate(pieces, axis=-1)
+        return Call(parts, inputs, len(tokens))
 
 
 DRIVERS: dict[str, type[Driver]] = {"gpu": GpuDriver, "swift": SwiftDriver, "ane": AneDriver}
+
+
+def _run(
+    parts: Sequence[LoadedModel], values: dict[str, Any], state: States, observer: Observer | None
+) -> np.ndarray:
+    """Each part takes what it needs from the inputs and from the outputs of earlier parts."""
+    for part, part_state in zip(parts, state, strict=True):
+        wanted = {feature.name for feature in part.interface.inputs}
+        inputs = {name: value for name, value in values.items() if name in wanted}
+        values |= part.run(inputs, part_state, observer)
+    pieces = [values[feature.name][0] for feature in parts[-1].interface.outputs]
+    return (torch.cat(pieces, dim=-1) if len(pieces) > 1 else pieces[0]).numpy(force=True)
 
 
 def _causal_mask(position: int, count: int, width: int) -> np.ndarray:

@@ -13,6 +13,7 @@ from pippin.generation.drivers import Driver
 from pippin.generation.sampling import Sampler
 from pippin.generation.text import Messages, Text, until
 from pippin.package.language_model import LanguageModel
+from pippin.runtime import Observer
 
 Prompt = str | Messages | npt.ArrayLike
 
@@ -20,7 +21,10 @@ Prompt = str | Messages | npt.ArrayLike
 class Generator:
     """Each call and each chat has a state of its own, so threads can share one generator."""
 
-    def __init__(self, driver: Driver, about: LanguageModel, text: Text) -> None:
+    def __init__(
+        self, driver: Driver, about: LanguageModel, text: Text, observer: Observer | None = None
+    ) -> None:
+        self.observer = observer
         self.driver = driver
         self.text = text
         self.layout = about.layout
@@ -67,6 +71,7 @@ class Session:
     def __init__(self, model: Generator) -> None:
         self.model = model
         self.tokens: list[int] = []
+        self.observer = model.observer
         self._state = model.driver.make_state()
 
     def feed(self, token_ids: npt.ArrayLike) -> np.ndarray:
@@ -78,7 +83,7 @@ class Session:
         tokens = self.checked(token_ids)
         if len(self.tokens) + len(tokens) > self.model.context:
             raise _full(len(self.tokens) + len(tokens), self.model.context)
-        for logits in self.model.driver.feed(tokens, len(self.tokens), self._state):
+        for logits in self.model.driver.feed(tokens, len(self.tokens), self._state, self.observer):
             self.tokens += tokens[: len(logits)]
             tokens = tokens[len(logits) :]
             yield logits

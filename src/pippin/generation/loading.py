@@ -1,17 +1,16 @@
 """Opens a language model's package, or its folder of parts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pippin import runtime
 from pippin.errors import PippinError
-from pippin.generation.drivers import DRIVERS, Loaded
+from pippin.generation.drivers import DRIVERS
 from pippin.generation.generator import Generator
 from pippin.generation.text import Text
 from pippin.package.language_model import LanguageModel
 from pippin.package.layout import PathLike, packages_at
 from pippin.package.program import Model
-from pippin.package.reader import read
 
 
 def load_lm(path: PathLike, **options: Any) -> Generator:
@@ -19,25 +18,24 @@ def load_lm(path: PathLike, **options: Any) -> Generator:
 
     `options` are those of `pippin.load`, such as `backend` and `compute_units`.
     """
-    packages = packages_at(path)
-    return _assemble(
-        [read(package) for package in packages],
-        lambda part, function: runtime.load(packages[part], function=function, **options),
-        str(path),
-    )
+    return _assemble([runtime.load(package, **options) for package in packages_at(path)], str(path))
 
 
-def from_models(parts: Sequence[Model], **options: Any) -> Generator:
-    """Like `load_lm`, for parts in memory. `options` are those of `runtime.from_model`."""
-    return _assemble(
-        parts,
-        lambda part, function: runtime.from_model(parts[part], function=function, **options),
-        "This model",
-    )
+def from_models(
+    models: Sequence[Model], observer: runtime.Observer | None = None, **options: Any
+) -> Generator:
+    """Like `load_lm`, for parts in memory. `observer` is told the results of every op that runs.
+
+    `options` are those of `runtime.from_model`.
+    """
+    parts = [runtime.from_model(model, **options) for model in models]
+    return _assemble(parts, "This model", observer)
 
 
-def _assemble(parts: Sequence[Model], load: Callable[[int, str], Loaded], name: str) -> Generator:
-    sections = [section for part in parts if (section := LanguageModel.read(part))]
+def _assemble(
+    parts: Sequence[runtime.LoadedModel], name: str, observer: runtime.Observer | None = None
+) -> Generator:
+    sections = [section for part in parts if (section := LanguageModel.read(part.package))]
     if len(sections) < len(parts):
         raise PippinError(
             f"{name} is not a language model that Pippin converted. Make one with `pippin convert"
@@ -50,5 +48,7 @@ def _assemble(parts: Sequence[Model], load: Callable[[int, str], Loaded], name: 
             f"{name} is a model in {about.parts} parts, of which it holds"
             f" {', '.join(str(part) for part, _ in found)}. Give the folder that holds them all."
         )
-    driver = DRIVERS[about.layout](parts, load, about.context)
-    return Generator(driver, about, Text(parts[0].attachments, about.special_tokens))
+    driver = DRIVERS[about.layout](parts, about.context)
+    return Generator(
+        driver, about, Text(parts[0].package.attachments, about.special_tokens), observer
+    )

@@ -31,8 +31,8 @@ class LanguageModel(Section):
     context: int = pydantic.Field(gt=0, le=LONGEST_CONTEXT)
     """The most tokens that the state holds."""
     vocabulary: pydantic.PositiveInt
-    stop_tokens: list[int] = []
-    special_tokens: dict[str, str] = {}
+    stop_tokens: list[int]
+    special_tokens: dict[str, str]
     """What a chat template may refer to, such as `bos_token`."""
     part: pydantic.PositiveInt = 1
     parts: pydantic.PositiveInt = 1

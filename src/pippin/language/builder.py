@@ -1,0 +1,232 @@
+"""What the layouts share: lowering a stretch of the graph around a cache indexed by position."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import fx
+
+from pippin.errors import Refused
+from pippin.language import graph
+from pippin.language.attention import ATTENTION
+from pippin.language.graph import TextGraph, shape_of
+from pippin.lowering import Lowered, Value, lowers, shapes
+from pippin.lowering.function import declare_weights, fixed_feature
+from pippin.lowering.interpreter import Interpreter
+from pippin.package.interface import Feature, Interface
+from pippin.package.language_model import MASKED
+from pippin.package.program import Function, Variable
+from pippin.package.types import DType, Target
+
+
+class Slots(NamedTuple):
+    """The cache's room: each slot holds a tensor of up to (1, heads, context + margin, width)."""
+
+    first: dict[tuple[Any, ...], int]
+    """By the nodes that a call stores. Layers that share keys and values share their slots."""
+    total: int
+    heads: int
+    width: int
+    margin: int
+    """The zeros that a convolution reads before the first token."""
+
+    @classmethod
+    def for_calls(cls, calls: Sequence[fx.Node]) -> "Slots":
+        attentions = [call for call in calls if call.target is ATTENTION]
+        stored = [shape_of(tensor) for call in attentions for tensor in _stored(call)]
+        heads = max((shape[1] for shape in stored), default=1)
+        width = max((shape[3] for shape in stored), default=shape_of(calls[0])[1] if calls else 1)
+        first: dict[tuple[Any, ...], int] = {}
+        total = 0
+        for call in calls:
+            if _stored(call) not in first:
+                first[_stored(call)] = total
+                channels = shape_of(call)[1]
+                rows = channels // math.gcd(channels, width)
+                total += 2 if call.target is ATTENTION else math.ceil(rows / heads)
+        reaches = (cast(int, call.args[1]) for call in calls if call.target is not ATTENTION)
+        return cls(first, total, heads, width, max(reaches, default=0))
+
+
+def _stored(call: fx.Node) -> tuple[Any, ...]:
+    return call.args[1:3] if call.target is ATTENTION else call.args[:1]
+
+
+class LayoutBuilder(Interpreter, ABC):
+    positions: Value
+    """Of the new tokens, with shape (length,)."""
+    keys: Value
+    """The positions that attention covers."""
+    causal_mask: Value
+
+    def __init__(self, text: TextGraph, calls: Sequence[fx.Node], target: Target) -> None:
+        super().__init__(target)
+        self.text = text
+        self.slots = Slots.for_calls(calls)
+        self._inputs: list[tuple[Feature, Value]] = []
+        self._windows = [self.constant(first) for first in text.masks]
+        self._held: dict[int, Value] = {}
+        self.sizes.ranges.update(text.capture.ranges)
+
+    @abstractmethod
+    def store(self, slot: int, x: Value, offset: int = 0) -> Value:
+        """Writes (1, heads, length, width) at the tokens' positions; gives the slot's contents."""
+
+    @abstractmethod
+    def attended(self, held: Value) -> Value:
+        """The stretch of a slot that `keys` lists."""
+
+    @abstractmethod
+    def recent(self, held: Value, reach: int) -> Value:
+        """The stretch of a slot from the first token's position, `reach` longer than the tokens."""
+
+    @abstractmethod
+    def rms_norm(self, x: Value, weight: Value | None, epsilon: float) -> Value: ...
+
+    @abstractmethod
+    def swap_halves(self, x: Value) -> Value: ...
+
+    def declare(self, feature: Feature, shape: Sequence[Any] | None = None) -> Value:
+        argument = self.variable(feature.name, feature.dtype, tuple(shape or feature.shape))
+        self.sizes.learn(argument)
+        self._inputs.append((feature, argument))
+        return self.cast(argument, DType.FP32) if feature.dtype.is_float else argument
+
+    def lower(self, outputs: Mapping[str, fx.Node], first: Sequence[fx.Node] = ()) -> Lowered:
+        """The function that computes `outputs`, starting with the calls in `first`."""
+        declare_weights(self, self.text.capture)
+        for node in self.text.graph.nodes:
+            # Sizes are known without the tensors that they were read from, in whichever part.
+            if isinstance(size := node.meta.get("val"), torch.SymInt):
+                self.values[node] = self.sizes.resolve(size)
+        self.run(self.text.graph, first)
+        self.run(self.text.graph, outputs.values())
+        if self.refusals:
+            raise Refused(self.refusals.values())
+        results = {name: self.values[node] for name, node in outputs.items()}
+        self.block.outputs = [result.operand for result in results.values()]
+        interface = Interface(
+            inputs=[feature for feature, _ in self._inputs],
+            outputs=[fixed_feature(*result) for result in results.items()],
+            states=[fixed_feature(*state) for state in self.states.items()],
+        )
+        arguments = [*(value for _, value in self._inputs), *self.states.values()]
+        variables = [cast(Variable, argument.operand) for argument in arguments]
+        function = Function(self.target.opset, variables, self.block, interface)
+        return Lowered(function, self.exact_operations)
+
+    def update_state(self, state: Value, x: Value, **bounds: Any) -> Value:
+        """The known-good form: update a fresh read, write it straight back, and read again."""
+        updated = self.emit(
+            "slice_update",
+            x=self.emit("read_state", input=state),
+            update=self.emit("cast", x=x, dtype="fp16"),
+            stride=[1] * state.rank,
+            begin_mask=[False] * state.rank,
+            **bounds,
+        )
+        self.write_state(state, updated)
+        return self.emit("read_state", input=state)
+
+    def hiding(self, hidden: Value) -> Value:
+        """An additive mask of rank 4 from a bool one."""
+        return shapes.with_rank(self.cast(hidden, DType.FP32) * MASKED, 4)
+
+    def mask(self, number: int | None) -> Value:
+        if number is None or not self.text.masks[number].any():
+            return self.causal_mask
+        start = self.emit("gather", x=self._windows[number], indices=self.positions, axis=0)
+        window = self.hiding(self.keys < shapes.unsqueeze(start, 1))
+        return self.elementwise("minimum", self.causal_mask, window)
+
+    def rows_at_positions(self, table: Value, axis: int) -> Value:
+        if table.shape[axis] == 1:
+            return shapes.expand(table, self.result.shape)
+        return self.emit("gather", x=table, indices=self.positions, axis=axis)
+
+    def attention(
+        self,
+        query: Value,
+        key: Value,
+        value: Value,
+        mask_number: int | None,
+        scale: float,
+        softcap: float | None,
+        sinks: Value | None,
+    ) -> Value:
+        slot = self.slots.first[_stored(self.node)]
+        if slot not in self._held:
+            for number, x in enumerate((key, value), slot):
+                self._held[number] = self.cast(self.attended(self.store(number, x)), DType.FP32)
+        key, value = self._held[slot], self._held[slot + 1]
+        return self.attend(query, key, value, self.mask(mask_number), scale, softcap, sinks)
+
+    def attend(
+        self,
+        query: Value,
+        key: Value,
+        value: Value,
+        mask: Value,
+        scale: float,
+        softcap: float | None,
+        sinks: Value | None,
+    ) -> Value:
+        """Decomposed. The queries that share a key head are stacked, so no head is repeated."""
+        _, heads, length, _ = query.shape
+        groups, span = key.shape[1:3]
+
+        def stacked(x: Value) -> Value:
+            return shapes.reshape(x, (1, groups, heads // groups * length, x.shape[-1]))
+
+        # Scaled before the product, which could overflow fp16 otherwise.
+        scores = self.emit(
+            "matmul", x=stacked(query * (scale / (softcap or 1))), y=key, transpose_y=True
+        )
+        scores = shapes.reshape(scores, (1, heads, length, span))
+        if softcap:
+            scores = self.emit("tanh", x=scores) * softcap
+        scores = scores + mask
+        if sinks is not None:
+            column = shapes.expand(shapes.reshape(sinks, (1, heads, 1, 1)), (1, heads, length, 1))
+            scores = shapes.concat([column, scores], 3)
+        weights = self.emit("softmax", x=scores, axis=-1)
+        if sinks is not None:
+            weights = shapes.narrow(weights, 3, 1, span + 1)
+        mixed = self.emit("matmul", x=stacked(weights), y=value)
+        return shapes.reshape(mixed, self.result.shape)
+
+    def with_history(self, x: Value, reach: int) -> Value:
+        """Keeps a convolution's input of shape (1, channels, length) in slots, as if it were heads."""
+        _, channels, length = x.shape
+        width = math.gcd(channels, self.slots.width)
+        rows = channels // width
+        as_heads = shapes.transpose(shapes.reshape(x, (1, rows, width, length)), 2, 3)
+        pieces = []
+        first = self.slots.first[_stored(self.node)]
+        for slot, row in enumerate(range(0, rows, self.slots.heads), first):
+            piece = shapes.narrow(as_heads, 1, row, min(row + self.slots.heads, rows))
+            pieces.append(self.cast(self.recent(self.store(slot, piece, reach), reach), DType.FP32))
+        return shapes.reshape(shapes.transpose(shapes.concat(pieces, 1), 2, 3), self.result.shape)
+
+    def embed_in_pieces(self, ids: Value, tables: list[Value]) -> Value:
+        """Looks up in each piece of a table that is tied to a split head, and keeps the one hit."""
+        total, start = self.constant(torch.tensor(0.0)), 0
+        for table in tables:
+            local = ids - start
+            rows = self.elementwise("maximum", local, 0)
+            rows = self.elementwise("minimum", rows, table.shape[0] - 1)
+            is_hit = shapes.unsqueeze(self.elementwise("equal", rows, local), -1)
+            total = total + self.emit("gather", x=table, indices=rows, axis=0) * is_hit
+            start += table.shape[0]
+        return total
+
+
+def _lower_by_method(op: Any, name: str) -> None:
+    lowers(op, fold=False)(lambda b, *arguments: getattr(b, name)(*arguments))
+
+
+_lower_by_method(ATTENTION, "attention")
+for _call in graph.LAYOUT_CALLS:
+    _lower_by_method(_call, _call.__name__)

@@ -1,0 +1,129 @@
+"""A language model's captured graph, and the calls that Pippin puts into it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from pippin.capture.origins import origin_of
+from pippin.capture.program import Capture, Weight
+from pippin.errors import Refusal
+from pippin.language.attention import ATTENTION
+
+aten = torch.ops.aten
+
+# These look at a tensor's shape or type, and not at what it holds.
+_BLIND_TO_FIRST = {
+    *(aten.sym_size, aten.sym_numel, aten.zeros_like, aten.ones_like, aten.full_like),
+    *(aten.empty_like, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty),
+}
+_BLIND_TO_SECOND = {aten.type_as, aten.expand_as, aten.view_as, aten.reshape_as, aten.to}
+
+
+def _layout_call(name: str) -> Callable[..., Any]:
+    """A call that the layout's method of this name lowers."""
+
+    def call(*_: Any) -> None:
+        raise NotImplementedError("only a layout can compute this")
+
+    call.__name__ = call.__qualname__ = name
+    return call
+
+
+RMS_NORM = _layout_call("rms_norm")
+SWAP_HALVES = _layout_call("swap_halves")
+ROWS_AT_POSITIONS = _layout_call("rows_at_positions")
+WITH_HISTORY = _layout_call("with_history")
+EMBED_IN_PIECES = _layout_call("embed_in_pieces")
+LAYOUT_CALLS = (RMS_NORM, SWAP_HALVES, ROWS_AT_POSITIONS, WITH_HISTORY, EMBED_IN_PIECES)
+
+
+class TextGraph:
+    """From token ids of shape (1, length) to logits."""
+
+    def __init__(self, capture: Capture, context: int, masks: list[Tensor]) -> None:
+        self.capture = capture
+        self.graph = capture.graph
+        self.context = context
+        self.masks = masks
+        """For each mask, the first position that each position sees."""
+        (self.ids,) = capture.inputs.values()
+        self.length: sympy.Symbol = self.ids.meta["val"].shape[1].node.expr
+
+    @property
+    def outputs(self) -> list[fx.Node]:
+        return list(self.graph.output_node().args[0])  # type: ignore[arg-type]
+
+    def from_tokens(self) -> dict[fx.Node, None]:
+        """In order, the nodes whose values depend on which tokens were given."""
+        found: dict[fx.Node, None] = {self.ids: None}
+        for node in self.graph.nodes:
+            if node.op == "call_function" and any(x in found for x in data_inputs(node)):
+                found[node] = None
+        return found
+
+    def cached_calls(self) -> list[fx.Node]:
+        return [node for node in self.graph.nodes if node.target in (ATTENTION, WITH_HISTORY)]
+
+    def call(self, before: fx.Node, target: Any, *args: Any, example: Any = None) -> fx.Node:
+        """A new call that takes its origin, and by default its type, from the node `before`."""
+        with self.graph.inserting_before(before):
+            node = self.graph.call_function(target, args)
+        node.meta = before.meta | ({} if example is None else {"val": example})
+        return node
+
+    def constant(self, tensor: Tensor, name: str = "") -> fx.Node:
+        with self.graph.inserting_before(self.ids):
+            node = self.graph.placeholder("constant")
+        node.meta["val"] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        self.capture.weights[node] = Weight(name, tensor)
+        return node
+
+    def prune(self) -> None:
+        """Drops calls that feed nothing, assertions included."""
+        for node in reversed(self.graph.nodes):
+            if node.op == "call_function" and not node.users:
+                self.graph.erase_node(node)
+
+
+def operator_of(node: Any) -> Any:
+    """A call's op, whichever its overload. None for anything but a call."""
+    if not isinstance(node, fx.Node) or node.op != "call_function":
+        return None
+    return getattr(node.target, "overloadpacket", node.target)
+
+
+def data_inputs(node: fx.Node) -> list[fx.Node]:
+    if operator_of(node) in _BLIND_TO_FIRST:
+        return []
+    if operator_of(node) in _BLIND_TO_SECOND:
+        return node.all_input_nodes[:1]
+    return node.all_input_nodes
+
+
+def shape_of(node: Any) -> tuple[Any, ...]:
+    """Sizes as integers and SymPy expressions. Empty for anything but a tensor."""
+    example = node.meta.get("val") if isinstance(node, fx.Node) else node
+    sizes = example.shape if isinstance(example, Tensor) else ()
+    expressions = (size if isinstance(size, int) else size.node.expr for size in sizes)
+    return tuple(int(e) if isinstance(e, sympy.Integer) else e for e in expressions)
+
+
+def flexible_axes(node: Any) -> list[int]:
+    return [axis for axis, size in enumerate(shape_of(node)) if not isinstance(size, int)]
+
+
+def arguments_of(node: fx.Node) -> dict[str, Any]:
+    """An ATen call's arguments by name, defaults included."""
+    schema = getattr(node.target, "_schema", None)
+    parameters = schema.arguments if schema else ()
+    given = dict(zip((item.name for item in parameters), node.args, strict=False))
+    return {item.name: item.default_value for item in parameters} | given | dict(node.kwargs)
+
+
+def refusal(node: fx.Node, reason: str, cure: str = "") -> Refusal:
+    origin = origin_of(node)
+    op = str(node.target).removesuffix(".default")
+    return Refusal(op, reason, origin.source, origin.module, cure)

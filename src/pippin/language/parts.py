@@ -1,0 +1,114 @@
+"""Cuts a model between layers into parts within the Neural Engine's limits of size and depth."""
+
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import fx
+
+from pippin.errors import PippinError
+from pippin.language.attention import ATTENTION
+from pippin.language.graph import TextGraph, operator_of
+from pippin.package.language_model import INPUT_IDS, LOGITS
+
+_MOST_BYTES = 0.95e9
+_MOST_LAYERS = 32
+
+
+class Part(NamedTuple):
+    nodes: dict[fx.Node, None]
+    inputs: dict[str, fx.Node]
+    outputs: dict[str, fx.Node]
+
+
+def cut(text: TextGraph, count: int | None, weight_bits: float) -> list[Part]:
+    """`count` parts of about equal size, or else as few as the limits allow."""
+    nodes = list(text.from_tokens())[1:]
+    cuts = [0, *_between_layers(text, nodes), len(nodes)]
+    segments = [nodes[start:stop] for start, stop in itertools.pairwise(cuts)]
+    if count is not None and not 1 <= count <= len(segments):
+        raise PippinError(f"This model can be cut into 1 to {len(segments)} parts, not {count}.")
+
+    def load(group: Iterable[list[fx.Node]]) -> float:
+        """The share of a package's limits that these segments take."""
+        held = list(itertools.chain(*group))
+        layers = sum(node.target is ATTENTION for node in held)
+        return max(_weights(text, held) * weight_bits / 8 / _MOST_BYTES, layers / _MOST_LAYERS)
+
+    sizes = [_weights(text, segment) for segment in segments]
+    for tried in [count] if count else range(1, len(segments) + 1):
+        groups = [segments[start:stop] for start, stop in _even_runs(sizes, tried)]
+        if all(len(group) == 1 or load(group) <= 1 for group in groups):
+            break
+    return _connect(text, [dict.fromkeys(itertools.chain(*group)) for group in groups])
+
+
+def _between_layers(text: TextGraph, nodes: list[fx.Node]) -> list[int]:
+    """Before each layer and before the head, the last place where the fewest tensors cross."""
+    place = {node: index for index, node in enumerate(nodes)}
+    change = np.zeros(len(nodes) + 1, int)
+    for node, index in place.items():
+        change[index + 1] += 1
+        change[max(place.get(user, len(nodes) - 1) for user in node.users) + 1] -= 1
+    crossing = change.cumsum()
+    last_layer = place[text.cached_calls()[-1]]
+    head = min(_head_of(output, place) for output in text.outputs)
+    anchors = [0, *map(place.__getitem__, text.cached_calls()), max(head, last_layer)]
+    return [
+        stop - int(crossing[start + 1 : stop + 1][::-1].argmin())
+        for start, stop in itertools.pairwise(anchors)
+        if stop > start
+    ]
+
+
+def _head_of(node: fx.Node, place: dict[fx.Node, int]) -> int:
+    while operator_of(node) is not torch.ops.aten.linear and node.all_input_nodes[0] in place:
+        node = node.all_input_nodes[0]
+    return place[node]
+
+
+def _weights(text: TextGraph, nodes: list[fx.Node]) -> int:
+    """How many weights these calls read, directly or through calls on constants."""
+    inside, found = set(nodes), {}
+    waiting = [source for node in nodes for source in node.all_input_nodes if source not in inside]
+    while waiting:
+        node = waiting.pop()
+        if weight := text.capture.weights.get(node):
+            found[weight.tensor.data_ptr()] = weight.tensor.numel()
+        elif all(isinstance(size, int) for size in getattr(node.meta.get("val"), "shape", [None])):
+            waiting += node.all_input_nodes
+    return sum(found.values())
+
+
+def _even_runs(sizes: list[int], count: int) -> list[tuple[int, int]]:
+    """Cuts a list into `count` runs, none empty, whose greatest sum is about the least."""
+    totals = np.cumsum([0, *sizes])
+    cuts = [0]
+    for remaining in range(count, 1, -1):
+        start = cuts[-1]
+        goal = totals[start] + (totals[-1] - totals[start]) / remaining
+        nearest = int(np.abs(totals - goal).argmin())
+        cuts.append(min(max(nearest, start + 1), len(sizes) - remaining + 1))
+    return list(itertools.pairwise([*cuts, len(sizes)]))
+
+
+def _connect(text: TextGraph, groups: list[dict[fx.Node, None]]) -> list[Part]:
+    """Names the tensors that cross. A part's inputs are the caller's, or outputs of earlier parts."""
+    names = {text.ids: INPUT_IDS}
+    parts = []
+    for number, nodes in enumerate(groups, 1):
+        sources = (source for node in nodes for source in node.all_input_nodes)
+        inputs = {names[source]: source for source in sources if source in names}
+        if number == len(groups):
+            suffixes = range(len(text.outputs)) if len(text.outputs) > 1 else [""]
+            outputs = {f"{LOGITS}{n}": node for n, node in zip(suffixes, text.outputs, strict=True)}
+        else:
+            leaving = [node for node in nodes if any(user not in nodes for user in node.users)]
+            outputs = {
+                f"hidden{number}{f'_{n}' if n else ''}": node for n, node in enumerate(leaving)
+            }
+        names |= {node: name for name, node in outputs.items()}
+        parts.append(Part(nodes, inputs, outputs))
+    return parts

@@ -1,0 +1,117 @@
+"""Turns whatever depends on positions alone, such as RoPE, into tables computed in float32."""
+
+import functools
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from pippin.capture.mapping import InFloat32
+from pippin.errors import PippinError, Refused
+from pippin.language.graph import (
+    ROWS_AT_POSITIONS,
+    TextGraph,
+    data_inputs,
+    flexible_axes,
+    refusal,
+    shape_of,
+)
+from pippin.lowering.value import plain
+
+
+def tabulate_positions(text: TextGraph) -> None:
+    from_tokens = text.from_tokens()
+    by_length = _merge_equal_calls(text, from_tokens)
+    whole = Evaluator(text, text.context)
+    prefixes = [Evaluator(text, length) for length in {2, 3, text.context // 2}]
+    refusals = []
+    for node in by_length:
+        if not isinstance(node.meta.get("val"), Tensor):
+            continue
+        if not any(user in from_tokens for user in node.users):
+            continue
+        axes = flexible_axes(node)
+        if [shape_of(node)[axis] for axis in axes] not in ([], [text.length]):
+            refusals.append(refusal(node, "this relates positions to each other outside attention"))
+            continue
+        table = _whole_table(whole, node)
+        if not all(_starts_with(table, prefix.value(node)) for prefix in prefixes):
+            reason = (
+                "this changes for earlier tokens as the text grows, which a cache cannot follow"
+            )
+            refusals.append(refusal(node, reason, "A shorter context may avoid that."))
+        elif not axes:
+            node.replace_all_uses_with(text.constant(table))
+        else:
+            first = table.narrow(axes[0], 0, 1)
+            stored = text.constant(first.clone() if (table == first).all() else table)
+            node.replace_all_uses_with(text.call(node, ROWS_AT_POSITIONS, stored, axes[0]))
+    if refusals:
+        raise Refused(refusals)
+    text.prune()
+
+
+class Evaluator:
+    """Computes nodes that do not depend on the tokens, for a text of one length."""
+
+    def __init__(self, text: TextGraph, length: int) -> None:
+        self._text = text
+        self.length = length
+        self.value = functools.cache(self._compute)
+
+    def _compute(self, node: fx.Node) -> Any:
+        example = node.meta.get("val")
+        if node in self._text.capture.weights:
+            return self._text.capture.weights[node].tensor
+        if node.op == "get_attr":
+            return operator.attrgetter(str(node.target))(self._text.capture.module)
+        if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return self._number(example.node.expr)
+
+        def argument(source: fx.Node) -> Any:
+            like = source.meta.get("val")
+            if source in data_inputs(node) or not isinstance(like, Tensor):
+                return self.value(source)
+            return torch.empty(list(map(self._number, shape_of(source))), dtype=like.dtype)
+
+        args, kwargs = fx.map_arg((node.args, node.kwargs), argument)  # type: ignore[misc]
+        with torch.no_grad(), InFloat32():
+            return node.target(*args, **kwargs)  # type: ignore[operator]
+
+    def _number(self, size: Any) -> Any:
+        return size if isinstance(size, int) else plain(size.subs(self._text.length, self.length))
+
+
+def _merge_equal_calls(text: TextGraph, from_tokens: dict[fx.Node, None]) -> list[fx.Node]:
+    """The calls that see the text's length or types but not its tokens, each kept once."""
+    seen: dict[Hashable, fx.Node] = {}
+    reached = set(from_tokens)
+    for node in list(text.graph.nodes):
+        if (
+            node.op != "call_function"
+            or node in reached
+            or reached.isdisjoint(node.all_input_nodes)
+        ):
+            continue
+        twin = seen.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
+        reached.add(twin)
+        if twin is not node:
+            node.replace_all_uses_with(twin)
+            text.graph.erase_node(node)
+    return list(seen.values())
+
+
+def _whole_table(whole: Evaluator, node: fx.Node) -> Tensor:
+    try:
+        return whole.value(node)
+    except IndexError:
+        raise PippinError(
+            f"This model has learned fewer than {whole.length} positions. Pass a smaller context,"
+            " or leave it out."
+        ) from None
+
+
+def _starts_with(table: Tensor, prefix: Tensor) -> bool:
+    return torch.allclose(table[tuple(map(slice, prefix.shape))], prefix, atol=1e-5)

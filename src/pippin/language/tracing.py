@@ -1,0 +1,186 @@
+"""Captures one pass over a whole text, with no cache, through transformers' own interfaces.
+
+Everything but attention then treats tokens one by one, or depends on their positions alone. That
+is checked, and it is what lets a layout run the same graph on any stretch of a longer text.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.integrations.moe import ExpertsInterface
+
+from pippin.capture.checkpoint import quiet_transformers
+from pippin.capture.export import capture
+from pippin.capture.program import Weight
+from pippin.errors import Refusal, Refused
+from pippin.language import rewrites
+from pippin.language.attention import MASK, opaque_attention
+from pippin.language.experts import every_expert
+from pippin.language.graph import TextGraph
+from pippin.language.masks import first_visible
+from pippin.language.mixing import require_tokenwise
+from pippin.language.tables import tabulate_positions
+from pippin.lowering import Unsupported
+
+_NAME = "pippin"
+_WITHOUT_CACHE = "To convert one pass with no cache, pass example inputs to pippin.convert."
+_PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention", "conv"}
+
+
+def trace(model: transformers.PreTrainedModel, context: int) -> TextGraph:
+    # Tracing sees float32 weights of the right shapes, which take no memory.
+    blanks = {weight: _blank(weight) for weight in model.parameters()}
+    model = private_copy(model, blanks, _NAME).float()
+    transformers.AttentionInterface.register(_NAME, _attention)
+    transformers.AttentionMaskInterface.register(_NAME, _mask)
+    ExpertsInterface.register(_NAME, every_expert)
+    try:
+        with quiet_transformers():
+            _require_no_recurrence(model)
+            _fix_rotary_frequencies(model, context)
+            masks = [first_visible(function, context) for function in _mask_functions(model)]
+            length = torch.export.Dim("length", min=1, max=context)
+            with _recording(_Recording()):
+                captured = capture(
+                    _as_text_pass(model), (_example(),), dynamic_shapes=({1: length},)
+                )
+    except Unsupported as problem:
+        refusal = Refusal(type(model).__name__, problem.reason, cure=problem.cure or _WITHOUT_CACHE)
+        raise Refused([refusal]) from None
+    weights = {blank.data_ptr(): weight.detach() for weight, blank in blanks.items()}
+    for node, (name, tensor) in captured.weights.items():
+        captured.weights[node] = Weight(name, weights.get(tensor.data_ptr(), tensor))
+    graph = TextGraph(captured, context, masks)
+    rewrites.simplify(graph)
+    require_tokenwise(graph)
+    tabulate_positions(graph)
+    return graph
+
+
+def private_copy(model: Any, weights: Mapping[Any, Tensor], implementation: str) -> Any:
+    """The model with `weights` for its parameters, and all else copied: the user's is untouched."""
+    model = copy.deepcopy(model, {id(old): new for old, new in weights.items()}).eval()
+    for module in model.modules():
+        if isinstance(config := getattr(module, "config", None), transformers.PreTrainedConfig):
+            config._attn_implementation = config._experts_implementation = implementation
+    return model
+
+
+def _blank(weight: Tensor) -> nn.Parameter:
+    dtype = torch.float32 if weight.is_floating_point() else weight.dtype
+    blank = torch.zeros((), dtype=dtype).expand(weight.shape).detach()
+    return nn.Parameter(blank, requires_grad=False)
+
+
+def _as_text_pass(model: Any) -> nn.Module:
+    """From ids to logits. A wrapper would do as well, but would lengthen every module's path."""
+    whole_forward = model.forward
+
+    def forward(input_ids: Tensor) -> Tensor:
+        _RECORDING.get().mask_functions.clear()
+        return whole_forward(input_ids=input_ids, use_cache=False, return_dict=True).logits
+
+    model.forward = forward
+    return model
+
+
+def _example() -> Tensor:
+    return torch.ones(1, 3, dtype=torch.long)
+
+
+@dataclass
+class _Recording:
+    is_probe: bool = False
+    mask_functions: list[Callable[..., Tensor]] = field(default_factory=list)
+
+
+class _ReachedAttention(Exception):
+    pass
+
+
+_RECORDING: ContextVar[_Recording] = ContextVar("recording")
+
+
+@contextmanager
+def _recording(recording: _Recording) -> Iterator[_Recording]:
+    token = _RECORDING.set(recording)
+    try:
+        yield recording
+    finally:
+        _RECORDING.reset(token)
+
+
+def _attention(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    if _RECORDING.get().is_probe:
+        raise _ReachedAttention
+    return opaque_attention(*args, **kwargs)
+
+
+def _mask(
+    *, q_length: int, kv_length: int, mask_function: Callable[..., Tensor], **_: Any
+) -> Tensor:
+    recording = _RECORDING.get()
+    recording.mask_functions.append(mask_function)
+    blank = torch.zeros(1, 1, q_length, kv_length)
+    return blank if recording.is_probe else MASK(blank, len(recording.mask_functions) - 1)
+
+
+def _mask_functions(model: Any) -> list[Callable[..., Tensor]]:
+    """Runs the model up to its first attention, by when it has made all its masks."""
+    with _recording(_Recording(is_probe=True)) as probe, torch.no_grad():
+        try:
+            model(input_ids=_example(), use_cache=False)
+        except _ReachedAttention:
+            return probe.mask_functions
+        except (KeyError, TypeError, AttributeError):
+            pass  # Models that attend by themselves are not ready for another implementation.
+    raise Unsupported(
+        "it does not attend through transformers' AttentionInterface, so it cannot be given a cache"
+    )
+
+
+def _require_no_recurrence(model: Any) -> None:
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    others = sorted(kinds - _PLAIN_LAYERS)
+    if others or (getattr(model, "_is_stateful", False) and not kinds):
+        named = f" ({', '.join(others)})" if others else ""
+        raise Unsupported(
+            f"it has layers{named} that keep recurrent or other state. Pippin's layouts hold only"
+            " keys, values and the inputs of short convolutions"
+        )
+
+
+def _fix_rotary_frequencies(model: Any, context: int) -> None:
+    """Dynamic and long RoPE change every angle once a text passes a length, and only then."""
+
+    def fixed(module: Any, kind: str, layer_type: str | None = None) -> str:
+        if "dynamic" in kind:
+            limit = module.original_max_seq_len
+        elif kind == "longrope":
+            settings = module.config.rope_parameters
+            limit = settings.get(layer_type, settings)["original_max_position_embeddings"]
+        else:
+            return kind
+        if context > limit:
+            raise Unsupported(
+                f"its {kind} RoPE changes the angles of earlier tokens once a text passes {limit}"
+                " tokens, which cached keys cannot follow",
+                f"Pass a context of at most {limit}.",
+            )
+        prefix = f"{layer_type}_" if layer_type else ""
+        setattr(module, f"{prefix}inv_freq", getattr(module, f"{prefix}original_inv_freq").clone())
+        return "default"
+
+    for module in model.modules():
+        kinds = getattr(module, "rope_type", None)
+        if isinstance(kinds, str):
+            module.rope_type = fixed(module, kinds)
+        elif isinstance(kinds, dict):
+            module.rope_type = {layer: fixed(module, kind, layer) for layer, kind in kinds.items()}

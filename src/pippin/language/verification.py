@@ -1,0 +1,123 @@
+"""Runs a language model's package beside PyTorch in float32, on text that capture never saw."""
+
+import inspect
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pippin.capture.checkpoint import quiet_transformers
+from pippin.capture.mapping import InFloat32
+from pippin.errors import Mismatch
+from pippin.generation import Generator
+from pippin.language.build import PREFILL_BLOCK
+from pippin.language.divergence import describe_divergence
+from pippin.language.source import Source
+from pippin.language.tracing import private_copy
+
+# Of a token's logits about their mean. Rounding to fp16 gives up to about 0.01.
+_TOLERANCE = 0.05
+# Rounding can tip a near-tie between experts, and that token's logits then rightly differ.
+_SHARE_REROUTED = 0.1
+_ROWS = PREFILL_BLOCK + 8
+_DECODE_STEPS = 3
+_TEXT = (
+    "The orchard lies on a slope above the river, where the frost drains away on spring nights."
+    " Its oldest tree was planted in 1874, and still bears about 200 apples a year. How does a"
+    " grower know when to pick them? She lifts one gently: if the stalk parts from the branch,"
+    " the fruit is ready, and the rest will follow within a week. "
+)
+
+
+@dataclass(frozen=True)
+class Agreement:
+    tokens: int
+    """How many tokens' logits were compared."""
+    mean_kl: float
+    same_choice: float
+    """The share of tokens for which both find the same next token likeliest."""
+    worst_error: float
+    """The greatest relative error in a token's logits."""
+
+    def __str__(self) -> str:
+        return (
+            f"mean KL {self.mean_kl:.1e} and the same top token for {self.same_choice:.0%} of"
+            f" {self.tokens} tokens, against PyTorch in float32"
+        )
+
+
+def verify(source: Source, package: Generator, *, is_lossy: bool = False) -> Agreement:
+    """Raises `Mismatch` unless prefill and decode both match.
+
+    The package must be on the portable runtime. A lossy package, one with compressed weights, is measured and need only be finite.
+    """
+    tokens = _tokens(source, package)
+    reference = private_copy(
+        source.model, {weight: weight for weight in source.model.parameters()}, "eager"
+    )
+    expected = _reference_logits(reference, tokens)
+
+    # A short prompt, a long one after it, and then single tokens.
+    stops = sorted(
+        {0, min(5, len(tokens) // 2), *range(len(tokens) - _DECODE_STEPS, len(tokens) + 1)}
+    )
+    session, runs, actual = package.session(), [], torch.empty(0)
+    for start, stop in itertools.pairwise(stops):
+        for logits in session.feed_in_runs(tokens[start:stop]):
+            runs.append(range(len(session.tokens) - len(logits), len(session.tokens)))
+            actual = torch.cat([actual, torch.from_numpy(logits[-_ROWS:]).float()])[-_ROWS:]
+
+    errors = _relative_errors(actual, expected)
+    wrong = ~errors.isfinite() if is_lossy else ~(errors <= _TOLERANCE)
+    may_reroute = any(hasattr(module, "has_gate") for module in reference.modules())
+    is_excused = may_reroute and errors.isfinite().all() and wrong.float().mean() <= _SHARE_REROUTED
+    if wrong.any() and not is_excused:
+        position = len(tokens) - len(errors) + int(wrong.nonzero()[0])
+        where = describe_divergence(
+            reference, lambda: _reference_logits(reference, tokens), package, tokens, runs, position
+        )
+        raise Mismatch(
+            f"The package's logits differ from PyTorch's for {int(wrong.sum())} of {len(errors)}"
+            f" tokens, from position {position}. {where}"
+        )
+    wanted, got = expected.log_softmax(-1), actual.log_softmax(-1)
+    return Agreement(
+        tokens=len(errors),
+        mean_kl=max(0, float((wanted.exp() * (wanted - got)).nansum(-1).mean())),
+        same_choice=float((expected.argmax(-1) == actual.argmax(-1)).float().mean()),
+        worst_error=float(errors.max()),
+    )
+
+
+def _tokens(source: Source, package: Generator) -> list[int]:
+    """Enough to fill a prefill block, and to pass any window that the context exceeds."""
+    config = source.model.config.get_text_config()
+    windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
+    passed = [window + 16 for window in windows if window and window < package.context]
+    length = min(max([_ROWS, *passed]), package.context)
+    if package.text.has_tokenizer:
+        encoded = package.text.encode(_TEXT * (1 + length // 50))
+        if len(encoded) >= length and max(encoded) < package.vocabulary:
+            return encoded[:length]
+    random = torch.Generator().manual_seed(0)
+    return torch.randint(package.vocabulary, (length,), generator=random).tolist()
+
+
+def _reference_logits(model: Any, tokens: list[int]) -> Tensor:
+    can_skip = "logits_to_keep" in inspect.signature(model.forward).parameters
+    options = {"logits_to_keep": _ROWS} if can_skip else {}
+    with torch.no_grad(), quiet_transformers(), InFloat32():
+        output = model(
+            input_ids=torch.tensor([tokens]), use_cache=False, return_dict=True, **options
+        )
+    return output.logits[0, -_ROWS:]
+
+
+def _relative_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """Beyond what storing the logits in fp16 costs. A shift of all logits changes nothing."""
+    rounding = (expected.half().float() - expected).nan_to_num(0, 0, 0).norm(dim=-1)
+    actual, expected = (x - x.mean(-1, keepdim=True) for x in (actual, expected))
+    error = ((actual - expected).norm(dim=-1) - rounding).clamp(min=0)
+    return error / expected.norm(dim=-1).clamp(min=1e-6)
