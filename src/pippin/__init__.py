@@ -7,6 +7,12 @@ from pippin.errors import Mismatch, PippinError, Refusal, Refused
 
 # Imported on first use, so that `import pippin` and `pippin --help` do not wait for PyTorch.
 _HOMES = {
+    "Entry": "pippin.capture.entries",
+    "Finding": "pippin.checker",
+    "Unsupported": "pippin.lowering",
+    "decomposes": "pippin.lowering",
+    "lowers": "pippin.lowering",
+    "verify": "pippin.conversion",
     "check": "pippin.checker",
     "convert": "pippin.conversion",
     "explain": "pippin.conversion",

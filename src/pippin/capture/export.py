@@ -2,8 +2,9 @@
 
 from typing import Any
 
+import sympy
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
@@ -11,6 +12,7 @@ from torch.utils import _pytree as pytree
 from pippin.capture.mutation import without_mutation
 from pippin.capture.program import Capture, State, Weight
 from pippin.capture.signature import describe
+from pippin.capture.unchanged import unchanged
 from pippin.package.names import Names
 
 
@@ -22,7 +24,7 @@ def capture(
 ) -> Capture:
     if isinstance(module, ExportedProgram):
         return _read(module)
-    with torch.no_grad():
+    with torch.no_grad(), unchanged(module):
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     return _read(program)
 
@@ -63,4 +65,18 @@ def _read(exported: ExportedProgram) -> Capture:
     for state in states:
         del weights[state.before]
     ranges = dict(program.range_constraints)
-    return Capture(program.graph_module, inputs, outputs, weights, states, ranges, {}, signature)
+    dims = _dims(inputs)
+    return Capture(program.graph_module, inputs, outputs, weights, states, ranges, dims, signature)
+
+
+def _dims(inputs: dict[str, fx.Node]) -> dict[str, sympy.Expr]:
+    dims = {}
+    for node in inputs.values():
+        for size in getattr(node.meta["val"], "shape", ()):
+            if isinstance(size, torch.SymInt):
+                shape_env = size.node.shape_env
+                for symbol in size.node.expr.free_symbols:
+                    for source in shape_env.var_to_sources.get(symbol, ()):
+                        if name := shape_env.source_name_to_debug_name.get(source.name):
+                            dims[name] = symbol
+    return dims

@@ -1,5 +1,7 @@
 """The whole path from a model to a verified package."""
 
 from pippin.conversion.api import convert, explain
+from pippin.conversion.report import Report
+from pippin.conversion.reverify import verify
 
-__all__ = ["convert", "explain"]
+__all__ = ["Report", "convert", "explain", "verify"]

@@ -1,48 +1,112 @@
 """`convert` and `explain`."""
 
+import time
 from typing import Any
 
-from pippin.capture.export import capture
+from pippin.conversion.options import Options, Precision, SizeChoices, TargetName, parse_target
+from pippin.conversion.report import Report
+from pippin.conversion.saving import checked, save
+from pippin.conversion.sources import job_for, local_paths
 from pippin.errors import Refusal, Refused
-from pippin.lowering import finish, lower
 from pippin.package.atomic import output_path, staged
-from pippin.package.program import Model
-from pippin.package.signature import Signatures
-from pippin.package.types import Target
-from pippin.package.writer import write
+from pippin.package.language_model import Layout
+from pippin.package.layout import PathLike
+from pippin.package.metadata import Loading
+from pippin.progress import Steps
 
 
 def convert(
     model: Any,
     args: Any = (),
-    kwargs: Any = None,
+    kwargs: dict[str, Any] | None = None,
     *,
-    path: Any,
+    path: PathLike,
     dynamic_shapes: Any = None,
-    precision: str = "auto",
-    target: str = "ios18",
+    sizes: SizeChoices | None = None,
+    precision: Precision = "auto",
+    target: TargetName = "ios18",
     verify: bool = True,
-) -> None:
-    captured = capture(model, args, kwargs, dynamic_shapes)
-    lowest = Target[target.upper()]
-    converted = Model(
-        lowest, {"main": finish(lower(captured, lowest), half=precision != "float32")}
+    layout: Layout | None = None,
+    context: int | None = None,
+    parts: int | None = None,
+    tokenizer: Any = None,
+    trust_remote_code: bool = False,
+    allow_pickle: bool = False,
+    progress: bool = False,
+) -> Report:
+    """Converts a model to a Core ML package at `path`, which changes only if all goes well.
+
+    Args:
+        model: A module, an exported program or its .pt2 file, a Hub id or a checkpoint's folder,
+            or a dict of `Entry` by name.
+        args, kwargs: An example call. A causal language model given none gets a cache as state.
+        dynamic_shapes: The flexible sizes, as `torch.export.export` takes them.
+        sizes: The values of those Dims by name: lists to combine, or a list of combinations.
+        precision: "auto" is float16 wherever that is safe.
+        target: The oldest OS that must load the package.
+        verify: Whether to run the saved package against PyTorch.
+        layout: For a language model, "gpu" (the default), "swift" or "ane".
+        context: The most tokens that its cache holds. By default 2048, or the model's own limit.
+        parts: Into how many packages to cut the "ane" layout. By default, as few as fit.
+        tokenizer: A tokenizer, Hub id or folder, if not the checkpoint's own.
+        trust_remote_code: Whether to run a checkpoint's own Python code.
+        allow_pickle: Whether to load pickled weights, which can run code.
+        progress: Whether to show each step on standard error.
+
+    Raises:
+        Refused: With every call that cannot be converted.
+        Mismatch: If the package differs from PyTorch.
+    """
+    started, steps = time.perf_counter(), Steps(progress)
+    options = Options(
+        dynamic_shapes=dynamic_shapes,
+        sizes=sizes,
+        precision=precision,
+        target=parse_target(target),
+        verify=verify,
+        layout=layout,
+        context=context,
+        parts=parts,
+        tokenizer=tokenizer,
+        trust_remote_code=trust_remote_code,
+        allow_pickle=allow_pickle,
     )
-    Signatures(functions={"main": captured.signature}).store(converted)
-    with staged(output_path(path)) as stage:
-        write(converted, stage)
+    destination = output_path(path)
+    with staged(destination, local_paths(model)) as folder:
+        with steps.step("Capturing and lowering"):
+            job = job_for(model, args, kwargs, options)
+        models, verification = save(job, folder, verify, steps)
+        findings = checked(models)
+        size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+    functions = [function for part in models for function in part.functions.values()]
+    return Report(
+        path=destination,
+        size_bytes=size,
+        target=str(models[0].target),
+        compute_units=(Loading.read(models[0]) or Loading()).compute_units,
+        functions=list(models[0].functions),
+        ops=sum(1 for function in functions for _ in function.block.walk()),
+        seconds=time.perf_counter() - started,
+        usage=job.usage.format(path=str(destination)),
+        verification=verification,
+        kept_in_float32=job.kept_in_float32(),
+        findings=findings,
+    )
 
 
 def explain(
     model: Any,
     args: Any = (),
-    kwargs: Any = None,
+    kwargs: dict[str, Any] | None = None,
     *,
-    dynamic_shapes: Any = None,
-    target: str = "ios18",
+    target: TargetName = "ios18",
+    **options: Any,
 ) -> list[Refusal]:
+    """Every call that `convert` would refuse, given the same options. Nothing is written."""
     try:
-        lower(capture(model, args, kwargs, dynamic_shapes), Target[target.upper()])
+        checked(
+            job_for(model, args, kwargs, Options(target=parse_target(target), **options)).models()
+        )
     except Refused as refused:
         return refused.refusals
     return []

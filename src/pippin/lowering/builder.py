@@ -118,6 +118,10 @@ class Builder(Emitter):
         for outcome, chosen in ((True, a), (False, b)):
             if is_uniformly(condition, outcome):
                 return expand(chosen, shape)
+        # Apple's definition takes the result's shape from `a` and `b` alone.
+        needed = broadcast_shapes(condition.shape, a.shape, b.shape)
+        if broadcast_shapes(a.shape, b.shape) != needed:
+            b = expand(b, needed)
         selected = self.emit("select", cond=condition, a=a, b=b)
         return expand(settle(selected, broadcast_shapes(condition.shape, a.shape, b.shape)), shape)
 

@@ -1,27 +1,25 @@
 """Copies an fp32 function with each op in fp16 or fp32, and casts only where the two meet."""
 
+import functools
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Container
 from dataclasses import replace
 
 import numpy as np
 
 from pippin.lowering.constants import TorchConstant
 from pippin.lowering.definitions import accepts
+from pippin.lowering.passes.flow import HALF, MOVES
+from pippin.lowering.passes.masks import saturated
 from pippin.package.constant import ArrayConstant, Constant
 from pippin.package.program import Block, Function, Operand, Operation, Variable, tensor_type
 from pippin.package.types import DType, Target, TensorType
 
-# These compute nothing, so they take the precision of their neighbours.
-_MOVES = {
-    *("reshape", "expand_dims", "squeeze", "transpose", "tile", "identity", "concat", "stack"),
-    *("slice_by_index", "slice_by_size", "split", "reverse", "gather", "gather_along_axis"),
-    *("gather_nd", "slice_update"),
-}
 # Rounding an operand first could flip the result.
 _DECIDES = {
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "cast", "shape"),
-    *("reduce_argmax", "reduce_argmin", "argsort", "non_zero"),
+    *("reduce_argmax", "reduce_argmin", "reduce_max", "reduce_min", "argsort", "non_zero"),
+    *("floor", "ceil"),
 }
 _CONTROL_FLOW = {"cond", "while_loop"}
 # coremltools leaves these parameters in fp32.
@@ -34,13 +32,13 @@ _WIDE_PARAMETERS = {
         for parameter in ("alpha", "beta")
     ),
 }
-_HALF = np.finfo(np.float16)
-MASKED = -3e4
-"""Stands for minus infinity in fp16. Two of them and a score still add up to a finite number."""
 
 
-def with_precision(function: Function, is_wide: Callable[[Operation], bool]) -> Function:
-    copier = _Copier(function, is_wide)
+def with_precision(
+    function: Function, wide: Container[Operation] | None, masking: Container[Operation] = ()
+) -> Function:
+    """The ops in `wide` stay in fp32; with None, all do. Those in `masking` get finite masks."""
+    copier = _Copier(function, wide, masking)
     inputs = [
         copier.declare(argument, argument in copier.wanted_wide) for argument in function.inputs
     ]
@@ -49,18 +47,22 @@ def with_precision(function: Function, is_wide: Callable[[Operation], bool]) -> 
 
 
 class _Copier:
-    def __init__(self, function: Function, is_wide: Callable[[Operation], bool]) -> None:
+    def __init__(
+        self, function: Function, wide: Container[Operation] | None, masking: Container[Operation]
+    ) -> None:
         self._target = next(target for target in Target if target.opset == function.opset)
-        self._is_wide = lambda op: op.type in _CONTROL_FLOW or is_wide(op)
+        self._is_wide = lambda op: wide is None or op.type in _CONTROL_FLOW or op in wide
+        self._masking = masking
+        self._saturated = functools.cache(saturated)
         self._copies: dict[Operand, Operand] = {}
         self._casts: ChainMap[tuple[Operand, DType], Operand] = ChainMap()
         self._operations: list[Operation] = []
-        self._all_wide = is_wide(Operation("identity", {}, []))
+        self._all_wide = wide is None
         self.wanted_wide: set[Operand] = set()
         if self._all_wide:
             self.wanted_wide.update(function.inputs)
         for operation in reversed(list(function.block.walk())):
-            passes_on = operation.type in _MOVES and not self.wanted_wide.isdisjoint(
+            passes_on = operation.type in MOVES and not self.wanted_wide.isdisjoint(
                 operation.outputs
             )
             if passes_on or self._is_wide(operation):
@@ -113,7 +115,7 @@ class _Copier:
         )
 
     def _runs_wide(self, operation: Operation) -> bool:
-        if operation.type not in _MOVES and operation.type not in _DECIDES:
+        if operation.type not in MOVES and operation.type not in _DECIDES:
             return self._is_wide(operation)
         sources = [
             self._copies[operand]
@@ -137,6 +139,9 @@ class _Copier:
 
     def _operand(self, operand: Operand, dtype: DType, user: Operation | None = None) -> Operand:
         copy = self._copies.get(operand, operand)
+        is_mask = user in self._masking and isinstance(copy, Constant) and _is_float(copy)
+        if is_mask and dtype is DType.FP16:
+            copy = self._saturated(copy)
         return self._cast(copy, dtype, user) if _is_float(operand) else copy
 
     def _cast(self, operand: Operand, dtype: DType, user: Operation | None) -> Operand:
@@ -162,11 +167,11 @@ def _is_float(operand: Operand) -> bool:
 
 
 def _narrowed(constant: Constant) -> Constant:
-    if isinstance(constant, TorchConstant) and constant.name and constant.size > 1:
+    if isinstance(constant, TorchConstant) and constant.size > 1:
         return constant.astype(DType.FP16)
     values = constant.array()
-    values = np.where(values < _HALF.min, MASKED, np.minimum(values, _HALF.max))
-    if constant.size == 1 and 0 < abs(values.item()) < _HALF.smallest_subnormal:
+    if constant.size == 1 and 0 < abs(values.item()) < HALF.smallest_subnormal:
         # An epsilon must not vanish.
-        values = np.sign(values) * _HALF.smallest_subnormal
-    return ArrayConstant(values, DType.FP16, constant.name)
+        values = np.sign(values) * HALF.smallest_subnormal
+    with np.errstate(over="ignore"):
+        return ArrayConstant(values, DType.FP16, constant.name)

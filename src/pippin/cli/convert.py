@@ -1,0 +1,49 @@
+"""`pippin convert`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from pippin.cli import options
+from pippin.cli.output import JsonFlag, emit
+
+
+def convert(
+    source: options.Source,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .mlpackage to write.")],
+    precision: Annotated[
+        Literal["auto", "float16", "float32"],
+        typer.Option(help="auto is float16 wherever that is safe."),
+    ] = "auto",
+    target: options.Target = "ios18",
+    sizes: options.Sizes = None,
+    layout: options.Layout = None,
+    context: options.Context = None,
+    parts: Annotated[int | None, typer.Option(help="Cut the ane layout into this many.")] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="Another Hub id or folder.")] = None,
+    verify: Annotated[bool, typer.Option(help="Run the saved package against PyTorch.")] = True,
+    trust_remote_code: options.TrustRemoteCode = False,
+    allow_pickle: options.AllowPickle = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Convert a model to a Core ML package, and verify it against PyTorch."""
+    chosen_sizes = options.parse_sizes(sizes)
+    from pippin import conversion
+
+    report = conversion.convert(
+        source,
+        path=output,
+        sizes=chosen_sizes,
+        precision=precision,
+        target=target,
+        verify=verify,
+        layout=layout,
+        context=context,
+        parts=parts,
+        tokenizer=tokenizer,
+        trust_remote_code=trust_remote_code,
+        allow_pickle=allow_pickle,
+        progress=True,
+    )
+    emit(report, str(report), as_json)

@@ -1,0 +1,46 @@
+"""`pippin verify`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pippin.cli import options
+from pippin.cli.output import JsonFlag, emit
+from pippin.errors import Mismatch
+
+
+def verify(
+    package: Annotated[Path, typer.Argument(help="An .mlpackage.")],
+    source: options.Source,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[NAME=]FILE...", help="Your own inputs, as `pippin run` takes them."
+        ),
+    ] = None,
+    tolerance: Annotated[float, typer.Option(min=0, help="The relative error allowed.")] = 1e-2,
+    trust_remote_code: options.TrustRemoteCode = False,
+    allow_pickle: options.AllowPickle = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run a saved package against the model that it was converted from."""
+    from pippin import conversion
+    from pippin.runtime import files, load
+
+    given = (
+        files.read_inputs(inputs, load(package, "portable").interface.inputs) if inputs else None
+    )
+    try:
+        agreement = conversion.verify(
+            package,
+            source,
+            inputs=given,
+            tolerance=tolerance,
+            trust_remote_code=trust_remote_code,
+            allow_pickle=allow_pickle,
+        )
+    except Mismatch as mismatch:
+        emit({"matches": False, "message": str(mismatch)}, str(mismatch), as_json)
+        raise typer.Exit(1) from None
+    emit({"matches": True, "verification": agreement}, f"Verified: {agreement}", as_json)

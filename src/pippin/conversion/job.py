@@ -1,0 +1,32 @@
+"""What each kind of source provides for `convert` to save."""
+
+from abc import ABC, abstractmethod
+from typing import Protocol
+
+from pippin.package.program import Model
+
+
+class Verification(Protocol):
+    """A dataclass of measurements, whose `str` says in one line how well the package matches."""
+
+    def __str__(self) -> str: ...
+
+
+class Job(ABC):
+    usage = "pippin.load({path!r})"
+    """How to load the result in Python."""
+
+    @abstractmethod
+    def models(self) -> list[Model]:
+        """The package, or the parts of a split one."""
+
+    @abstractmethod
+    def verify(self, models: list[Model]) -> Verification:
+        """Runs these models beside the source, and raises `Mismatch` if they differ."""
+
+    def mend(self) -> bool:
+        """After a mismatch: whether `models` now gives something worth another try."""
+        return False
+
+    def kept_in_float32(self) -> list[str]:
+        return []

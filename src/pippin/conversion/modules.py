@@ -1,0 +1,79 @@
+"""Converts PyTorch modules and exported programs."""
+
+from collections.abc import Mapping
+
+import torch
+
+from pippin.capture.entries import Entry, capture_entries
+from pippin.conversion import sizes as named_sizes
+from pippin.conversion.draft import Draft
+from pippin.conversion.options import LANGUAGE_OPTIONS, Options
+from pippin.errors import Refusal, Refused
+from pippin.lowering import Lowered, lower
+from pippin.package.program import Model
+from pippin.package.signature import Signatures
+from pippin.verification.calls import CallMaker, range_ends
+from pippin.verification.reference import Reference
+
+
+class ModuleJob(Draft):
+    def __init__(self, entries: Mapping[str, Entry], options: Options) -> None:
+        options.forbid(
+            LANGUAGE_OPTIONS, "only a causal language model, given with no example, takes that"
+        )
+        rows = None if options.sizes is None else named_sizes.combinations(options.sizes)
+        self._entries = entries
+        self.captures = capture_entries(entries)
+        self._rows: dict[str, list[named_sizes.Combination]] = {}
+        if rows:
+            named_sizes.require_known(rows, list(self.captures.values()))
+            for name, capture in self.captures.items():
+                self._rows[name] = named_sizes.own_combinations(rows, capture)
+        super().__init__(self._lower(options), options)
+        self.computes_in_half = any(
+            capture.states
+            or any(
+                getattr(node.meta.get("val"), "dtype", None) in (torch.float16, torch.bfloat16)
+                for node in capture.graph.nodes
+            )
+            for capture in self.captures.values()
+        )
+
+    def _lower(self, options: Options) -> dict[str, Lowered]:
+        functions: dict[str, Lowered] = {}
+        refusals: list[Refusal] = []
+        for name, capture in self.captures.items():
+            try:
+                if rows := self._rows.get(name):
+                    is_alone = len(self.captures) == 1
+                    functions |= named_sizes.lower_combinations(
+                        name, capture, rows, options.target, is_alone
+                    )
+                else:
+                    functions[name] = lower(capture, options.target)
+            except Refused as refused:
+                refusals += refused.refusals
+        if refusals:
+            raise Refused(refusals)
+        return functions
+
+    def describe(self, model: Model) -> None:
+        Signatures(functions={name: each.signature for name, each in self.captures.items()}).store(
+            model
+        )
+
+    def make_reference(self) -> Reference:
+        calls, skipped = [], []
+        for name, capture in self.captures.items():
+            entry = self._entries[name]
+            maker = CallMaker(name, entry.runnable(), capture, entry.example())
+            if rows := self._rows.get(name):
+                all_sizes = [named_sizes.by_symbol(row, capture) for row in rows]
+            else:
+                all_sizes = range_ends(capture)
+            if capture.example_sizes() in all_sizes:
+                calls.append(maker.example)
+            # A further call shows that the state was carried over.
+            calls += maker.at([*all_sizes, *all_sizes[: bool(capture.states)]])
+            skipped += maker.skipped
+        return Reference(calls, skipped)

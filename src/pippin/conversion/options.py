@@ -1,0 +1,55 @@
+"""The choices that a conversion takes, checked once."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from pippin.errors import PippinError
+from pippin.package.language_model import Layout
+from pippin.package.types import Target
+
+Precision = Literal["auto", "float16", "float32"]
+TargetName = Literal["ios17", "ios18", "ios26"]
+SizeChoices = Mapping[str, Sequence[int]] | Sequence[Mapping[str, int]]
+
+LANGUAGE_OPTIONS = ("layout", "context", "parts", "tokenizer")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """`convert` documents each."""
+
+    dynamic_shapes: Any = None
+    sizes: SizeChoices | None = None
+    precision: Precision = "auto"
+    target: Target = Target.IOS18
+    verify: bool = True
+    layout: Layout | None = None
+    context: int | None = None
+    parts: int | None = None
+    tokenizer: Any = None
+    trust_remote_code: bool = False
+    allow_pickle: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("precision", self.precision, get_args(Precision))
+
+    def given(self, *names: str) -> list[str]:
+        return [name for name in names if getattr(self, name) is not None]
+
+    def forbid(self, names: Sequence[str], reason: str) -> None:
+        """An option that would be ignored is an error."""
+        if given := self.given(*names):
+            raise PippinError(f"Leave out {' and '.join(given)}: {reason}.")
+
+
+def parse_target(name: str) -> Target:
+    # coremltools' own targets have these names too.
+    name = str(getattr(name, "name", name)).lower()
+    require_choice("target", name, get_args(TargetName))
+    return Target[name.upper()]
+
+
+def require_choice(option: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise PippinError(f"{option} is {value!r}, and must be one of {', '.join(choices)}.")

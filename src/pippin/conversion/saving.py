@@ -1,0 +1,70 @@
+"""The steps that every conversion ends with: write, verify what was written, and check it."""
+
+import shutil
+from pathlib import Path
+
+from pippin.checker import Finding, check_model
+from pippin.conversion.job import Job, Verification
+from pippin.errors import Mismatch, Refusal, Refused
+from pippin.package import layout, origins
+from pippin.package.layout import PathLike
+from pippin.package.program import Model
+from pippin.package.reader import read_parts
+from pippin.package.writer import write
+from pippin.progress import Steps
+
+
+def save(
+    job: Job, folder: Path, verify: bool, steps: Steps
+) -> tuple[list[Model], Verification | None]:
+    """Writes the job's package to a staged path. Verification runs the bytes that were written."""
+
+    def attempt() -> tuple[list[Model], Verification | None]:
+        models = job.models()
+        _write(models, folder, steps)
+        if not verify:
+            return models, None
+        with steps.step("Verifying against PyTorch"):
+            return models, job.verify(read_with_origins(folder))
+
+    try:
+        return attempt()
+    except Mismatch:
+        with steps.step("Finding what needs float32"):
+            if not verify or not job.mend():
+                raise
+    shutil.rmtree(folder, ignore_errors=True)
+    return attempt()
+
+
+def checked(models: list[Model]) -> list[Finding]:
+    """The checker's warnings. A package with a known fault is refused, and never saved."""
+    findings = [finding for model in models for finding in check_model(model)]
+    refusals = [
+        Refusal(
+            finding.op or "the package",
+            f"devices are known to fail on what this converts to ({finding.rule}: {finding.summary})",
+            finding.source,
+            finding.module,
+            finding.fix,
+        )
+        for finding in findings
+        if finding.level == "error"
+    ]
+    if refusals:
+        raise Refused(refusals, "Pippin should have avoided this form: please report it.")
+    return findings
+
+
+def _write(models: list[Model], folder: Path, steps: Steps) -> None:
+    for number, model in enumerate(models, 1):
+        origins.attach(model)
+        with steps.step("Writing weights") as advance:
+            write(model, folder if len(models) == 1 else layout.part_path(folder, number), advance)
+
+
+def read_with_origins(folder: PathLike) -> list[Model]:
+    models = list(read_parts(folder).values())
+    for model in models:
+        origins.restore(model)
+    return models

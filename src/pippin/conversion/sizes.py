@@ -1,0 +1,131 @@
+"""Named sizes: every combination that was asked for, in a form that devices serve."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import sympy
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from pippin.capture.program import Capture, shape_at
+from pippin.conversion.options import SizeChoices
+from pippin.errors import PippinError
+from pippin.lowering import Lowered, lower
+from pippin.package.types import Target
+from pippin.runtime.model import VARIANT_MARK
+
+Combination = dict[str, int]
+
+MOST_COMBINATIONS = 128
+"""Core ML's limit on enumerated shapes. Each function also adds to the time that loading takes."""
+
+
+def combinations(sizes: SizeChoices) -> list[Combination]:
+    """Every combination of a dict of lists, or the chosen ones of a list of dicts."""
+    usage = 'sizes must be like {"q": [16, 32], "kv": [256, 512]}, or a list like [{"q": 16, "kv": 256}].'
+    try:
+        if isinstance(sizes, Mapping):
+            lists = [[values] if isinstance(values, int) else values for values in sizes.values()]
+            _require_few(math.prod(map(len, lists)))
+            rows = [dict(zip(sizes, row, strict=True)) for row in itertools.product(*lists)]
+        else:
+            _require_few(len(sizes))
+            rows = [dict(row) for row in sizes]
+    except (TypeError, ValueError):
+        raise PippinError(usage) from None
+    if not rows or not rows[0] or any(row.keys() != rows[0].keys() for row in rows):
+        raise PippinError(f"{usage} Each name needs a value in every combination.")
+    for row in rows:
+        for name, size in row.items():
+            if not hasattr(size, "__index__") or size < 1:
+                raise PippinError(f"Size {name} is {size!r}, and must be a whole number from 1.")
+    return _distinct([{name: int(row[name]) for name in rows[0]} for row in rows])
+
+
+def _require_few(count: int) -> None:
+    if count > MOST_COMBINATIONS:
+        raise PippinError(
+            f"sizes gives {count} combinations, and the limit is {MOST_COMBINATIONS}. List only"
+            " those that you need, as a list of dicts, or leave sizes out to get ranges."
+        )
+
+
+def _distinct(rows: list[Combination]) -> list[Combination]:
+    return list({tuple(row.values()): row for row in rows}.values())
+
+
+def require_known(rows: list[Combination], captures: Sequence[Capture]) -> None:
+    known = sorted({name for capture in captures for name in capture.dims})
+    for name in rows[0]:
+        if name not in known:
+            have = f"The Dims are {', '.join(known)}." if known else "Name one in dynamic_shapes."
+            raise PippinError(f"sizes lists {name!r}, but no Dim has that name. {have}")
+
+
+def own_combinations(rows: list[Combination], capture: Capture) -> list[Combination]:
+    """The combinations of the sizes that this capture has, the example's first if it is listed."""
+    rows = _distinct([{n: size for n, size in row.items() if n in capture.dims} for row in rows])
+    example = capture.example_sizes()
+    listed = {capture.dims[name] for name in rows[0]}
+    for symbol in example.keys() - listed:
+        name = next((name for name, dim in capture.dims.items() if dim == symbol), "an unnamed Dim")
+        raise PippinError(
+            f"sizes does not list {name}, and Core ML cannot mix listed sizes with ranges. List its"
+            " values too, or fix that axis."
+        )
+    for row in rows:
+        for name, size in row.items():
+            allowed = capture.ranges[capture.dims[name]]
+            if not allowed.lower <= size <= allowed.upper:
+                upper = allowed.upper if allowed.upper.is_Integer else "any size"
+                raise PippinError(
+                    f"Size {name}={size} is outside its Dim, which goes from {allowed.lower} to"
+                    f" {upper}. Widen the Dim."
+                )
+    return sorted(rows, key=lambda row: by_symbol(row, capture) != example)
+
+
+def by_symbol(row: Combination, capture: Capture) -> dict[sympy.Symbol, int]:
+    return {capture.dims[name]: size for name, size in row.items()}
+
+
+def lower_combinations(
+    entry: str, capture: Capture, rows: list[Combination], target: Target, may_enumerate: bool
+) -> dict[str, Lowered]:
+    """One function with enumerated shapes if one size varies, or else one for each combination."""
+    if len(rows) == 1:
+        return {entry: lower(capture, target, by_symbol(rows[0], capture))}
+    varying = [name for name in rows[0] if len({row[name] for row in rows}) > 1]
+    # Nobody is known to have run enumerated shapes together with state.
+    if len(varying) == 1 and may_enumerate and not capture.states:
+        return {entry: _enumerated(capture, rows, varying[0], target)}
+    return {
+        variant_name(entry, row): lower(capture, target, by_symbol(row, capture)) for row in rows
+    }
+
+
+def variant_name(entry: str, row: Combination) -> str:
+    return entry + VARIANT_MARK + "_".join(f"{name}{size}" for name, size in row.items())
+
+
+def _enumerated(capture: Capture, rows: list[Combination], varying: str, target: Target) -> Lowered:
+    symbol, values = capture.dims[varying], [row[varying] for row in rows]
+    bounded = replace(
+        capture, ranges=capture.ranges | {symbol: ValueRanges(min(values), max(values))}
+    )
+    fixed = {dim: size for dim, size in by_symbol(rows[0], capture).items() if dim != symbol}
+    lowered = lower(bounded, target, fixed)
+    features = lowered.function.interface.inputs
+    flexible = [index for index, feature in enumerate(features) if feature.ranges]
+    if len(flexible) > 1 and target < Target.IOS18:
+        raise PippinError(
+            'Before ios18 only one input may have listed sizes. Pass target="ios18".'
+        )
+    for index in flexible:
+        feature = features[index]
+        shapes = tuple(
+            shape_at(capture.inputs[feature.name], by_symbol(row, capture)) for row in rows
+        )
+        features[index] = replace(feature, shape=shapes[0], ranges=None, enumerated=shapes)
+    return lowered

@@ -1,0 +1,106 @@
+"""Tells apart the things that can be converted."""
+
+import os
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.export import ExportedProgram
+
+from pippin.capture.entries import Entry
+from pippin.conversion.job import Job
+from pippin.conversion.modules import ModuleJob
+from pippin.conversion.options import Options
+from pippin.errors import PippinError
+from pippin.package.names import legal
+from pippin.quiet import quietly
+from pippin.runtime.model import VARIANT_MARK
+
+if TYPE_CHECKING:
+    from pippin.language import Source
+
+
+def local_paths(source: Any) -> list[Path]:
+    """The files that a source was read from, which its own output must not replace."""
+    return [Path(source)] if isinstance(source, str | os.PathLike) else []
+
+
+def job_for(source: Any, args: Any, kwargs: Any, options: Options) -> Job:
+    opened = open_source(source, args, kwargs, options)
+    return (
+        ModuleJob(opened, options) if isinstance(opened, dict) else _language_job(opened, options)
+    )
+
+
+def open_source(
+    source: Any, args: Any, kwargs: Any, options: Options
+) -> "dict[str, Entry] | Source":
+    """A language model, or else the entry points of a package."""
+    # One tensor, or one dict, is one argument.
+    args = tuple(args) if isinstance(args, tuple | list) else () if args is None else (args,)
+    has_example = bool(args or kwargs)
+    if isinstance(source, Mapping):
+        if has_example or options.dynamic_shapes:
+            raise PippinError("With several entry points, each pippin.Entry takes its own example.")
+        return _named_entries(source)
+    if isinstance(source, str | os.PathLike):
+        source = _open_path(source, options)
+    if not has_example and not isinstance(source, ExportedProgram):
+        # transformers takes seconds to import, which ordinary modules need not wait for.
+        from pippin import language
+
+        if language.is_language_model(source):
+            return language.Source.open(source, options.tokenizer)
+    return {"main": Entry(source, args, kwargs, options.dynamic_shapes)}
+
+
+def _language_job(source: "Source", options: Options) -> Job:
+    from pippin.conversion.language_models import LanguageJob
+
+    return LanguageJob(source, options)
+
+
+def _open_path(source: str | os.PathLike[str], options: Options) -> Any:
+    path = Path(source).expanduser()
+    if path.is_file() or path.suffix == ".pt2":
+        return load_exported(path)
+    from pippin.capture.checkpoint import Checkpoint
+
+    return Checkpoint(
+        path if path.exists() else os.fspath(source),
+        trust_remote_code=options.trust_remote_code,
+        allow_pickle=options.allow_pickle,
+    )
+
+
+def _named_entries(source: Mapping[Any, Any]) -> dict[str, Entry]:
+    entries = {
+        name: Entry(entry) if isinstance(entry, ExportedProgram) else entry
+        for name, entry in source.items()
+    }
+    if not entries or not all(isinstance(entry, Entry) for entry in entries.values()):
+        raise PippinError(
+            "A dict must map names to entry points, as in"
+            ' {"encode": pippin.Entry(model.encode, (x,))}. For a state dict, pass its module.'
+        )
+    for name in entries:
+        if not isinstance(name, str) or legal(name) != name or VARIANT_MARK in name:
+            raise PippinError(
+                f"{name!r} cannot name an entry point. Use letters, digits and single underscores."
+            )
+    return entries
+
+
+def load_exported(path: Path) -> ExportedProgram:
+    if not path.is_file():
+        raise PippinError(f"{path} does not exist.")
+    cure = "Save one with torch.export.save(torch.export.export(model, args), 'model.pt2')."
+    if not zipfile.is_zipfile(path):
+        raise PippinError(f"{path} is not an exported program, or is cut short. {cure}")
+    try:
+        with quietly(), path.open("rb") as file:
+            return torch.export.load(file)
+    except Exception as error:  # PyTorch raises many types over a bad file.
+        raise PippinError(f"PyTorch cannot read {path} as an exported program. {cure}") from error

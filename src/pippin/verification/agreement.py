@@ -1,0 +1,108 @@
+"""How close a package's outputs are to PyTorch's."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+HALF_TOLERANCE = 1e-2
+FULL_TOLERANCE = 5e-4
+# One element may be this many times further off than the output as a whole.
+_PEAK_ALLOWANCE = 5
+# Larger values mark masked entries. Left in, they would hide any error in the rest.
+_LARGEST_ORDINARY = 1e4
+# An output smaller than this is rounding noise around zero.
+_SMALLEST_SCALE = 1e-5
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One output of one call. Errors are relative, and infinite where integers or shapes differ."""
+
+    output: str
+    error: float
+    """The root-mean-square error, over the root mean square of PyTorch's output."""
+    peak_error: float
+    """The worst element's error, over its own size plus that root mean square."""
+    detail: str = ""
+    call: str = ""
+    near_ties: int = 0
+    """Elements left out because they follow from a comparison that rounding can flip."""
+
+    @property
+    def excess(self) -> float:
+        return max(self.error, self.peak_error / _PEAK_ALLOWANCE)
+
+    def __str__(self) -> str:
+        what = self.detail or f"has relative error {self.error:.2g}"
+        return f"{self.output} {what}" + (f", on {self.call}" if self.call else "")
+
+
+@dataclass
+class Agreement:
+    """The outcome of running a package beside PyTorch."""
+
+    tolerance: float
+    calls: int = 0
+    differences: list[Difference] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    """Calls that could not be tried, with the reason."""
+
+    @property
+    def worst(self) -> Difference:
+        return max(self.differences, key=lambda found: found.excess, default=Difference("", 0, 0))
+
+    @property
+    def matches(self) -> bool:
+        return self.worst.excess <= self.tolerance
+
+    def __str__(self) -> str:
+        error = max((found.error for found in self.differences), default=0)
+        text = f"matches PyTorch on {self.calls} call{'s' * (self.calls != 1)}"
+        text += f", relative error {error:.1e} (limit {self.tolerance:.0e})"
+        if ties := sum(found.near_ties for found in self.differences):
+            text += f", apart from {ties} near-ties"
+        return "; ".join([text, *(f"not tried: {reason}" for reason in self.skipped)])
+
+
+def element_errors(actual: Tensor, expected: Tensor) -> tuple[Tensor, float]:
+    """Each element's relative error, and the whole's. Where PyTorch gives NaN, anything goes."""
+    if not expected.is_floating_point():
+        wrong = actual.double() != expected.double()
+        return torch.where(wrong, math.inf, 0.0), math.inf if wrong.any() else 0.0
+    actual, expected = actual.float(), expected.float()
+    gap = (actual - expected).abs_().nan_to_num_(math.inf, math.inf)
+    gap.masked_fill_((actual == expected) | expected.isnan(), 0)
+    size = expected.abs().nan_to_num_(0, 0)
+    is_marker = size > _LARGEST_ORDINARY
+    if (
+        is_marker.all()
+        or not is_marker.any()
+        or size[is_marker].min() < 10 * size[~is_marker].max()
+    ):
+        is_marker = torch.zeros_like(is_marker)
+    scale = max(_rms(size[~is_marker]), _SMALLEST_SCALE)
+    return gap / (size + scale), _rms(gap[~is_marker]) / scale
+
+
+def compare(output: str, actual: Tensor, expected: Tensor) -> Difference:
+    if actual.shape != expected.shape:
+        detail = f"has shape {tuple(actual.shape)} where PyTorch's has {tuple(expected.shape)}"
+        return Difference(output, math.inf, math.inf, detail)
+    if not expected.numel():
+        return Difference(output, 0.0, 0.0)
+    errors, error = element_errors(actual, expected)
+    index = torch.unravel_index(errors.argmax(), errors.shape)
+    detail = (
+        f"holds {actual[index].item():.6g} at {[int(i) for i in index]} where PyTorch's holds"
+        f" {expected[index].item():.6g}"
+    )
+    if math.isfinite(error):
+        detail += f" (relative error {error:.2g} in all)"
+    return Difference(output, error, errors.max().item(), detail)
+
+
+def _rms(values: Tensor) -> float:
+    total = torch.linalg.vector_norm(values, dtype=torch.float64).item()
+    return total / math.sqrt(max(values.numel(), 1))

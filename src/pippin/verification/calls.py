@@ -1,0 +1,97 @@
+"""The calls that a conversion is verified with."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import sympy
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from pippin.capture.program import Capture, shape_at, size_at
+from pippin.package.signature import Branch, Leaf, Signature, Tree
+from pippin.verification.reference import Call
+from pippin.verification.samples import varied, with_zero_indices
+
+Sizes = Mapping[sympy.Symbol, int]
+Example = tuple[tuple[Any, ...], dict[str, Any]]
+
+# Past this many elements in all inputs and results, a call is reported as not tried.
+MOST_ELEMENTS = 1 << 27
+
+
+def given_call(
+    entry: str, module: nn.Module, signature: Signature, example: Example, label: str
+) -> Call:
+    def arguments() -> Example:
+        return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), example)
+
+    return Call(entry, module, signature, arguments, label, is_required=True)
+
+
+class CallMaker:
+    """Makes calls like the example, at any sizes that the capture allows."""
+
+    def __init__(self, entry: str, module: nn.Module, capture: Capture, example: Example) -> None:
+        self._capture = capture
+        self._prefix = "" if entry == "main" else f"{entry}: "
+        self.example = given_call(
+            entry, module, capture.signature, example, f"{self._prefix}the example"
+        )
+        self._leaves, self._layout = pytree.tree_flatten(example)
+        ends = [end for tree in capture.signature.arguments.values() for end in _ends(tree)]
+        self._features = {end.feature: at for at, end in enumerate(ends) if isinstance(end, Leaf)}
+        self._made = 0
+        self.skipped: list[str] = []
+
+    def at(self, all_sizes: Sequence[Sizes]) -> Iterator[Call]:
+        for sizes in all_sizes:
+            shapes = {name: shape_at(node, sizes) for name, node in self._capture.inputs.items()}
+            described = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
+            results = [shape_at(node, sizes) for node in self._capture.outputs.values()]
+            if sum(map(math.prod, (*shapes.values(), *results))) > MOST_ELEMENTS:
+                self.skipped.append(f"{self._prefix}{described}, which is too large")
+                continue
+            self._made += 1
+            label = f"{self._prefix}sample {self._made} ({described})"
+            given = {name: self._leaves[at] for name, at in self._features.items()}
+            tensors = {name: item for name, item in given.items() if isinstance(item, Tensor)}
+            numbers = {
+                name: size_at(self._capture.inputs[name].meta["val"], sizes)
+                for name in given.keys() - tensors.keys()
+            }
+            values = varied(tensors, shapes, self._made)
+            fallback = self._call(with_zero_indices(values) | numbers, label, None)
+            yield self._call(values | numbers, label, fallback)
+
+    def _call(self, values: Mapping[str, Any], label: str, fallback: Call | None) -> Call:
+        leaves = list(self._leaves)
+        for name, at in self._features.items():
+            old = leaves[at]
+            leaves[at] = values[name].to(old.device) if isinstance(old, Tensor) else values[name]
+        example = pytree.tree_unflatten(leaves, self._layout)
+        first = self.example
+        made = given_call(first.entry, first.module, first.signature, example, label)
+        return replace(made, fallback=fallback, is_required=False)
+
+
+def range_ends(capture: Capture) -> list[Sizes]:
+    """The example's sizes, all the smallest, and each largest with the others small."""
+    example = capture.example_sizes()
+    smallest = {symbol: max(1, int(capture.ranges[symbol].lower)) for symbol in example}
+    largest = [smallest | {symbol: int(capture.ranges[symbol].upper)} for symbol in example]
+    # Where one size may not pass another, only the corner with both large is a valid input.
+    corner = {symbol: int(capture.ranges[symbol].upper) for symbol in example}
+    corners = [corner] if math.prod(corner.values()) <= 1 << 12 else []
+    ends = [example, smallest, *largest, *corners]
+    return [sizes for index, sizes in enumerate(ends) if sizes not in ends[:index]]
+
+
+def _ends(tree: Tree) -> list[Tree]:
+    """Tensors and fixed values alike, in the order of PyTorch's own flattening."""
+    return (
+        [end for child in tree.children for end in _ends(child)]
+        if isinstance(tree, Branch)
+        else [tree]
+    )
