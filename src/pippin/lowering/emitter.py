@@ -87,6 +87,12 @@ class Emitter:
             return self.constant(compute(), first.operand.name)
         return self.lazy(compute, dtype or first.dtype, tuple(shape), first.operand.name)
 
+    def shared(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """What `make` gives, made once for each key, so that its constants are stored once."""
+        if key not in self._emitted:
+            self._emitted[key] = make()
+        return self._emitted[key]
+
     def emit(self, op_type: str, *, sized: Sequence[Size] | None = None, **inputs: Any) -> Value:
         """One MIL op, exactly as given. Inputs are values, literals or lists of sizes.
 

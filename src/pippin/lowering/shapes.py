@@ -71,6 +71,11 @@ def with_rank(x: Value, rank: int) -> Value:
     return reshape(x, (1,) * (rank - x.rank) + x.shape)
 
 
+def per_channel(vector: Value, rank: int) -> Value:
+    """`vector` in the shape that broadcasts along axis 1 of a tensor of this rank."""
+    return reshape(vector, (*vector.shape, *[1] * (rank - 2)))
+
+
 def permute(x: Value, order: Sequence[int]) -> Value:
     order = [x.axis(axis) for axis in order]
     if inputs := x.made_by("transpose"):

@@ -1,0 +1,194 @@
+"""Scaled dot-product attention: Core ML's fused op where it has no known fault, else its parts."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import ops
+
+from pippin.lowering import shapes
+from pippin.lowering.builder import Builder, is_uniformly
+from pippin.lowering.ops import windows
+from pippin.lowering.ops.creation import positions
+from pippin.lowering.ops.products import matmul
+from pippin.lowering.registry import lowers
+from pippin.lowering.unsupported import Unsupported
+from pippin.lowering.value import Size, Value, is_static
+from pippin.package.types import DType, Target
+
+aten = ops.aten
+
+# Finite, as minus infinity upsets the Neural Engine's softmax. It saturates on the way to fp16.
+_HIDDEN = torch.finfo(torch.float32).min
+# With larger heads, the fused op has crashed on the CPU.
+_WIDEST_FUSED_HEAD = 256
+_KEEP_MAGNITUDE = {
+    *("reshape", "expand_dims", "squeeze", "transpose", "tile", "fill", "concat", "stack", "pad"),
+    *("slice_by_index", "split", "gather", "select", "cast", "minimum", "maximum", "band_part"),
+    *("slice_update", "scatter", "scatter_nd", "scatter_along_axis"),
+}
+
+
+class Mask(NamedTuple):
+    bias: Value | None = None
+    """Finite, and added to the scores."""
+    live_rows: Value | None = None
+    """0 for a query that may see no key, for which PyTorch gives zeros, and otherwise 1."""
+
+
+@lowers(aten.scaled_dot_product_attention)
+def scaled_dot_product_attention(
+    b: Builder,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    dropout: float,
+    is_causal: bool,
+    *,
+    scale: Any,
+    enable_gqa: bool,
+) -> Value:
+    if dropout:
+        raise Unsupported("its dropout is random", "Pass dropout_p=0 outside training.")
+    if 0 in key.shape[:-1]:
+        return b.full(b.result.shape, 0, DType.FP32)
+    if enable_gqa:
+        key, value = (repeat_heads(x, query.shape[-3]) for x in (key, value))
+    prepared = Mask()
+    if mask is not None:
+        if is_causal:
+            visible = _causal(b, query.shape[-2], key.shape[-2])
+            mask = mask & visible if mask.dtype is DType.BOOL else b.where(visible, mask, -math.inf)
+        prepared = b.shared(("mask", mask), lambda: _prepare(mask))
+    elif is_causal:
+        lengths = query.shape[-2], key.shape[-2]
+        prepared = b.shared(("causal", lengths), lambda: Mask(_bias(_causal(b, *lengths))))
+    attend = fused_attention if can_fuse(query, key, value, prepared.bias) else plain_attention
+    attended = attend(query, key, value, prepared.bias, scale)
+    return attended if prepared.live_rows is None else attended * prepared.live_rows
+
+
+def repeat_heads(x: Value, heads: Size) -> Value:
+    """Keys or values with each head repeated, for `heads` query heads."""
+    if x.shape[-3] in (1, heads):
+        return shapes.expand(x, (*x.shape[:-3], heads, *x.shape[-2:]))
+    if not is_static(heads, x.shape[-3]):
+        raise Unsupported("the number of heads is flexible", "Give that axis a fixed size.")
+    copies = [x] * (heads // x.shape[-3])
+    return x.builder.emit("concat", values=copies, axis=x.rank - 3, interleave=True)
+
+
+def can_fuse(query: Value, key: Value, value: Value, bias: Value | None) -> bool:
+    """Whether the fused op has no known fault on any compute unit."""
+    widths = query.shape[-1], value.shape[-1]
+    return (
+        query.builder.target >= Target.IOS18
+        and query.rank >= 3
+        and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
+        and is_static(*widths)
+        and (max(widths) <= _WIDEST_FUSED_HEAD or query.shape[-2] == 1)
+        and (bias is None or (is_static(*bias.shape) and bias.shape[-1:] == key.shape[-2:-1]))
+    )
+
+
+def fused_attention(
+    query: Value, key: Value, value: Value, bias: Value | None, scale: Any = None
+) -> Value:
+    """Core ML's op. It needs a key and a value head for each query head."""
+    b = query.builder
+    if scale is not None:
+        # The op always divides by the root of the head size.
+        correction = scale * math.sqrt(query.shape[-1])
+        if not (isinstance(correction, float) and math.isclose(correction, 1, rel_tol=1e-7)):
+            query = query * correction
+    if bias is not None:
+        bias = b.shared(("bias", bias, query.rank), lambda: shapes.with_rank(bias, query.rank))
+    return b.emit("scaled_dot_product_attention", query=query, key=key, value=value, attn_mask=bias)
+
+
+def plain_attention(
+    query: Value, key: Value, value: Value, bias: Value | None, scale: Any = None
+) -> Value:
+    """`matmul`, `softmax`, `matmul`. The query is scaled first, to keep the scores within fp16."""
+    b = query.builder
+    if scale is None:
+        width = query.shape[-1]
+        scale = width**-0.5 if is_static(width) else 1 / b.emit("sqrt", x=b.cast(width, DType.FP32))
+    scores = b.emit("matmul", x=query * scale, y=key, transpose_y=True)
+    weights = b.emit("softmax", x=scores if bias is None else scores + bias, axis=-1)
+    return matmul(b, weights, value)
+
+
+def _causal(b: Builder, queries: Size, keys: Size) -> Value:
+    return windows.column(b, queries) >= positions(b, keys)
+
+
+def _bias(visible: Value) -> Value:
+    b = visible.builder
+    if visible.is_constant:
+        return b.constant(torch.where(visible.data(), 0.0, _HIDDEN))
+    return b.where(visible, 0.0, _HIDDEN)
+
+
+def _prepare(mask: Value) -> Mask:
+    b = mask.builder
+    if mask.unexpanded is not None and mask.unexpanded.shape[-1:] == mask.shape[-1:]:
+        mask = mask.unexpanded
+    if is_uniformly(mask, mask.dtype is DType.BOOL):
+        return Mask()
+    mask = shapes.with_rank(mask, 2)
+    if mask.dtype is DType.BOOL:
+        return Mask(_bias(mask), _live_rows(mask))
+    # Half of the lowest number hides a key too, yet outweighs one that was minus infinity.
+    if mask.is_constant:
+        data = mask.data().float()
+        visible = data > -math.inf
+        bias = torch.where(visible, data.clamp(min=_HIDDEN / 2), _HIDDEN)
+        return Mask(b.constant(bias), _live_rows(b.constant(visible)))
+    if not _keep_infinities(mask):
+        return Mask(mask)
+    with b.exact():
+        is_visible = mask > -math.inf
+    finite = b.where(is_visible, b.elementwise("maximum", mask, _HIDDEN / 2), _HIDDEN)
+    return Mask(finite, _live_rows(is_visible))
+
+
+def _live_rows(visible: Value) -> Value | None:
+    b = visible.builder
+    if visible.is_constant:
+        live = visible.data().any(-1, keepdim=True)
+        return None if live.all() else b.constant(live.float())
+    return b.emit("reduce_max", x=b.cast(visible, DType.FP32), axes=[-1], keep_dims=True)
+
+
+def _keep_infinities(mask: Value) -> bool:
+    """Whether a float mask can hold infinities. The ops that carry them are kept in fp32."""
+
+    @functools.cache
+    def magnitude(x: Value) -> float:
+        if x.dtype is not DType.FP32:
+            return 1
+        if x.is_constant:
+            return x.data().abs().max().item()
+        if x.producer is None or x.inputs is None:
+            return math.inf
+        kind = x.producer.type
+        if kind in ("add", "sub", "mul", *_KEEP_MAGNITUDE):
+            given = [item if isinstance(item, list) else [item] for item in x.inputs.values()]
+            operands = [
+                item for items in given for item in items if isinstance(item, Value | float)
+            ]
+            found = [magnitude(x.builder.value(operand)) for operand in operands]
+            combine: Any = {"add": sum, "sub": sum, "mul": math.prod}.get(kind, max)
+            result = combine(found)
+        else:
+            # Any other op is taken to compute scores, such as a learned position bias.
+            result = math.inf if kind in ("log", "real_div", "read_state") else 1
+        if result <= -_HIDDEN:
+            return result
+        x.builder.exact_operations.add(x.producer)
+        return math.inf
+
+    return magnitude(mask) == math.inf
