@@ -37,6 +37,8 @@ class Branch(pydantic.BaseModel):
     kind: Literal["tuple", "list", "dict", "record"]
     keys: list[str | int]
     children: list["Tree"]
+    named_tuple: bool = False
+    """Whether a record also unpacks as a tuple."""
 
 
 Tree = Annotated[Leaf | Fixed | Branch, pydantic.Field(discriminator="kind")]

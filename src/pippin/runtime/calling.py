@@ -17,7 +17,7 @@ class Record(dict[str | int, Any]):
     """Stands for a dataclass or model output. Fields are reached by key, attribute or position."""
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, int | slice):
+        if isinstance(key, slice) or (isinstance(key, int) and key not in self):
             return self.to_tuple()[key]
         return super().__getitem__(key)
 
@@ -28,6 +28,29 @@ class Record(dict[str | int, Any]):
 
     def to_tuple(self) -> tuple[Any, ...]:
         return tuple(self.values())
+
+
+class TupleRecord(tuple[Any, ...]):
+    """Stands for a named tuple: it unpacks to its values, and is otherwise like a `Record`."""
+
+    _record: Record
+
+    @classmethod
+    def of(cls, record: Record) -> "TupleRecord":
+        made = cls(record.values())
+        made._record = record
+        return made
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._record[key]
+
+    def __getattribute__(self, name: str) -> Any:
+        # A field may be named `count` or `index`, as a tuple's methods are.
+        record = super().__getattribute__("__dict__").get("_record", {})
+        return record[name] if name in record else super().__getattribute__(name)
+
+    def _asdict(self) -> dict[str | int, Any]:
+        return dict(self._record)
 
 
 def bind(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,7 +77,10 @@ def unflatten(tree: Tree, outputs: Mapping[str, Any]) -> Any:
     children = [unflatten(child, outputs) for child in tree.children]
     if tree.kind in ("tuple", "list"):
         return tuple(children) if tree.kind == "tuple" else children
-    return (Record if tree.kind == "record" else dict)(zip(tree.keys, children, strict=False))
+    fields = dict(zip(tree.keys, children, strict=False))
+    if tree.kind == "dict":
+        return fields
+    return TupleRecord.of(Record(fields)) if tree.named_tuple else Record(fields)
 
 
 def plain_result(interface: Interface, outputs: Mapping[str, Any]) -> Any:

@@ -7,6 +7,7 @@ nothing but numbered names: all that comes from a package is passed in as an obj
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
@@ -186,27 +187,23 @@ class _Writer:
 def _settler(declared: TensorType) -> Callable[[Tensor], Tensor]:
     """A function that rounds a result to its declared type, and checks its shape."""
     dtype = held_as(declared.dtype)
-    floating = declared.dtype.is_float
-    last_shape = None
+    rounding = {DType.FP16: Tensor.half, DType.FP32: Tensor.float}.get(declared.dtype)
+
+    @lru_cache(maxsize=64)
+    def check(shape: torch.Size) -> None:
+        sizes = zip(shape, declared.shape, strict=False)
+        if declared.ranked and (
+            len(shape) != len(declared.shape) or any(to not in (None, size) for size, to in sizes)
+        ):
+            raise ValueError(f"the result has shape {tuple(shape)}, but is declared as {declared}")
 
     def settle(result: Tensor) -> Tensor:
-        nonlocal last_shape
-        if result.shape != last_shape:
-            _check_shape(tuple(result.shape), declared)
-            last_shape = result.shape
+        check(result.shape)
         if result.dtype is dtype:
             return result
-        return result.to(dtype) if floating else narrow(result, declared.dtype)
+        return rounding(result) if rounding else narrow(result, declared.dtype)
 
     return settle
-
-
-def _check_shape(shape: tuple[int, ...], declared: TensorType) -> None:
-    if declared.ranked and (
-        len(shape) != len(declared.shape)
-        or any(want not in (None, size) for size, want in zip(shape, declared.shape, strict=True))
-    ):
-        raise ValueError(f"the result has shape {shape}, but is declared as {declared}")
 
 
 def _decoder(

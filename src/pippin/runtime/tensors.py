@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -12,10 +13,14 @@ from pippin.package.types import DType
 MAX_ELEMENTS = 1 << 31
 MAX_LOOP_TRIPS = 100_000
 
+_FEW = 32
+"""Up to this many values, Python is quicker than a kernel."""
+
 # PyTorch has few kernels for these, so each is held in the next signed type.
 _HELD_AS = {DType.UINT16: DType.INT32, DType.UINT32: DType.INT64, DType.UINT64: DType.INT64}
 
 
+@cache
 def held_as(dtype: DType) -> torch.dtype:
     return getattr(torch, _HELD_AS.get(dtype, dtype).numpy.name)
 
@@ -37,13 +42,25 @@ def from_array(array: np.ndarray) -> Tensor:
 
 def narrow(values: Tensor, dtype: DType) -> Tensor:
     """Casts, and refuses what an integer type cannot hold."""
-    if dtype.is_integer and values.dtype is not torch.bool and values.numel():
-        lowest = 0 if dtype.numpy.kind == "u" else -(1 << dtype.bits - 1)
-        extremes = [values] if values.numel() == 1 else values.aminmax()
-        for extreme in extremes:
-            if not lowest - 1 < (number := extreme.item()) < lowest + (1 << dtype.bits):
+    if dtype.is_integer and values.dtype is not torch.bool:
+        below, above = _just_outside(dtype)
+        for number in extremes(values):
+            if not below < number < above:
                 raise ValueError(f"{number} does not fit in {dtype}")
-    return values.to(held_as(dtype))
+    return values.to(dtype=held_as(dtype))
+
+
+def extremes(values: Tensor) -> list[float]:
+    """Some of the values, among them the least, the greatest and any NaN."""
+    if values.numel() > _FEW:
+        return [extreme.item() for extreme in values.aminmax()]
+    return (values if values.ndim == 1 else values.flatten()).tolist()
+
+
+@cache
+def _just_outside(dtype: DType) -> tuple[int, int]:
+    lowest = 0 if dtype.numpy.kind == "u" else -(1 << dtype.bits - 1)
+    return lowest - 1, lowest + (1 << dtype.bits)
 
 
 def within_limit(shape: Sequence[int]) -> Sequence[int]:

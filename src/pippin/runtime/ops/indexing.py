@@ -5,15 +5,13 @@ leaves undefined is refused here, whatever `validate_indices` says.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from pippin.package.types import Target
 from pippin.runtime.ops.registry import choose, op
-from pippin.runtime.tensors import within_limit
+from pippin.runtime.tensors import extremes, within_limit
 
 _REDUCTIONS = {
     "update": None,
@@ -29,9 +27,9 @@ _REDUCTIONS = {
 def in_range(indices: Tensor, size: int, wrap: bool = False) -> Tensor:
     """The indices as non-negative int64, provided that they are all inside an axis."""
     indices = indices.long()
-    if indices.numel() == 0:
+    if not (outermost := extremes(indices)):
         return indices
-    low, high = (int(indices),) * 2 if indices.numel() == 1 else map(int, indices.aminmax())
+    low, high = min(outermost), max(outermost)
     if high >= size or low < (-size if wrap else 0):
         bad = high if high >= size else low
         raise ValueError(f"index {bad} is out of range for an axis of size {size}")
@@ -49,6 +47,8 @@ def _flat_places(x: Tensor, indices: Tensor, first_axis: int, wrap: bool) -> Ten
 
 
 def _take(x: Tensor, places: Tensor, axis: int, batch_dims: int) -> Tensor:
+    if places.ndim == 1 and batch_dims == 0 and len(places) <= x.shape[axis]:
+        return x.index_select(axis, places)
     shape = within_limit([*x.shape[:axis], *places.shape[batch_dims:], *x.shape[axis + 1 :]])
     if batch_dims == 0:
         return x.index_select(axis, places.reshape(-1)).reshape(shape)
@@ -79,10 +79,7 @@ def _scatter_rows(data: Tensor, places: Tensor, updates: Tensor, axis: int, mode
 
 
 def _register(since: Target, wrap: bool) -> None:
-    def versioned(alike: tuple[str, ...] = ()) -> Callable[[Any], Any]:
-        return op(since=since, alike=alike)
-
-    @versioned()
+    @op(since=since)
     def gather(
         x: Tensor,
         indices: Tensor,
@@ -95,13 +92,13 @@ def _register(since: Target, wrap: bool) -> None:
         places = in_range(indices, x.shape[axis], wrap)
         return _take(x, places, axis % x.ndim, batch_dims)
 
-    @versioned()
+    @op(since=since)
     def gather_along_axis(
         x: Tensor, indices: Tensor, axis: int = 0, validate_indices: bool = False
     ) -> Tensor:
         return x.gather(axis, in_range(indices, x.shape[axis], wrap))
 
-    @versioned()
+    @op(since=since)
     def gather_nd(
         x: Tensor, indices: Tensor, batch_dims: int = 0, validate_indices: bool = False
     ) -> Tensor:
@@ -109,7 +106,7 @@ def _register(since: Target, wrap: bool) -> None:
         rows = x.flatten(batch_dims, batch_dims + indices.shape[-1] - 1)
         return _take(rows, places, batch_dims, batch_dims)
 
-    @versioned(("data", "updates"))
+    @op(since=since, alike=("data", "updates"))
     def scatter(
         data: Tensor,
         indices: Tensor,
@@ -121,7 +118,7 @@ def _register(since: Target, wrap: bool) -> None:
         places = in_range(indices, data.shape[axis], wrap)
         return _scatter_rows(data, places, updates, axis % data.ndim, mode)
 
-    @versioned(("data", "updates"))
+    @op(since=since, alike=("data", "updates"))
     def scatter_along_axis(
         data: Tensor,
         indices: Tensor,
@@ -136,7 +133,7 @@ def _register(since: Target, wrap: bool) -> None:
             )
         return _scatter(data, in_range(indices, data.shape[axis], wrap), updates, axis, mode)
 
-    @versioned(("data", "updates"))
+    @op(since=since, alike=("data", "updates"))
     def scatter_nd(
         data: Tensor,
         indices: Tensor,

@@ -211,6 +211,12 @@ def crop_resize(
     edge = first.new_tensor(x.shape[2:]) - 1
     if normalized_coordinates:
         first, last = first * edge, last * edge
+    if sampling_mode == "UNALIGN_CORNERS":
+        # In this mode, Apple's tests expect the whole image for a box that leaves it.
+        leaves = ((torch.minimum(first, last) < 0) | (torch.maximum(first, last) > edge)).any(
+            1, True
+        )
+        first, last = first.where(~leaves, 0), last.where(~leaves, edge)
     within_limit([len(boxes), x.shape[1], target_height, target_width])
     rows = _grid(first[:, 0], last[:, 0], target_height, sampling_mode)[:, :, None]
     columns = _grid(first[:, 1], last[:, 1], target_width, sampling_mode)[:, None]

@@ -1,5 +1,8 @@
 """Reading and writing slices."""
 
+from collections.abc import Sequence
+from functools import lru_cache
+
 from torch import Tensor
 
 from pippin.package.types import Target
@@ -8,23 +11,29 @@ from pippin.runtime.ops.registry import op
 Masks = list[bool]
 
 
-def _region(
-    x: Tensor,
-    begin: list[int],
-    end: list[int],
-    stride: list[int] | None,
-    begin_mask: Masks | None,
-    end_mask: Masks | None,
-    squeeze_mask: Masks | None,
-) -> tuple[Tensor, list[int]]:
+def _region(x: Tensor, *bounds: Sequence[int] | None) -> tuple[Tensor, list[int]]:
     """A view of a slice in ascending order, and the axes of it that the slice runs down."""
-    if not len(begin) == len(end) == x.ndim:
-        raise ValueError(f"begin {begin} and end {end} do not suit shape {tuple(x.shape)}")
+    hashable = [each and tuple(each) for each in bounds]
+    shape, steps, offset, descending = _geometry(x.shape, x.stride(), *hashable)
+    return x.as_strided(shape, steps, x.storage_offset() + offset), descending
+
+
+@lru_cache(maxsize=1024)
+def _geometry(
+    sizes: Sequence[int],
+    memory_steps: Sequence[int],
+    begin: Sequence[int],
+    end: Sequence[int],
+    stride: Sequence[int] | None,
+    begin_mask: Sequence[bool] | None,
+    end_mask: Sequence[bool] | None,
+    squeeze_mask: Sequence[bool] | None,
+) -> tuple[list[int], list[int], int, list[int]]:
+    if not len(begin) == len(end) == len(sizes):
+        raise ValueError(f"begin {begin} and end {end} do not suit shape {tuple(sizes)}")
     shape: list[int] = []
-    steps: list[int] = []
-    descending = []
-    offset = x.storage_offset()
-    for axis, (size, step) in enumerate(zip(x.shape, x.stride(), strict=True)):
+    steps, descending, offset = [], [], 0
+    for axis, (size, step) in enumerate(zip(sizes, memory_steps, strict=True)):
         first = None if begin_mask and begin_mask[axis] else begin[axis]
         if squeeze_mask and squeeze_mask[axis]:
             if not -size <= (first or 0) < size:
@@ -39,7 +48,7 @@ def _region(
         offset += places.start * step if places else 0
         shape.append(len(places))
         steps.append(places.step * step)
-    return x.as_strided(shape, steps, offset), descending
+    return shape, steps, offset, descending
 
 
 @op()
