@@ -90,7 +90,9 @@ def quantized(s, of="4,4", scale=((1.0,),)):
 
 
 def look_up(s, rows):
-    indices = cast(s, "int32[4]", "uint16[4]")
+    ids = cast(s, cast(s, "int32[4]", "uint16[4]"), "int32[4]")
+    wrapped = s.add("int32[4]", x=ids, y=rows)
+    indices = s.select("int32[4]", cond=s.greater_equal("bool[4]", x=ids, y=0), a=ids, b=wrapped)
     return s.gather("fp16[4,1]", x=zeros(f"fp16[{rows},1]"), indices=indices)
 
 
@@ -234,6 +236,7 @@ CASES = [
     ("W-INT-FP16", "warning", read, lambda s: CACHE,
      lambda s, v: cast(s, v(s), "int32[1,1,4,32]")),
     ("W-INT16", "error", 65537, 65536, look_up),
+    ("W-INT16", "warning", "int16[4]", V, lambda s, v: cast(s, cast(s, "int32[4]", v), "fp32[4]")),
     ("W-INDEX", "error", -1, 0, lambda s, v: s.gather("fp16[1]", x=V, indices=[v])),
     ("W-INDEX", "error", 2, 1,
      lambda s, v: s.gather_nd("fp16[1]", x="fp16[4,2]", indices=[[3, v]])),

@@ -1,5 +1,8 @@
 """Ops that pick, place and rearrange elements."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+
 import numpy as np
 
 from pippin.checker.detectors.registry import in_function
@@ -7,6 +10,7 @@ from pippin.checker.graph import (
     GATHERS,
     RESHAPES,
     SCATTERS,
+    VIEWS,
     Graph,
     conflict,
     integers,
@@ -123,18 +127,25 @@ def _indexed_sizes(op: Operation) -> tuple[int | None, ...]:
 
 @in_function("W-INT16")
 def narrowed_integers(graph: Graph) -> Hits:
+    indexed: defaultdict[Operation, list[int | None]] = defaultdict(list)
+    for gather in graph.of(*GATHERS):
+        for op in _index_preparation(graph, gather):
+            indexed[op] += _indexed_sizes(gather)
     for op in graph.of("cast"):
-        narrowed, dtype = op.outputs[0], result_type(op).dtype
-        if operand_type(op).dtype is not DType.INT32 or dtype not in (DType.INT16, DType.UINT16):
-            continue
-        most = np.iinfo(dtype.numpy).max
-        for reader in graph.readers[narrowed]:
-            is_index = reader.type in GATHERS and reader.inputs.get("indices") == (narrowed,)
-            sizes = _indexed_sizes(reader) if is_index and "x" in reader.inputs else (None,)
-            if (longest := max(filter(None, sizes), default=0)) > most + 1:
+        dtype, sizes = result_type(op).dtype, indexed.get(op, [None])
+        if operand_type(op).dtype is DType.INT32 and dtype in (DType.INT16, DType.UINT16):
+            if (longest := max(filter(None, sizes), default=0)) > np.iinfo(dtype.numpy).max + 1:
                 yield Hit(f"it narrows indices to {dtype} for an axis of size {longest}", op)
             elif None in sizes:
                 yield Hit(f"it narrows int32 values to {dtype}", op, certain=False)
+
+
+def _index_preparation(graph: Graph, gather: Operation) -> Iterator[Operation]:
+    """The ops that pass indices on, with the `select` by which coremltools wraps negative ones."""
+    indices = gather.operand("indices")
+    while op := graph.producer(indices, *VIEWS, "cast", "select"):
+        yield op
+        indices = op.operand("a" if op.type == "select" else "x")
 
 
 @in_function("W-SLICE-NEG")
