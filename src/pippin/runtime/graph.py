@@ -190,7 +190,7 @@ def _settler(declared: TensorType) -> Callable[[Tensor], Tensor]:
     rounding = {DType.FP16: Tensor.half, DType.FP32: Tensor.float}.get(declared.dtype)
 
     @lru_cache(maxsize=64)
-    def check(shape: torch.Size) -> None:
+    def check(shape: tuple[int, ...]) -> None:
         sizes = zip(shape, declared.shape, strict=False)
         if declared.ranked and (
             len(shape) != len(declared.shape) or any(to not in (None, size) for size, to in sizes)
