@@ -39,6 +39,7 @@ def _tree(item: Any, path: list[str | int], names: Names, features: dict[str, fx
     return Branch(
         kind=_KINDS.get(type(item), "record"),  # type: ignore[arg-type]
         keys=list(children),
+        named_tuple=isinstance(item, tuple) and type(item) is not tuple,
         children=[_tree(child, [*path, key], names, features) for key, child in children.items()],
     )
 
