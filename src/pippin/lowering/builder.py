@@ -9,7 +9,7 @@ import torch
 from pippin.lowering.constants import INT32, TORCH_DTYPES, logical_dtype
 from pippin.lowering.emitter import Emitter
 from pippin.lowering.shapes import MOST_GROWN_CONSTANT, broadcast_shapes, expand, settle
-from pippin.lowering.value import Scalar, Shape, Size, Value
+from pippin.lowering.value import Scalar, Shape, Size, Value, is_static
 from pippin.package.types import DType
 
 _PROMOTION = [DType.BOOL, DType.INT32, DType.FP32]
@@ -82,6 +82,17 @@ class Builder(Emitter):
         values = [self.value(item) for item in items]
         dtype = max(at_least, *(value.dtype for value in values), key=_PROMOTION.index)
         return [self.cast(value, dtype) for value in values]
+
+    def empty(self, dtype: DType, shape: Sequence[Size]) -> Value:
+        """It never reaches Core ML, so a flexible size beside the 0 stands as 1."""
+        sizes = [size if is_static(size) else 1 for size in shape]
+        return self.constant(torch.empty(sizes, dtype=TORCH_DTYPES[dtype]))
+
+    def iota(self, length: Size) -> Value:
+        """0, 1, 2 and so on."""
+        if is_static(length):
+            return self.constant(torch.arange(length))
+        return self.emit("range_1d", start=0, end=length, step=1, sized=(length,))
 
     def full(self, shape: Sequence[Size], item: Value | Scalar, dtype: DType) -> Value:
         return expand(self.cast(item, dtype), shape)

@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any, cast
 import sympy
 import torch
 
+from pippin.lowering import high_rank
 from pippin.lowering.constants import TorchConstant, logical_dtype
 from pippin.lowering.definitions import Form, infer, placeholder_size
 from pippin.lowering.sizes import Sizes
 from pippin.lowering.unsupported import Unsupported
-from pippin.lowering.value import Shape, Size, Value, is_static
+from pippin.lowering.value import Shape, Size, Value, is_static, tensors_in
 from pippin.package.constant import ArrayConstant, Constant
 from pippin.package.program import Block, Operation, Origin, Variable
-from pippin.package.types import MAX_RANK, DType, StateType, Target, TensorType
+from pippin.package.types import DType, StateType, Target, TensorType
 
 if TYPE_CHECKING:
     from pippin.lowering.builder import Builder
@@ -105,14 +106,16 @@ class Emitter:
         self, op_type: str, *, sized: Sequence[Size] | None = None, **inputs: Any
     ) -> list[Value]:
         """Like `emit`, for an op with several results."""
+        if high_rank.is_needed(op_type, inputs, sized):
+            return high_rank.emit(self._builder, op_type, inputs, sized)
+        if any(0 in value.shape for item in inputs.values() for value in tensors_in(item)):
+            raise Unsupported("it reads an empty tensor", "Skip the call when the tensor is empty.")
         given = {name: self._values(item) for name, item in inputs.items() if item is not None}
         operands = {name: tuple(v.operand for v in values) for name, values in given.items()}
         epoch = self._writes if op_type == "read_state" else 0
         key = (op_type, self._is_exact, epoch, *operands.items())
         if key in self._emitted:
             return list(self._emitted[key])
-        if op_type not in ("reshape", "shape"):
-            _require_low_rank(value for values in given.values() for value in values)
 
         symbols: dict[Size, sympy.Symbol] = {}
         forms = tuple(
@@ -249,12 +252,3 @@ def _meaning(size: Size, meanings: dict[sympy.Symbol, Size]) -> Size | None:
     if all(term in meanings or term.is_Integer for term in terms):
         return size.xreplace(meanings)
     return None
-
-
-def _require_low_rank(values: Iterator[Value]) -> None:
-    for value in values:
-        if value.rank > MAX_RANK:
-            raise Unsupported(
-                f"a tensor has rank {value.rank}, shape {value.shape}; Core ML allows {MAX_RANK}",
-                "Merge two axes.",
-            )

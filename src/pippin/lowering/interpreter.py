@@ -17,7 +17,7 @@ from pippin.lowering.decomposition import Decomposer
 from pippin.lowering.folding import fold
 from pippin.lowering.integers import as_integer
 from pippin.lowering.registry import LOWERINGS, PAIR_LOWERINGS, bind, is_complex, look_up
-from pippin.lowering.shapes import settle
+from pippin.lowering.shapes import expand, settle
 from pippin.lowering.unsupported import Unsupported
 from pippin.lowering.value import Value, is_static
 from pippin.package.types import DType, Target
@@ -84,13 +84,16 @@ class Interpreter(Builder):
                 return number
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)  # type: ignore[misc]
         if node.target is operator.getitem:
+            if args[0][args[1]] is None and example is not None:
+                raise Unsupported(f"result {args[1]} of {node.args[0].target} is not computed")  # type: ignore[union-attr]
             return args[0][args[1]]
 
         examples = example if isinstance(example, list | tuple) else [example]
         self.node = node
         self.results = [self.expected(item) for item in examples if isinstance(item, torch.Tensor)]
-        if isinstance(example, torch.Tensor) and 0 in self.result.shape:
-            return self._empty(self.result)
+        if len(self.results) == len(examples) > 0 and all(0 in r.shape for r in self.results):
+            empties = [self.empty(result.dtype, result.shape) for result in self.results]
+            return empties if examples is example else empties[0]
         result = self._lower(node, args, kwargs, values)
         if isinstance(example, list | tuple):
             return [self._conform(*pair) for pair in zip(result, example, strict=False)]
@@ -135,11 +138,16 @@ class Interpreter(Builder):
             return result
         expected = self.expected(example)
         if 0 in expected.shape:
-            return self._empty(expected)
+            return self.empty(expected.dtype, expected.shape)
         for size, found in zip(expected.shape, result.shape, strict=False):
             if is_static(found) and isinstance(size, sympy.Symbol) and not self.sizes.knows(size):
                 self.sizes.fixed[size] = found
-        result = settle(self.cast(result, expected.dtype), self.expected(example).shape)
+        shape = self.expected(example).shape
+        if result.rank == len(shape) and not is_static(*shape):
+            # What is computed from an empty tensor has 1 for each flexible size.
+            pairs = zip(result.shape, shape, strict=True)
+            result = expand(result, [new if old == 1 else old for old, new in pairs])
+        result = settle(self.cast(result, expected.dtype), shape)
         return as_integer(result, example.dtype, self.node.target)
 
     def _name_number(self, result: Any, expression: Any) -> Any:
@@ -154,11 +162,6 @@ class Interpreter(Builder):
             int(result) if isinstance(result, bool) else result
         )
         return result
-
-    def _empty(self, expected: Expected) -> Value:
-        """Empty tensors never reach Core ML, so a flexible size beside the 0 need not be right."""
-        shape = [size if is_static(size) else 1 for size in expected.shape]
-        return self.constant(torch.empty(shape, dtype=expected.torch_dtype))
 
     def _stand_in(self, example: Any) -> Any:
         if isinstance(example, _SYMBOLIC):

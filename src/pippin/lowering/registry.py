@@ -86,7 +86,9 @@ def is_complex(node: fx.Node) -> bool:
 
 
 def look_up(table: dict[Any, Any], op: Any) -> Any:
-    return table.get(op) or table.get(getattr(op, "overloadpacket", None))
+    """An op that may not be defined yet is registered by its name."""
+    packet = getattr(op, "overloadpacket", None)
+    return table.get(op) or table.get(packet) or table.get(str(packet))
 
 
 def bind(

@@ -1,19 +1,31 @@
 """Rearranging tensors, in the fewest ops. Constants are folded."""
 
+import math
 from collections.abc import Sequence
 
+import sympy
 import torch
-from torch.utils._sympy.functions import FloorDiv
 
-from pippin.lowering.value import Shape, Size, Value, is_static, plain
-from pippin.package.types import MAX_RANK
+from pippin.lowering import regions
+from pippin.lowering.regions import Region, Span
+from pippin.lowering.unsupported import Unsupported
+from pippin.lowering.value import Shape, Size, Value, floor_divide, is_static, plain
+from pippin.package.program import Operation
+from pippin.package.types import MAX_RANK, DType, Target
+
+__all__ = ["floor_divide"]
 
 # Broadcasts and other growth of constants are stored up to this size, and computed beyond it.
 MOST_GROWN_CONSTANT = 1 << 22
 
 
-def floor_divide(size: Size, divisor: Size) -> Size:
-    return size // divisor if is_static(size, divisor) else plain(FloorDiv(size, divisor))
+def volume(shape: Sequence[Size]) -> Size:
+    return plain(math.prod(shape))
+
+
+def replaced(shape: Sequence[Size], axis: int, *sizes: Size) -> Shape:
+    """`shape` with any number of sizes in the place of one."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
@@ -22,25 +34,64 @@ def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
     return tuple(next((size for size in column if size != 1), 1) for column in columns)
 
 
+def unreshaped(x: Value) -> Value:
+    inputs = x.made_by("reshape", "expand_dims", "squeeze")
+    return unreshaped(inputs["x"]) if inputs else x
+
+
 def reshape(x: Value, shape: Sequence[Size]) -> Value:
     """`shape` has every size spelled out: no -1."""
     b, shape = x.builder, tuple(map(plain, shape))
     if x.shape == shape:
         return x
-    if inputs := x.made_by("reshape", "expand_dims", "squeeze"):
-        return reshape(inputs["x"], shape)
+    if (source := unreshaped(x)) is not x:
+        return reshape(source, shape)
+    if (uniform := _uniform(x)) is not None:
+        return expand(uniform, shape)
     if x.is_constant and is_static(*shape):
         return b.fold(lambda data: data.reshape(shape), x, shape=shape)
+    if len(shape) > MAX_RANK:
+        # Users of this value look through it, and leave it dead.
+        (result,) = b.append(Operation("reshape", {"x": (x.operand,)}, []), [(x.dtype, shape)])
+        result.inputs = {"x": x}
+        return result
 
     flexible = sum(not is_static(size) for size in shape)
-    if (flexible > 1 or not x.rank or not shape) and max(x.rank, len(shape)) <= MAX_RANK:
+    if (flexible > 1 or not x.rank or not shape) and x.rank <= MAX_RANK:
         # These two need no sizes computed, and take rank 0.
         if added := _extra_unit_axes(shape, x.shape):
             return b.emit("expand_dims", x=x, axes=added)
         if removed := _extra_unit_axes(x.shape, shape):
             return b.emit("squeeze", x=x, axes=removed)
-    written = [size if is_static(size) or flexible > 1 else -1 for size in shape]
+    return _emit_reshape(x, shape)
+
+
+def _emit_reshape(x: Value, shape: Shape) -> Value:
+    """Writes -1 for the size that is dearest to compute, or that may be 0.
+
+    Core ML reads a 0 as "copy this size from the input".
+    """
+    b = x.builder
+    flexible = [axis for axis, size in enumerate(shape) if not is_static(size)]
+    vanishing = [axis for axis in flexible if b.sizes.may_be_zero(shape[axis])]
+    if len(vanishing) > 1:
+        raise Unsupported(
+            "it reshapes a tensor with several axes that can be empty at run time",
+            "Raise the minimum of the Dim, or give these axes fixed sizes.",
+        )
+    written = shape
+    if flexible:
+        inferred = max(vanishing or flexible, key=lambda axis: sympy.count_ops(shape[axis]))
+        written = replaced(shape, inferred, -1)
     return b.emit("reshape", x=x, shape=written, sized=shape)
+
+
+def _uniform(x: Value) -> Value | None:
+    """The one constant that `x` is a broadcast of, if it is."""
+    source = x.unexpanded
+    if source is None or not source.is_constant or volume(source.shape) != 1 or x.shape == ():
+        return None
+    return reshape(source, ()) if volume(x.shape) != 1 else None
 
 
 def _extra_unit_axes(longer: Shape, shorter: Shape) -> list[int]:
@@ -62,8 +113,7 @@ def unsqueeze(x: Value, axis: int) -> Value:
 
 
 def squeeze(x: Value, axis: int) -> Value:
-    axis = x.axis(axis)
-    return reshape(x, x.shape[:axis] + x.shape[axis + 1 :])
+    return reshape(x, replaced(x.shape, x.axis(axis)))
 
 
 def with_rank(x: Value, rank: int) -> Value:
@@ -71,9 +121,14 @@ def with_rank(x: Value, rank: int) -> Value:
     return reshape(x, (1,) * (rank - x.rank) + x.shape)
 
 
-def per_channel(vector: Value, rank: int) -> Value:
-    """`vector` in the shape that broadcasts along axis 1 of a tensor of this rank."""
-    return reshape(vector, (*vector.shape, *[1] * (rank - 2)))
+def flatten(x: Value, first: int = 0, last: int = -1) -> Value:
+    first, last = x.axis(first), x.axis(last) + 1
+    return reshape(x, (*x.shape[:first], volume(x.shape[first:last]), *x.shape[last:]))
+
+
+def around(x: Value, axis: int) -> Value:
+    """`x` at rank 3: all that is before `axis`, the axis, and all that is after it."""
+    return reshape(x, (volume(x.shape[:axis]), x.shape[axis], volume(x.shape[axis + 1 :])))
 
 
 def permute(x: Value, order: Sequence[int]) -> Value:
@@ -82,7 +137,10 @@ def permute(x: Value, order: Sequence[int]) -> Value:
         return permute(inputs["x"], [inputs["perm"][axis] for axis in order])
     shape = tuple(x.shape[axis] for axis in order)
     moved = [axis for axis in order if x.shape[axis] != 1]
-    if moved == sorted(moved) and (shape == x.shape or sum(not is_static(s) for s in shape) < 2):
+    keeps_order = moved == sorted(moved)
+    if keeps_order and (shape == x.shape or sum(not is_static(size) for size in shape) < 2):
+        return reshape(x, shape)
+    if _uniform(x) is not None:
         return reshape(x, shape)
     if x.is_constant:
         return x.builder.fold(lambda data: data.permute(order), x, shape=shape)
@@ -96,6 +154,19 @@ def transpose(x: Value, first: int, second: int) -> Value:
     return permute(x, order)
 
 
+def move_axes(x: Value, axes: Sequence[int], place: int) -> Value:
+    """Brings `axes` together, in the order given, with the first of them at `place`."""
+    others = [axis for axis in range(x.rank) if axis not in axes]
+    return permute(x, [*others[:place], *axes, *others[place:]])
+
+
+def restore_axes(x: Value, axes: Sequence[int], place: int) -> Value:
+    """Undoes `move_axes`."""
+    others = [axis for axis in range(x.rank) if axis not in axes]
+    order = [*others[:place], *axes, *others[place:]]
+    return permute(x, [order.index(axis) for axis in range(x.rank)])
+
+
 def expand(x: Value, shape: Sequence[Size]) -> Value:
     """Broadcasts. Elementwise ops look through the result, so it often costs nothing."""
     b, shape = x.builder, tuple(map(plain, shape))
@@ -105,47 +176,124 @@ def expand(x: Value, shape: Sequence[Size]) -> Value:
     padded = with_rank(source, len(shape))
     if padded.shape == shape:
         return padded
-    if (
-        source.is_constant
-        and is_static(*shape)
-        and torch.Size(shape).numel() <= MOST_GROWN_CONSTANT
-    ):
+    if source.is_constant and is_static(*shape) and volume(shape) <= MOST_GROWN_CONSTANT:
         whole = b.fold(lambda data: data.expand(shape), padded, shape=shape)
-    elif source.is_constant and set(source.shape) <= {1}:
+    elif source.is_constant and volume(source.shape) == 1:
         whole = b.emit("fill", shape=shape, value=reshape(source, ()), sized=shape)
     else:
         repeats = [new if old == 1 else 1 for old, new in zip(padded.shape, shape, strict=True)]
-        whole = b.emit("tile", x=padded, reps=repeats, sized=shape)
+        whole = tile(padded, repeats)
     whole.unexpanded = source
     return whole
 
 
+def tile(x: Value, repeats: Sequence[Size]) -> Value:
+    b = x.builder
+    if all(count == 1 for count in repeats):
+        return x
+    # Core ML repeats at least once, so a count that may be 0 is made good by slicing.
+    counts = [
+        b.sizes.maximum(count, 1) if b.sizes.may_be_zero(count) else count for count in repeats
+    ]
+    shape = [plain(size * count) for size, count in zip(x.shape, counts, strict=True)]
+    wanted = [plain(size * count) for size, count in zip(x.shape, repeats, strict=True)]
+    tiled = b.emit("tile", x=x, reps=counts, sized=shape)
+    return window(tiled, tuple(Span(0, size) for size in wanted))
+
+
 def narrow(x: Value, axis: int, start: Size, stop: Size, step: int = 1) -> Value:
     """A slice whose bounds are in range and not negative."""
-    b, axis = x.builder, x.axis(axis)
-    from_start, to_end = start == 0, stop == x.shape[axis]
-    if from_start and to_end and step == 1:
+    return window(x, regions.along(x.shape, x.axis(axis), Span(start, stop, step)))
+
+
+def pick(x: Value, axis: int, index: Size) -> Value:
+    """One entry along `axis`, which is dropped. The index is in range and not negative."""
+    axis = x.axis(axis)
+    region = regions.along(x.shape, axis, Span(index, plain(index + 1)))
+    # The result needs a reshape anyway, so an earlier one can be looked through for free.
+    picked = window(*(_in_source(unreshaped(x), region, x.shape) or (x, region)))
+    return reshape(picked, replaced(x.shape, axis))
+
+
+def window(x: Value, region: Region) -> Value:
+    b, cut, shape = x.builder, regions.cut_axes(region, x.shape), regions.shape_of(region)
+    if not cut:
         return x
-    length = floor_divide(plain(stop - start + step - 1), step)
-    shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
-    if x.is_constant and is_static(start, stop):
-        where = (slice(None),) * axis + (slice(start, stop, step),)
-        return b.fold(lambda data: data[where], x, shape=shape)
-
-    def at_axis(entry: object, elsewhere: object) -> list[object]:
-        return [entry if index == axis else elsewhere for index in range(x.rank)]
-
-    sliced = b.emit(
-        "slice_by_index",
-        x=x,
-        begin=at_axis(start, 0),
-        end=at_axis(0 if to_end else stop, 0),
-        stride=at_axis(step, 1),
-        begin_mask=at_axis(from_start, True),
-        end_mask=at_axis(to_end, True),
-        squeeze_mask=[False] * x.rank,
-    )
+    if 0 in shape:
+        return b.empty(x.dtype, shape)
+    if (uniform := _uniform(x)) is not None:
+        return expand(uniform, shape)
+    if x.is_constant and all(is_static(*span) for span in region):
+        return b.fold(lambda data: data[tuple(slice(*span) for span in region)], x, shape=shape)
+    if x.rank > MAX_RANK:
+        for axis in cut:
+            part = narrow(around(x, axis), 1, *region[axis])
+            x = reshape(part, replaced(x.shape, axis, shape[axis]))
+        return x
+    if (inputs := x.made_by("slice_update")) and x.region == region:
+        return inputs["update"]
+    if outer := _in_source(x, region, x.shape):
+        return reshape(window(*outer), shape)
+    sliced = b.emit("slice_by_index", x=x, **regions.parameters(region, x.shape, from_end=True))
+    sliced.region = region
     return settle(sliced, shape)
+
+
+def _in_source(x: Value, region: Region, shape: Shape) -> tuple[Value, Region] | None:
+    """If `x` is a slice: what it is cut from, and where `region` of it, seen as `shape`, lies."""
+    inputs = x.made_by("slice_by_index")
+    combined = regions.nested(x.region, region, shape) if inputs and x.region else None
+    return (inputs["x"], combined) if inputs and combined else None
+
+
+def update(x: Value, axis: int, start: Size, stop: Size, part: Value, step: int = 1) -> Value:
+    """`x` with `part` written over a slice whose bounds are in range and not negative."""
+    return overwrite(x, regions.along(x.shape, x.axis(axis), Span(start, stop, step)), part)
+
+
+def overwrite(x: Value, region: Region, part: Value) -> Value:
+    b, cut, shape = x.builder, regions.cut_axes(region, x.shape), regions.shape_of(region)
+    if 0 in shape:
+        return x
+    part = expand(b.cast(part, x.dtype), shape)
+    if not cut:
+        return part
+    # Apple's tests of slice_update with a stride fail.
+    is_dense = all(span.step == 1 for span in region)
+    if b.target >= Target.IOS18 and x.rank <= MAX_RANK and is_dense:
+        return _slice_update(x, region, part)
+
+    axis, span = cut[0], region[cut[0]]
+    if len(cut) > 1:
+        inner = (*region[:axis], Span(0, span.length), *region[axis + 1 :])
+        part = overwrite(narrow(x, axis, *span), inner, part)
+    if x.rank > MAX_RANK:
+        merged = update(around(x, axis), 1, span.start, span.stop, around(part, axis), span.step)
+        return reshape(merged, x.shape)
+    if is_dense and is_static(*span, *x.shape):
+        before, after = narrow(x, axis, 0, span.start), narrow(x, axis, span.stop, x.shape[axis])
+        return concat([before, part, after], axis)
+    data, updates = b.promote(x, part, at_least=DType.INT32)
+    places = b.iota(span.length) * span.step + span.start
+    written = b.emit(
+        "scatter", data=data, indices=places, updates=updates, axis=axis, mode="update"
+    )
+    return b.cast(written, x.dtype)
+
+
+def _slice_update(x: Value, region: Region, part: Value) -> Value:
+    """`x[i][:, a:b] = v` reaches here as an update within an update, and becomes one op."""
+    inner = unreshaped(part)
+    if (inputs := inner.made_by("slice_update")) and inner.region and inputs["x"].rank:
+        old = unreshaped(inputs["x"])
+        source = old.made_by("slice_by_index")
+        is_same_part = source and source["x"] is x and old.region == region
+        if is_same_part and (combined := regions.nested(region, inner.region, inner.shape)):
+            return _slice_update(x, combined, reshape(inputs["update"], regions.shape_of(combined)))
+    bounds = regions.parameters(region, x.shape, from_end=False)
+    result = x.builder.emit("slice_update", x=x, update=part, **bounds)
+    result.region = region
+    return result
 
 
 def concat(values: Sequence[Value], axis: int) -> Value:
@@ -155,11 +303,27 @@ def concat(values: Sequence[Value], axis: int) -> Value:
     if len(parts) == 1:
         return parts[0]
     axis = parts[0].axis(axis)
-    length = plain(sum(part.shape[axis] for part in parts))
-    shape = (*parts[0].shape[:axis], length, *parts[0].shape[axis + 1 :])
+    shape = replaced(parts[0].shape, axis, plain(sum(part.shape[axis] for part in parts)))
     if all(part.is_constant for part in parts):
         return b.fold(lambda *data: torch.cat(data, axis), *parts, shape=shape)
-    return settle(b.emit("concat", values=parts, axis=axis), shape)
+    if not any(b.sizes.may_be_zero(size) for part in parts for size in part.shape):
+        return settle(b.emit("concat", values=parts, axis=axis), shape)
+    joined, start = b.full(shape, 0, parts[0].dtype), 0
+    for part in parts:
+        stop = plain(start + part.shape[axis])
+        joined, start = update(joined, axis, start, stop, part), stop
+    return joined
+
+
+def stack(values: Sequence[Value], axis: int) -> Value:
+    b = values[0].builder
+    parts = b.promote(*values)
+    axis %= parts[0].rank + 1
+    is_constant = all(part.is_constant for part in parts)
+    if len(parts) == 1 or is_constant or any(map(b.sizes.may_be_zero, parts[0].shape)):
+        return concat([unsqueeze(part, axis) for part in parts], axis)
+    shape = (*parts[0].shape[:axis], len(parts), *parts[0].shape[axis:])
+    return settle(b.emit("stack", values=parts, axis=axis), shape)
 
 
 def settle(x: Value, shape: Sequence[Size]) -> Value:
@@ -171,9 +335,13 @@ def settle(x: Value, shape: Sequence[Size]) -> Value:
     if x.rank != len(shape) or any(is_static(old, new) and old != new for old, new in pairs):
         raise AssertionError(f"lowered to shape {x.shape}, but expected {shape}")
     shape = tuple(old if is_static(old) else new for old, new in pairs)
-    if any(is_static(new) and not is_static(old) for old, new in pairs):
+    if x.rank <= MAX_RANK and any(is_static(new) and not is_static(old) for old, new in pairs):
         # A declared type must be what a device would infer, so a reshape states the lost size.
-        return x.builder.emit("reshape", x=x, shape=shape, sized=shape)
+        known = [
+            new if x.builder.sizes.knows(new) else old
+            for old, new in zip(x.shape, shape, strict=True)
+        ]
+        x = _emit_reshape(x, tuple(known))
     x.shape = shape
     x.builder.sizes.learn(x)
     return x

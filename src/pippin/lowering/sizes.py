@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
@@ -13,11 +14,12 @@ import sympy
 import torch
 from torch.utils._sympy.functions import FloorDiv, Max, Min
 from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from pippin.lowering.unsupported import Unsupported
 from pippin.lowering.value import Size, Value, plain
-from pippin.package.types import DType
+from pippin.package.types import MAX_RANK, DType
 
 if TYPE_CHECKING:
     from pippin.lowering.builder import Builder
@@ -45,6 +47,14 @@ _CHAINED = {
     "Or": "logical_or",
 }
 _ROUNDED = {"floor": "floor", "FloorToInt": "floor", "ceiling": "ceil", "CeilToInt": "ceil"}
+_FROM_DATA = (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT)
+
+
+def _is_not_positive(size: sympy.Expr, values: dict[sympy.Symbol, sympy.Integer]) -> bool:
+    try:
+        return bool(size.xreplace(values) <= 0)
+    except ZeroDivisionError:
+        return False
 
 
 class Sizes:
@@ -56,6 +66,7 @@ class Sizes:
         self._axes: ChainMap[sympy.Basic, tuple[Value, int]] = ChainMap()
         self._computed: ChainMap[sympy.Basic, Value] = ChainMap()
         self._solved: dict[sympy.Symbol, sympy.Expr] = {}
+        self._vanishes: dict[sympy.Expr, bool] = {}
 
     def resolve(self, item: Any) -> Any:
         """PyTorch's symbolic number as a number if it is settled, or else as an expression."""
@@ -69,6 +80,8 @@ class Sizes:
 
     def learn(self, value: Value) -> None:
         """Notes where each size of `value` can be read, unless that is known already."""
+        if value.rank > MAX_RANK and value.producer:
+            return
         for axis, size in enumerate(value.shape):
             if not isinstance(size, int) and not self.knows(size):
                 self._axes[size] = value, axis
@@ -94,6 +107,33 @@ class Sizes:
     def is_at_most(self, size: Size, limit: Size) -> bool:
         """True only if it holds for all inputs."""
         return self.bounds(plain(limit - size))[0] >= 0
+
+    def allow_zero(self, size: Size) -> None:
+        """Notes that a size with no name counts something in the data."""
+        if isinstance(size, sympy.Dummy):
+            self.ranges[size] = ValueRanges(0, int_oo)
+
+    def may_be_zero(self, size: Size) -> bool:
+        """Whether some input makes `size` 0 or less. It is tried near the ends of each range."""
+        if isinstance(size, int):
+            return size <= 0
+        if size not in self._vanishes:
+            symbols = list(size.free_symbols)
+            corners = itertools.product(*map(self._extremes, symbols))
+            self._vanishes[size] = self.bounds(size)[0] <= 0 and any(
+                _is_not_positive(size, dict(zip(symbols, corner, strict=True)))
+                for corner in corners
+            )
+        return self._vanishes[size]
+
+    def _extremes(self, symbol: sympy.Symbol) -> list[sympy.Integer]:
+        """An axis of an input is never empty, and a size with no name is taken to be like one."""
+        lower, upper = self.bounds(symbol)
+        is_nameless = isinstance(symbol, sympy.Dummy)
+        is_count = symbol in self.ranges if is_nameless else symbol_is_type(symbol, _FROM_DATA)
+        lower = max(lower, 0 if is_count else 1)
+        points = {min(point, upper) for point in (lower, lower + 1, lower + 2, 1 << 20)}
+        return [sympy.Integer(point) for point in sorted(points)]
 
     def always_holds(self, condition: sympy.Basic) -> bool:
         """Whether a condition holds for all inputs. As in PyTorch, 1 counts as any other size."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import sympy
 import torch
+from torch.utils._sympy.functions import FloorDiv
 
 from pippin.lowering.constants import TorchConstant
 from pippin.package.program import Operand, Operation
@@ -14,6 +15,7 @@ from pippin.package.types import DType
 
 if TYPE_CHECKING:
     from pippin.lowering.builder import Builder
+    from pippin.lowering.regions import Region
 
 # A size known only at run time is an expression in the sizes of the inputs.
 Size: TypeAlias = int | sympy.Expr
@@ -32,6 +34,10 @@ def plain(expression: Any) -> Any:
     if isinstance(expression, sympy.Expr) and not expression.free_symbols:
         return int(expression) if expression.is_Integer else float(expression)
     return expression
+
+
+def floor_divide(size: Size, divisor: Size) -> Size:
+    return size // divisor if is_static(size, divisor) else plain(FloorDiv(size, divisor))
 
 
 def _operator(op: str, *, reflected: bool = False) -> Any:
@@ -54,6 +60,8 @@ class Value:
     """What the producer was emitted with, for rewrites that look back."""
     unexpanded: Value | None = None
     """The smaller tensor that this one is a broadcast of."""
+    region: Region | None = None
+    """The part of its operand that this slice reads, or that this update writes."""
     parts: list[Value] | None = None
     """The real and imaginary parts that this pair was stacked from."""
 
@@ -101,3 +109,9 @@ class Value:
 
     def __repr__(self) -> str:
         return f"Value({self.dtype}{list(self.shape)})"
+
+
+def tensors_in(item: Any) -> list[Value]:
+    """The values in an argument that may be one, a list of them, or a literal."""
+    items = item if isinstance(item, list | tuple) else [item]
+    return [value for value in items if isinstance(value, Value)]

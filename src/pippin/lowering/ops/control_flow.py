@@ -1,0 +1,179 @@
+"""Branches and loops, and the wrappers that export leaves around plain code."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import sympy
+import torch
+from torch import fx
+from torch._higher_order_ops import cond as _cond  # noqa: F401
+from torch._higher_order_ops import wrap as _wrap  # noqa: F401
+
+from pippin.lowering import indices, shapes
+from pippin.lowering.builder import Builder, Expected
+from pippin.lowering.interpreter import Interpreter
+from pippin.lowering.registry import lowers
+from pippin.lowering.unsupported import Unsupported
+from pippin.lowering.value import Shape, Value, is_static
+from pippin.package.program import Block, Operation, Variable
+from pippin.package.types import MAX_RANK, DType
+
+higher_order = torch.ops.higher_order
+
+
+@lowers(higher_order.wrap_with_set_grad_enabled)
+def with_gradients(b: Interpreter, _enabled: bool, body: fx.GraphModule, *arguments: Any) -> Any:
+    return b.call_graph(body, arguments)
+
+
+@lowers(higher_order.wrap_with_autocast)
+def with_autocast(
+    b: Interpreter,
+    device: str,
+    _dtype: torch.dtype | None,
+    enabled: bool,
+    _cache: bool | None,
+    body: fx.GraphModule,
+    *arguments: Any,
+) -> Any:
+    """Autocast trades precision for speed, which `precision` decides here."""
+    return b.call_graph(body, arguments)
+
+
+@lowers(higher_order.invoke_subgraph)
+def invoke_subgraph(b: Interpreter, body: fx.GraphModule, _name: str, *arguments: Any) -> Any:
+    return b.call_graph(body, arguments)
+
+
+@lowers(higher_order.hints_wrapper)
+def with_hints(b: Interpreter, body: fx.GraphModule, arguments: Any, *_: Any, **__: Any) -> Any:
+    return b.call_graph(body, arguments)
+
+
+def _predicate(b: Builder, item: Any) -> Value:
+    return b.cast(shapes.reshape(b.value(item), ()), DType.BOOL)
+
+
+def _carried(shape: Shape) -> Shape:
+    """The shape in which a tensor enters or leaves a block."""
+    if 0 in shape:
+        raise Unsupported("it passes on an empty tensor", "Leave that tensor out.")
+    return shape if len(shape) <= MAX_RANK else (shapes.volume(shape),)
+
+
+def _close(b: Builder, block: Block, results: Sequence[Value]) -> None:
+    """Each output of a block is made inside it, by an op of its own."""
+    made = {output for operation in block.operations for output in operation.outputs}
+    for result in results:
+        if result.operand not in made or result.operand in block.outputs:
+            copy = Operation("identity", {"x": (result.operand,)}, [])
+            (result,) = b.append(copy, [(result.dtype, result.shape)])
+        block.outputs.append(result.operand)
+
+
+@lowers(higher_order.cond)
+def cond(b: Interpreter, test: Any, if_true: Any, if_false: Any, arguments: Any) -> Any:
+    test = _predicate(b, test)
+    if test.is_constant:
+        return b.call_graph(if_true if test.data() else if_false, arguments)
+    expected = _expected(b)
+    blocks = []
+    for branch in (if_true, if_false):
+        with b.nested_block() as block:
+            pairs = zip(b.call_graph(branch, arguments), expected, strict=True)
+            results = [_as_branch_result(b, b.value(found), wanted) for found, wanted in pairs]
+            _close(b, block, results)
+        blocks.append(block)
+    types = [(wanted.dtype, _carried(wanted.shape)) for wanted in expected]
+    results = b.append(Operation("cond", {"pred": (test.operand,)}, [], blocks), types)
+    return _restored(results, [wanted.shape for wanted in expected])
+
+
+def _expected(b: Interpreter) -> list[Expected]:
+    """The call's results, with integers as tensors of rank 0."""
+    return [
+        b.expected(example) if isinstance(example, torch.Tensor) else Expected(torch.int32, ())
+        for example in b.node.meta["val"]
+    ]
+
+
+def _as_branch_result(b: Builder, found: Value, wanted: Expected) -> Value:
+    found = b.cast(found, wanted.dtype)
+    if any(
+        is_static(old) and old != new for old, new in zip(found.shape, wanted.shape, strict=True)
+    ):
+        raise Unsupported(
+            "its branches return tensors of different shapes", "Pad both results to one shape."
+        )
+    return shapes.reshape(found, _carried(found.shape))
+
+
+def _restored(values: Sequence[Value], wanted: Sequence[Shape]) -> list[Value]:
+    return [shapes.reshape(value, shape) for value, shape in zip(values, wanted, strict=True)]
+
+
+def _loop(
+    b: Builder,
+    start: Sequence[Value],
+    test: Callable[[list[Value]], Any],
+    step: Callable[[list[Value]], Sequence[Any]],
+) -> list[Value]:
+    wanted = [value.shape for value in start]
+    types = [(value.dtype, _carried(value.shape)) for value in start]
+
+    def packed(values: Sequence[Any]) -> list[Value]:
+        pairs = zip(values, types, strict=True)
+        return [shapes.reshape(b.cast(value, dtype), shape) for value, (dtype, shape) in pairs]
+
+    def built(compute: Callable[[list[Value]], list[Value]]) -> Block:
+        with b.nested_block() as block:
+            variables = [b.variable("", dtype, shape) for dtype, shape in types]
+            block.inputs = [cast(Variable, variable.operand) for variable in variables]
+            _close(b, block, compute(_restored(variables, wanted)))
+        return block
+
+    inputs = {"loop_vars": tuple(value.operand for value in packed(start))}
+    blocks = [built(lambda now: [_predicate(b, test(now))]), built(lambda now: packed(step(now)))]
+    return _restored(b.append(Operation("while_loop", inputs, [], blocks), types), wanted)
+
+
+def _call_with_numbers(b: Interpreter, graph: fx.GraphModule, arguments: list[Any]) -> Any:
+    """A carried integer is a symbol inside the graph, which now stands for the loop variable."""
+    for index, node in enumerate(graph.graph.find_nodes(op="placeholder")):
+        symbol = b.sizes.resolve(node.meta.get("val"))
+        if isinstance(symbol, sympy.Symbol) and isinstance(arguments[index], Value):
+            b.sizes.bind(symbol, arguments[index])
+            arguments[index] = symbol
+    return b.call_graph(graph, arguments)
+
+
+@lowers(higher_order.while_loop)
+def while_loop(b: Interpreter, test: Any, body: Any, carried: Any, others: Any) -> list[Value]:
+    return _loop(
+        b,
+        [b.value(item) for item in carried],
+        lambda now: _call_with_numbers(b, test, [*now, *others]),
+        lambda now: _call_with_numbers(b, body, [*now, *others]),
+    )
+
+
+@lowers(higher_order.scan)
+def scan(b: Interpreter, body: Any, start: Any, sequences: Any, others: Any) -> list[Value]:
+    """A loop over the first axis of `sequences`, which writes each step's results into rows."""
+    stacked = [b.full(result.shape, 0, result.dtype) for result in b.results[len(start) :]]
+
+    def step(now: list[Value]) -> list[Value]:
+        turn, carried, rows = now[0], now[1 : 1 + len(start)], now[1 + len(start) :]
+        items = [indices.take(sequence, 0, turn) for sequence in sequences]
+        results = b.call_graph(body, [*carried, *items, *others])
+        pairs = zip(rows, results[len(start) :], strict=True)
+        written = [indices.put(row, 0, turn, result) for row, result in pairs]
+        return [turn + 1, *results[: len(start)], *written]
+
+    length = sequences[0].shape[0]
+    return _loop(b, [b.value(0), *start, *stacked], lambda now: now[0] < length, step)[1:]
+
+
+@lowers(higher_order.map_impl)
+def map_(b: Interpreter, body: Any, sequences: Any, others: Any) -> list[Value]:
+    return scan(b, body, [], sequences, others)
