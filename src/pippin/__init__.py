@@ -14,6 +14,8 @@ _HOMES = {
     "lowers": "pippin.lowering",
     "verify": "pippin.conversion",
     "check": "pippin.checker",
+    "compress": "pippin.conversion",
+    "Compression": "pippin.compression",
     "convert": "pippin.conversion",
     "explain": "pippin.conversion",
     "load": "pippin.runtime",

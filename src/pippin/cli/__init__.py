@@ -16,6 +16,7 @@ from pippin.errors import Mismatch, PippinError, Refused
 
 COMMANDS = [
     "convert",
+    "compress",
     "generate",
     "chat",
     "run",

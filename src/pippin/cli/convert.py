@@ -23,6 +23,13 @@ def convert(
     parts: Annotated[int | None, typer.Option(help="Cut the ane layout into this many.")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="Another Hub id or folder.")] = None,
     verify: Annotated[bool, typer.Option(help="Run the saved package against PyTorch.")] = True,
+    compress: options.Compress = None,
+    rules: options.Rules = None,
+    method: options.Method = None,
+    block_size: options.BlockSize = None,
+    group_size: options.GroupSize = None,
+    max_size: options.MaxSize = None,
+    calibration: options.Calibration = None,
     trust_remote_code: options.TrustRemoteCode = False,
     allow_pickle: options.AllowPickle = False,
     as_json: JsonFlag = False,
@@ -38,6 +45,9 @@ def convert(
         precision=precision,
         target=target,
         verify=verify,
+        compress=options.compression(
+            compress, rules, method, block_size, group_size, max_size, calibration
+        ),
         layout=layout,
         context=context,
         parts=parts,

@@ -1,10 +1,14 @@
 """The arguments that several commands share."""
 
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from pippin.errors import PippinError
+
+if TYPE_CHECKING:
+    from pippin.compression import Compression
 
 Source = Annotated[str, typer.Argument(help="A Hub id, a checkpoint's folder or a .pt2 file.")]
 Target = Annotated[
@@ -29,6 +33,63 @@ TrustRemoteCode = Annotated[
 AllowPickle = Annotated[
     bool, typer.Option("--allow-pickle", help="Load pickled weights, which can run code.")
 ]
+Compress = Annotated[
+    str | None,
+    typer.Option(
+        "--compress",
+        metavar="FORMAT",
+        help="int8, int4, palette4, palette6, palette8 or w8a8; also palette2 and palette3.",
+    ),
+]
+Rules = Annotated[
+    list[str] | None,
+    typer.Option("--rule", metavar="MODULE=FORMAT", help="Another format, or none, for a module."),
+]
+Method = Annotated[
+    Literal["calibrated", "round"] | None,
+    typer.Option(help="round is quick, and loses more.  [default: calibrated]"),
+]
+BlockSize = Annotated[
+    int | None, typer.Option(help="Inputs per int4 scale; 0 is per channel.  [default: 32]")
+]
+GroupSize = Annotated[
+    int | None, typer.Option(help="Channels per palette; 0 is per weight.  [default: 16]")
+]
+MaxSize = Annotated[
+    str | None, typer.Option(metavar="80MB", help="Choose each layer's bits to fit this size.")
+]
+Calibration = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE", help="A text, or one call's inputs, to calibrate on. Repeatable."),
+]
+
+
+def compression(
+    format: str | None,
+    rules: list[str] | None,
+    method: str | None,
+    block_size: int | None,
+    group_size: int | None,
+    max_size: str | None,
+    calibration: list[Path] | None,
+) -> "Compression | None":
+    from pippin.compression import Compression
+
+    by_module = {}
+    for rule in rules or ():
+        module, _, name = rule.rpartition("=")
+        if not module:
+            raise PippinError(f"--rule takes MODULE=FORMAT, and was given {rule!r}.")
+        by_module[module] = name
+    return Compression.of(
+        format,
+        rules=by_module or None,
+        method=method,
+        block_size=block_size,
+        group_size=group_size,
+        max_size=max_size,
+        calibration=calibration or None,
+    )
 
 
 def parse_sizes(given: list[str] | None) -> dict[str, list[int]] | None:

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pippin.compression.calibration import ActivationGrid
 from pippin.compression.encoded import Encoded
 from pippin.compression.rewriting import Inputs, Inserter, rewritten
+from pippin.package import origins
 from pippin.package.constant import Constant
 from pippin.package.encoding import encode_model
 from pippin.package.program import Model, Operand, Operation
@@ -62,6 +63,8 @@ def package_bytes(models: Sequence[Model]) -> int:
     """A close upper bound on what the models take on disk. No large weight is computed."""
     total = 0
     for model in models:
+        model = replace(model, attachments=dict(model.attachments))
+        origins.attach(model)
         spec, blobs = Model_pb2.Model(), defaultdict[Constant, list](list)
         encode_model(model, spec, blobs)
         total += spec.ByteSize() + _MANIFEST_BYTES + sum(map(len, model.attachments.values()))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import cycle, islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from pippin.errors import PippinError
 from pippin.package.interface import Feature
 from pippin.package.program import Model
 from pippin.progress import Steps
-from pippin.runtime import features
+from pippin.runtime import features, files
 from pippin.runtime.model import entry_of
 
 _FEWEST_CALLS, _MOST_CALLS = 2, 64
@@ -127,15 +128,18 @@ def _items(given: Any) -> Iterable[Any]:
 
 
 def _call(loaded: runtime.LoadedModel, item: Any) -> Call:
-    """Takes arguments in order, arguments or features by name, or one argument."""
+    """Takes arguments in order, arguments or features by name, one argument, or a file."""
     problems = []
-    for entry in dict.fromkeys(
-        [entry_of(loaded.functions[0]), *map(entry_of, loaded.package.functions)]
-    ):
+    entries = [*map(entry_of, [loaded.functions[0], *loaded.package.functions])]
+    if isinstance(item, Call):
+        entries, item = [item.entry], item.inputs
+    for entry in dict.fromkeys(entries):
         model = loaded.entry(entry)
         takes = model.interface.inputs
         try:
-            if not isinstance(item, Mapping):
+            if isinstance(item, Path):
+                named = files.read_inputs([str(item)], takes)
+            elif not isinstance(item, Mapping):
                 named = (
                     model.inputs(*item) if isinstance(item, tuple | list) else model.inputs(item)
                 )

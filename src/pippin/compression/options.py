@@ -84,6 +84,20 @@ class Compression:
         formats = filter(None, map(self.resolve, self.named))
         return max((format.first_target for format in formats), default=Target.IOS16)
 
+    @property
+    def most_bits(self) -> float:
+        """About what a weight takes, with its share of the scales."""
+        format = self.resolve(self.format)
+        return format.bits + 0.5 if format and self.max_size is None else 16
+
+    def require_neural_engine_formats(self) -> None:
+        for name in self.named:
+            if (format := self.resolve(name)) and not format.suits_neural_engine:
+                raise PippinError(
+                    f"The Neural Engine does not run {name} in blocks, which is a format for the"
+                    " GPU. Use palette4, palette6 or int8, or int4 with a block size of 0."
+                )
+
     def resolve(self, name: str | None) -> Format | None:
         if name in (None, DENSE):
             return None

@@ -18,7 +18,7 @@ from pippin.compression.encoded import Calibrated, Encoded
 from pippin.compression.formats import Format
 from pippin.compression.loss import Outputs, signal_loss
 from pippin.compression.options import DENSE, Compression, byte_count
-from pippin.compression.plan import is_for_neural_engine, make_plan, require_runnable
+from pippin.compression.plan import is_for_neural_engine, make_plan
 from pippin.compression.report import CompressionReport, WeightReport
 from pippin.compression.storage import Scratch
 from pippin.compression.texts import TextWorkload, as_language_model
@@ -48,7 +48,7 @@ class Compressed:
     ) -> None:
         self._neural_engine = is_for_neural_engine(models)
         if self._neural_engine:
-            require_runnable(options)
+            options.require_neural_engine_formats()
         self._float = [upgraded(model, options.first_target) for model in models]
         self._options = options
         self._examples = examples

@@ -62,16 +62,6 @@ def is_for_neural_engine(models: Sequence[Model]) -> bool:
     )
 
 
-def require_runnable(options: Compression) -> None:
-    """Refuse a format that the Neural Engine does not run."""
-    for name in options.named:
-        if (format := options.resolve(name)) and not format.suits_neural_engine:
-            raise PippinError(
-                f"The Neural Engine does not run {name} in blocks, which is a format for the GPU."
-                " Use palette4, palette6 or int8, or int4 with a block size of 0."
-            )
-
-
 def _matches(rule: str, weight: Weight) -> bool:
     return any(names_part_of(rule, path) for path in weight.paths)
 

@@ -1,5 +1,6 @@
 """What compression did, and what it cost."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -48,8 +49,15 @@ class CompressionReport:
             * bool(activations),
             "Calibrated": self.calibrated_on and f"on {self.calibrated_on}",
             "Loss": f"{self.loss}, on {self.measured_on}" if self.loss else "not measured",
+            "Read back": self._fidelity(),
         }
         return {label: text for label, text in lines.items() if text}
+
+    def _fidelity(self) -> str:
+        if self.saved_sqnr is None:
+            return ""
+        closely = "exactly" if math.isinf(self.saved_sqnr) else f"to {self.saved_sqnr:.0f} dB"
+        return f"computes what its compressed weights should, {closely}"
 
     def __str__(self) -> str:
         return "\n".join(f"{label}: {text}" for label, text in self.lines().items())

@@ -19,8 +19,7 @@ def rewritten(model: Model, rewrite: Rewrite) -> Model:
         for name, function in model.functions.items()
     }
     stages = [rewritten(stage, rewrite) for stage in model.stages]
-    metadata = dict(model.user_metadata)
-    return replace(model, functions=functions, stages=stages, user_metadata=metadata)
+    return replace(model, functions=functions, stages=stages, attachments=dict(model.attachments))
 
 
 class Inserter:

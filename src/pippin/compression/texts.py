@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,9 @@ def as_language_model(models: Sequence[Model]) -> Sequence[Model] | None:
         return None
     context = _WINDOW_TOKENS if lengths[-1][1] < 0 else min(lengths[-1][1], _WINDOW_TOKENS)
     described = replace(first, user_metadata={})
-    LanguageModel(layout="gpu", context=context, vocabulary=shape[-1]).store(described)
+    LanguageModel(
+        layout="gpu", context=context, vocabulary=shape[-1], stop_tokens=[], special_tokens={}
+    ).store(described)
     return [described]
 
 
@@ -101,13 +104,18 @@ class TextWorkload(Workload):
         return encoding.ids[: marks.index(0)][: self._about.context - 1]
 
     def _given_windows(self, texts: str | Iterable[Any]) -> list[list[int]]:
-        listed = [texts] if isinstance(texts, str) else texts
+        listed = [texts] if isinstance(texts, str | Path) else texts
         windows = [window for text in listed for window in self._windows(text)]
         if not windows:
             raise PippinError("The calibration text is empty. Give some, or leave the option out.")
         return windows[:: math.ceil(sum(map(len, windows)) / MOST_ROWS)]
 
     def _windows(self, text: Any) -> list[list[int]]:
+        if isinstance(text, Path):
+            try:
+                text = text.expanduser().read_text("utf-8-sig")
+            except (OSError, UnicodeDecodeError) as error:
+                raise PippinError(f"Cannot read {text} as UTF-8 text: {error}.") from None
         if isinstance(text, str):
             opening, tokens = self._opening, self._about.text.encode(text, add_special_tokens=False)
         else:

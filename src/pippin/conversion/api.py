@@ -3,15 +3,16 @@
 import time
 from typing import Any
 
+from pippin.compression import Compression
+from pippin.conversion.compressing import Request, save_compressed
 from pippin.conversion.options import Options, Precision, SizeChoices, TargetName, parse_target
-from pippin.conversion.report import Report
+from pippin.conversion.report import Report, folder_size
 from pippin.conversion.saving import checked, save
 from pippin.conversion.sources import job_for, local_paths
 from pippin.errors import Refusal, Refused
 from pippin.package.atomic import output_path, staged
 from pippin.package.language_model import Layout
 from pippin.package.layout import PathLike
-from pippin.package.metadata import Loading
 from pippin.progress import Steps
 
 
@@ -26,6 +27,9 @@ def convert(
     precision: Precision = "auto",
     target: TargetName = "ios18",
     verify: bool = True,
+    compress: Request = None,
+    max_size: int | str | None = None,
+    calibration: Any = None,
     layout: Layout | None = None,
     context: int | None = None,
     parts: int | None = None,
@@ -45,6 +49,9 @@ def convert(
         precision: "auto" is float16 wherever that is safe.
         target: The oldest OS that must load the package.
         verify: Whether to run the saved package against PyTorch.
+        compress: A weight format such as "int4", or a `Compression` for rules and more.
+        max_size: The most that the package may take, such as "80MB". Formats are chosen to fit.
+        calibration: For compression, texts for a language model, or the inputs of some calls.
         layout: For a language model, "gpu" (the default), "swift" or "ane".
         context: The most tokens that its cache holds. By default 2048, or the model's own limit.
         parts: Into how many packages to cut the "ane" layout. By default, as few as fit.
@@ -55,7 +62,7 @@ def convert(
 
     Raises:
         Refused: With every call that cannot be converted.
-        Mismatch: If the package differs from PyTorch.
+        Mismatch: If the package differs from PyTorch, or collapses when compressed.
     """
     started, steps = time.perf_counter(), Steps(progress)
     options = Options(
@@ -64,6 +71,7 @@ def convert(
         precision=precision,
         target=parse_target(target),
         verify=verify,
+        compression=Compression.of(compress, max_size=max_size, calibration=calibration),
         layout=layout,
         context=context,
         parts=parts,
@@ -75,19 +83,20 @@ def convert(
     with staged(destination, local_paths(model)) as folder:
         with steps.step("Capturing and lowering"):
             job = job_for(model, args, kwargs, options)
-        models, verification = save(job, folder, verify, steps)
+        compression = None
+        models, verification = save(job, None if options.compression else folder, verify, steps)
+        if options.compression:
+            models, compression = save_compressed(
+                models, options.compression, job.examples(), folder, verify, steps
+            )
         findings = checked(models)
-        size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-    functions = [function for part in models for function in part.functions.values()]
-    return Report(
-        path=destination,
-        size_bytes=size,
-        target=str(models[0].target),
-        compute_units=(Loading.read(models[0]) or Loading()).compute_units,
-        functions=list(models[0].functions),
-        ops=sum(1 for function in functions for _ in function.block.walk()),
-        seconds=time.perf_counter() - started,
-        usage=job.usage.format(path=str(destination)),
+        size = folder_size(folder)
+    return Report.of(
+        models,
+        destination,
+        size,
+        started,
+        compression=compression,
         verification=verification,
         kept_in_float32=job.kept_in_float32(),
         findings=findings,

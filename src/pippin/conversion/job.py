@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Protocol
 
+from pippin.compression.calls import Call
 from pippin.package.program import Model
 
 
@@ -13,9 +14,6 @@ class Verification(Protocol):
 
 
 class Job(ABC):
-    usage = "pippin.load({path!r})"
-    """How to load the result in Python."""
-
     @abstractmethod
     def models(self) -> list[Model]:
         """The package, or the parts of a split one."""
@@ -27,6 +25,10 @@ class Job(ABC):
     def mend(self) -> bool:
         """After a mismatch: whether `models` now gives something worth another try."""
         return False
+
+    def examples(self) -> list[Call]:
+        """A call of each entry point, for compression to make its inputs like."""
+        return []
 
     def kept_in_float32(self) -> list[str]:
         return []

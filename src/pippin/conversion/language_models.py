@@ -8,8 +8,6 @@ from pippin.package.program import Model
 
 
 class LanguageJob(Job):
-    usage = "pippin.load_lm({path!r}).generate('Hello')"
-
     def __init__(self, source: language.Source, options: Options) -> None:
         options.forbid(("dynamic_shapes", "sizes"), "a language model's layout sets its shapes")
         self._source = source
@@ -42,4 +40,5 @@ class LanguageJob(Job):
             half=self._is_half,
             target=options.target,
             parts=options.parts,
+            weight_bits=options.compression.most_bits if options.compression else 16,
         )

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from pippin.capture.entries import Entry, capture_entries
+from pippin.compression.calls import Call
 from pippin.conversion import sizes as named_sizes
 from pippin.conversion.draft import Draft
 from pippin.conversion.options import LANGUAGE_OPTIONS, Options
@@ -12,6 +13,7 @@ from pippin.errors import Refusal, Refused
 from pippin.lowering import Lowered, lower
 from pippin.package.program import Model
 from pippin.package.signature import Signatures
+from pippin.verification import reference
 from pippin.verification.calls import CallMaker, range_ends
 from pippin.verification.reference import Reference
 
@@ -62,7 +64,15 @@ class ModuleJob(Draft):
             model
         )
 
+    def examples(self) -> list[Call]:
+        first = {call.entry: call for call in reversed(self._calls()[0])}
+        return [Call(entry, call.inputs()) for entry, call in first.items()]
+
     def make_reference(self) -> Reference:
+        return Reference(*self._calls())
+
+    def _calls(self) -> tuple[list[reference.Call], list[str]]:
+        """Those to verify with, and a description of each that is skipped."""
         calls, skipped = [], []
         for name, capture in self.captures.items():
             entry = self._entries[name]
@@ -76,4 +86,4 @@ class ModuleJob(Draft):
             # A further call shows that the state was carried over.
             calls += maker.at([*all_sizes, *all_sizes[: bool(capture.states)]])
             skipped += maker.skipped
-        return Reference(calls, skipped)
+        return calls, skipped

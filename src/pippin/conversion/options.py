@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+from pippin.compression import Compression
 from pippin.errors import PippinError
 from pippin.package.language_model import Layout
 from pippin.package.types import Target
@@ -24,6 +25,7 @@ class Options:
     precision: Precision = "auto"
     target: Target = Target.IOS18
     verify: bool = True
+    compression: Compression | None = None
     layout: Layout | None = None
     context: int | None = None
     parts: int | None = None
@@ -33,6 +35,13 @@ class Options:
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, get_args(Precision))
+        if self.compression and self.layout == "ane":
+            self.compression.require_neural_engine_formats()
+        if self.compression and self.target < (needed := self.compression.first_target):
+            raise PippinError(
+                f'Core ML has this format only from {needed}. Pass target="{needed}", or use int8'
+                " or palette4."
+            )
 
     def given(self, *names: str) -> list[str]:
         return [name for name in names if getattr(self, name) is not None]

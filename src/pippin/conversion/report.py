@@ -1,13 +1,18 @@
 """What `convert` returns."""
 
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rich.filesize import decimal
 
 from pippin.checker import Finding
+from pippin.compression import CompressionReport
 from pippin.conversion.job import Verification
-from pippin.package.metadata import ComputeUnits
+from pippin.package.language_model import LanguageModel
+from pippin.package.metadata import ComputeUnits, Loading
+from pippin.package.program import Model
 
 _SWIFT_UNITS = {
     "all": ".all",
@@ -16,6 +21,8 @@ _SWIFT_UNITS = {
     "cpu_and_ne": ".cpuAndNeuralEngine",
 }
 _MOST_LISTED = 8
+_USAGE = "pippin.load({path!r})"
+_LANGUAGE_USAGE = "pippin.load_lm({path!r}).generate('Hello')"
 
 
 @dataclass
@@ -31,25 +38,51 @@ class Report:
     seconds: float
     usage: str
     verification: Verification | None = None
+    compression: CompressionReport | None = None
     kept_in_float32: list[str] = field(default_factory=list)
     """The calls that `precision="auto"` found unsafe in float16."""
     findings: list[Finding] = field(default_factory=list)
+
+    @staticmethod
+    def of(models: list[Model], path: Path, size: int, started: float, **results: Any) -> "Report":
+        """`started` is by `time.perf_counter`."""
+        functions = [function for part in models for function in part.functions.values()]
+        usage = _LANGUAGE_USAGE if LanguageModel.read(models[0]) else _USAGE
+        return Report(
+            path=path,
+            size_bytes=size,
+            target=str(models[0].target),
+            compute_units=(Loading.read(models[0]) or Loading()).compute_units,
+            functions=list(models[0].functions),
+            ops=sum(1 for function in functions for _ in function.block.walk()),
+            seconds=time.perf_counter() - started,
+            usage=usage.format(path=str(path)),
+            **results,
+        )
 
     def __str__(self) -> str:
         kept = self.kept_in_float32
         if len(kept) > _MOST_LISTED:
             kept = [*kept[:_MOST_LISTED], f"and {len(kept) - _MOST_LISTED} more"]
         rules = dict.fromkeys(finding.rule for finding in self.findings)
+        verified = str(self.verification or "no")
+        if self.compression:
+            verified = f"before compression, {verified}" if self.verification else ""
         lines = {
-            "Verified": str(self.verification or "no"),
+            "Verified": verified,
+            **(self.compression.lines() if self.compression else {}),
             "Functions": ", ".join(self.functions) if len(self.functions) > 1 else "",
             "In float32": "; ".join(kept),
             "Warnings": f"{', '.join(rules)} (see `pippin check`)" if rules else "",
             "In Python": self.usage,
-            "In Swift": f"load with configuration.computeUnits = {_SWIFT_UNITS[self.compute_units]}",
+            "In Swift": f"load with computeUnits = {_SWIFT_UNITS[self.compute_units]}",
         }
-        size = decimal(self.size_bytes)
-        head = f"Wrote {self.path} in {self.seconds:.1f} s: {size}, {self.ops} ops, {self.target} or later."
+        facts = f"{decimal(self.size_bytes)}, {self.ops} ops, {self.target} or later"
+        head = f"Wrote {self.path} in {self.seconds:.1f} s: {facts}."
         return "\n".join(
             [head, *(f"  {label + ':':12}{text}" for label, text in lines.items() if text)]
         )
+
+
+def folder_size(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())

@@ -15,17 +15,21 @@ from pippin.progress import Steps
 
 
 def save(
-    job: Job, folder: Path, verify: bool, steps: Steps
+    job: Job, folder: Path | None, verify: bool, steps: Steps
 ) -> tuple[list[Model], Verification | None]:
-    """Writes the job's package to a staged path. Verification runs the bytes that were written."""
+    """Writes the job's package to a staged path. Verification runs the bytes that were written.
+
+    With no folder, the models are verified in memory, to be compressed and written later.
+    """
 
     def attempt() -> tuple[list[Model], Verification | None]:
         models = job.models()
-        _write(models, folder, steps)
+        if folder:
+            write_parts(models, folder, steps)
         if not verify:
             return models, None
         with steps.step("Verifying against PyTorch"):
-            return models, job.verify(read_with_origins(folder))
+            return models, job.verify(read_with_origins(folder) if folder else models)
 
     try:
         return attempt()
@@ -33,7 +37,8 @@ def save(
         with steps.step("Finding what needs float32"):
             if not verify or not job.mend():
                 raise
-    shutil.rmtree(folder, ignore_errors=True)
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)
     return attempt()
 
 
@@ -43,7 +48,7 @@ def checked(models: list[Model]) -> list[Finding]:
     refusals = [
         Refusal(
             finding.op or "the package",
-            f"devices are known to fail on what this converts to ({finding.rule}: {finding.summary})",
+            f"devices fail on its converted form ({finding.rule}: {finding.summary})",
             finding.source,
             finding.module,
             finding.fix,
@@ -56,7 +61,7 @@ def checked(models: list[Model]) -> list[Finding]:
     return findings
 
 
-def _write(models: list[Model], folder: Path, steps: Steps) -> None:
+def write_parts(models: list[Model], folder: Path, steps: Steps) -> None:
     for number, model in enumerate(models, 1):
         origins.attach(model)
         with steps.step("Writing weights") as advance:

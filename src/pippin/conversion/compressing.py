@@ -1,0 +1,76 @@
+"""Saves compressed packages, from a conversion or from a package that exists."""
+
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pippin.checker import check_model
+from pippin.compression import Compressed, Compression, CompressionReport
+from pippin.conversion.report import Report, folder_size
+from pippin.conversion.saving import read_with_origins, write_parts
+from pippin.errors import PippinError
+from pippin.package.atomic import output_path, staged
+from pippin.package.layout import PathLike
+from pippin.package.program import Model
+from pippin.progress import Steps
+
+Request = str | Compression | Mapping[str, str] | None
+
+
+def compress(
+    source: PathLike,
+    path: PathLike,
+    compress: Request = None,
+    *,
+    max_size: int | str | None = None,
+    calibration: Any = None,
+    verify: bool = True,
+    progress: bool = False,
+) -> Report:
+    """Writes a compressed copy of any package, or of a folder of parts, to `path`.
+
+    Args:
+        compress: A format or a `Compression`. By default int8, unless `max_size` is given.
+        max_size: The most that the package may take, such as "80MB".
+        calibration: Texts for a language model; for another, the inputs of some calls.
+        verify: Whether to measure the loss, and to run the saved package.
+        progress: Whether to show each step on standard error.
+
+    Raises:
+        Mismatch: If the model collapses.
+    """
+    started, steps = time.perf_counter(), Steps(progress)
+    if compress is None and max_size is None:
+        compress = "int8"
+    options = Compression.of(compress, max_size=max_size, calibration=calibration)
+    if options is None:
+        raise PippinError("Name a format to compress to, such as int8.")
+    destination, floats = output_path(path), read_with_origins(source)
+    with staged(destination, [source]) as folder:
+        models, compression = save_compressed(floats, options, (), folder, verify, steps)
+        if compression.bytes == compression.float_bytes and options.max_size is None:
+            raise PippinError(
+                f"{source} has no weight to compress: they are all small, tables, left out by rules"
+                " or compressed already. Start from the float package."
+            )
+        size = folder_size(folder)
+    findings = [finding for model in models for finding in check_model(model)]
+    return Report.of(models, destination, size, started, compression=compression, findings=findings)
+
+
+def save_compressed(
+    floats: list[Model],
+    options: Compression,
+    examples: Iterable[Any],
+    folder: Path,
+    verify: bool,
+    steps: Steps,
+) -> tuple[list[Model], CompressionReport]:
+    compressed = Compressed(floats, options, examples, steps)
+    if verify:
+        compressed.measure()
+    write_parts(compressed.models, folder, steps)
+    if verify:
+        compressed.verify(read_with_origins(folder))
+    return compressed.models, compressed.report
