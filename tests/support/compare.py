@@ -24,6 +24,16 @@ class Fn(nn.Module):
         self.forward = function
 
 
+class Branches(nn.ModuleList):
+    """Several layers side by side, so that one conversion covers them all."""
+
+    def __init__(self, *layers):
+        super().__init__(layers)
+
+    def forward(self, x):
+        return [layer(x) for layer in self]
+
+
 def rand(*shape, scale=1.0):
     """Normally distributed float32 values that float16 holds exactly."""
     return (torch.randn(shape) * scale).half().float()
