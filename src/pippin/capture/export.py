@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from pippin.capture.mutation import without_mutation
 from pippin.capture.program import Capture, State, Weight
+from pippin.capture.recurrent import WholeRecurrentLayers
 from pippin.capture.signature import describe
 from pippin.capture.unchanged import unchanged
 from pippin.package.names import Names
@@ -24,7 +25,7 @@ def capture(
 ) -> Capture:
     if isinstance(module, ExportedProgram):
         return _read(module)
-    with torch.no_grad(), unchanged(module):
+    with torch.no_grad(), unchanged(module), WholeRecurrentLayers():
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     return _read(program)
 

@@ -121,6 +121,11 @@ def with_rank(x: Value, rank: int) -> Value:
     return reshape(x, (1,) * (rank - x.rank) + x.shape)
 
 
+def per_channel(vector: Value, rank: int) -> Value:
+    """`vector` in the shape that broadcasts along axis 1 of a tensor of this rank."""
+    return reshape(vector, (*vector.shape, *[1] * (rank - 2)))
+
+
 def flatten(x: Value, first: int = 0, last: int = -1) -> Value:
     first, last = x.axis(first), x.axis(last) + 1
     return reshape(x, (*x.shape[:first], volume(x.shape[first:last]), *x.shape[last:]))

@@ -10,7 +10,6 @@ from torch import ops
 from pippin.lowering import shapes
 from pippin.lowering.builder import Builder, is_uniformly
 from pippin.lowering.ops import windows
-from pippin.lowering.ops.creation import positions
 from pippin.lowering.ops.products import matmul
 from pippin.lowering.registry import lowers
 from pippin.lowering.unsupported import Unsupported
@@ -122,7 +121,7 @@ def plain_attention(
 
 
 def _causal(b: Builder, queries: Size, keys: Size) -> Value:
-    return windows.column(b, queries) >= positions(b, keys)
+    return windows.column(b, queries) >= b.iota(keys)
 
 
 def _bias(visible: Value) -> Value:

@@ -112,7 +112,7 @@ def _restored(values: Sequence[Value], wanted: Sequence[Shape]) -> list[Value]:
     return [shapes.reshape(value, shape) for value, shape in zip(values, wanted, strict=True)]
 
 
-def _loop(
+def loop(
     b: Builder,
     start: Sequence[Value],
     test: Callable[[list[Value]], Any],
@@ -149,7 +149,7 @@ def _call_with_numbers(b: Interpreter, graph: fx.GraphModule, arguments: list[An
 
 @lowers(higher_order.while_loop)
 def while_loop(b: Interpreter, test: Any, body: Any, carried: Any, others: Any) -> list[Value]:
-    return _loop(
+    return loop(
         b,
         [b.value(item) for item in carried],
         lambda now: _call_with_numbers(b, test, [*now, *others]),
@@ -171,7 +171,7 @@ def scan(b: Interpreter, body: Any, start: Any, sequences: Any, others: Any) -> 
         return [turn + 1, *results[: len(start)], *written]
 
     length = sequences[0].shape[0]
-    return _loop(b, [b.value(0), *start, *stacked], lambda now: now[0] < length, step)[1:]
+    return loop(b, [b.value(0), *start, *stacked], lambda now: now[0] < length, step)[1:]
 
 
 @lowers(higher_order.map_impl)

@@ -5,10 +5,8 @@ from typing import Any
 
 from torch import ops
 
-from pippin.lowering import formulas, shapes
+from pippin.lowering import formulas, indices, shapes
 from pippin.lowering.builder import Builder
-from pippin.lowering.ops import windows
-from pippin.lowering.ops.creation import positions
 from pippin.lowering.registry import lowers
 from pippin.lowering.value import Scalar, Size, Value, is_static, plain
 from pippin.package.types import DType
@@ -85,7 +83,7 @@ def _border(x: Value, axis: int, before: Size, after: Size, fill: Value) -> Valu
         return 0 if b.sizes.is_at_most(amount, 0) else b.sizes.maximum(amount, 1)
 
     def block(length: Size) -> list[Value]:
-        shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
+        shape = shapes.replaced(x.shape, axis, length)
         return [] if length == 0 else [shapes.expand(fill, shape)]
 
     leading, trailing = block_length(before), block_length(after)
@@ -95,9 +93,9 @@ def _border(x: Value, axis: int, before: Size, after: Size, fill: Value) -> Valu
 
 def _extend(x: Value, axis: int, before: Size, after: Size, mode: str) -> Value:
     b, last = x.builder, plain(x.shape[axis] - 1)
-    places = positions(b, plain(x.shape[axis] + before + after)) - before
+    places = b.iota(plain(x.shape[axis] + before + after)) - before
     nearest = formulas.clamp(places, 0, last)
-    return windows.take(x, axis, nearest * 2 - places if mode == "reflect" else nearest)
+    return indices.take(x, axis, nearest * 2 - places if mode == "reflect" else nearest)
 
 
 def _wrap(x: Value, axis: int, before: Size, after: Size, _: str) -> Value:

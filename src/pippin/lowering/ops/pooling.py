@@ -12,7 +12,6 @@ from pippin.lowering.builder import Builder
 from pippin.lowering.constants import INT32
 from pippin.lowering.ops import windows
 from pippin.lowering.ops.convolution import padding_options, per_axis, unbatched
-from pippin.lowering.ops.creation import positions
 from pippin.lowering.ops.padding import Margins, pad_constant
 from pippin.lowering.registry import lowers
 from pippin.lowering.unsupported import Unsupported
@@ -31,7 +30,7 @@ class Window(NamedTuple):
     dilation: int = 1
 
     def overhang(self, size: Size, count: Size, ceil_mode: bool) -> int:
-        """How far past the padding the last window may reach, which is all that `ceil_mode` does."""
+        """How far past the padding the last window may reach. That is all `ceil_mode` does."""
         if not ceil_mode:
             return 0
         if is_static(size, count):
@@ -43,7 +42,7 @@ class Window(NamedTuple):
         start = windows.column(b, count) * self.stride - self.padding
         first = (b.elementwise("maximum", -start, 0) + (self.dilation - 1)) // self.dilation
         last = (plain(size - 1) - start) // self.dilation
-        return start + formulas.clamp(positions(b, self.taps), first, last) * self.dilation
+        return start + formulas.clamp(b.iota(self.taps), first, last) * self.dilation
 
 
 def _windows(axes: int, kernel: Any, stride: Any, padding: Any, dilation: Any = 1) -> list[Window]:
@@ -120,7 +119,7 @@ def adaptive_avg_pool(axes: int, b: Builder, x: Value, _: Any) -> Value:
         if x.shape[axis] != count:
             with b.exact():
                 places, start, stop = _adaptive_places(b, x.shape[axis], count)
-                is_inside = positions(b, places.shape[1]) < stop - start
+                is_inside = b.iota(places.shape[1]) < stop - start
                 weights = is_inside / (stop - start)
             x = windows.weighted_sum(x, axis, places, weights)
     return x
@@ -158,7 +157,7 @@ def _adaptive_places(b: Builder, size: Size, count: Size) -> tuple[Value, Value,
     index = windows.column(b, count)
     start, stop = index * size // count, ((index + 1) * size + plain(count - 1)) // count
     longest = plain(shapes.floor_divide(plain(size + count - 1), count) + 1)
-    return b.elementwise("minimum", start + positions(b, longest), stop - 1), start, stop
+    return b.elementwise("minimum", start + b.iota(longest), stop - 1), start, stop
 
 
 def _maxima(
@@ -170,7 +169,7 @@ def _maxima(
     if pooled is not None and not has_indices:
         return pooled
     if has_indices:
-        indices = shapes.reshape(positions(b, math.prod(spatial)), spatial)
+        indices = shapes.reshape(b.iota(math.prod(spatial)), spatial)
         indices = shapes.expand(indices, x.shape)
     for axis in range(-axes, 0):
         places = places_along(axis)

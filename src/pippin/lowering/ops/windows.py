@@ -3,13 +3,11 @@
 Places and weights are values: constants when the sizes are fixed, and computed otherwise.
 """
 
-import math
 
 import torch
 
-from pippin.lowering import shapes
+from pippin.lowering import indices, shapes
 from pippin.lowering.builder import Builder
-from pippin.lowering.ops.creation import positions
 from pippin.lowering.value import Size, Value, is_static
 
 # Up to this size, one product with a mostly empty matrix beats gathering the windows.
@@ -17,26 +15,19 @@ _LARGEST_MATRIX = 1 << 21
 
 
 def column(b: Builder, length: Size) -> Value:
-    return shapes.unsqueeze(positions(b, length), 1)
-
-
-def take(x: Value, axis: int, places: Value) -> Value:
-    """The entries at a vector of `places`, which are in range."""
-    return x.builder.emit("gather", x=x, indices=places, axis=x.axis(axis))
+    return shapes.unsqueeze(b.iota(length), 1)
 
 
 def gather(x: Value, axis: int, places: Value) -> Value:
     """Shape (before, windows, taps, after), from `places` of shape (windows, taps)."""
-    axis = x.axis(axis)
-    merged = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    return take(shapes.reshape(x, merged), 1, places)
+    return indices.take(shapes.around(x, x.axis(axis)), 1, places)
 
 
 def reduce(op_type: str, windows: Value, like: Value, axis: int) -> Value:
     """Reduces the taps of what `gather` took from `like`, and restores the other axes."""
     axis = like.axis(axis)
     reduced = windows.builder.emit(op_type, x=windows, axes=[2], keep_dims=False)
-    return shapes.reshape(reduced, (*like.shape[:axis], windows.shape[1], *like.shape[axis + 1 :]))
+    return shapes.reshape(reduced, shapes.replaced(like.shape, axis, windows.shape[1]))
 
 
 def weighted_sum(x: Value, axis: int, places: Value, weights: Value) -> Value:
