@@ -59,7 +59,7 @@ class Decomposer:
                 result = decomposition(*args, **kwargs)
                 if result is NotImplemented:
                     raise _Declined
-                return result
+                return tuple(result) if isinstance(result, tuple) else result
 
             attempts = (
                 self._trace(functools.partial(call, candidate), [examples[i] for i in varying])

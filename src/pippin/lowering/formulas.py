@@ -1,7 +1,6 @@
 """Elementwise functions that Core ML lacks, or has only with behaviour that devices may vary."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 
@@ -89,11 +88,3 @@ def hypot(x: Value, y: Value) -> Value:
     larger, smaller = (b.elementwise(op, abs(x), abs(y)) for op in ("maximum", "minimum"))
     ratio = b.where(equal(larger, smaller), 1, smaller / larger)
     return larger * b.unary("sqrt", ratio * ratio + 1)
-
-
-def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """By Horner's rule. The highest power comes first."""
-    total = x * coefficients[0] + coefficients[1]
-    for coefficient in coefficients[2:]:
-        total = total * x + coefficient
-    return total

@@ -70,7 +70,11 @@ def _declare_input(b: Interpreter, name: str, node: fx.Node) -> tuple[Feature, V
     argument = b.variable(name, carried, expected.shape or (1,))
     b.sizes.learn(argument)
     with b.exact():
-        b.values[node] = reshape(b.cast(argument, expected.dtype), expected.shape)
+        b.values[node] = (
+            b.empty(expected)
+            if 0 in expected.shape
+            else reshape(b.cast(argument, expected.dtype), expected.shape)
+        )
     if is_static(*argument.shape):
         return Feature(name, carried, argument.shape), argument
 

@@ -37,11 +37,14 @@ class Interpreter(Builder):
 
     def run(self, graph: fx.Graph, wanted: Iterable[fx.Node]) -> None:
         """Lowers the calls that `wanted` needs. It goes on past a refusal, to list them all."""
-        for node in _needed(graph, wanted, self.values):
+        results = set(wanted)
+        for node in _needed(graph, results, self.values):
             if node not in self.values:
                 self.origin = origin_of(node)
                 try:
-                    self.values[node] = self._evaluate(node, self.values)
+                    value = self.values[node] = self._evaluate(node, self.values)
+                    if node in results and isinstance(value, Value) and value.is_constant:
+                        value.operand.require_fit()  # type: ignore[union-attr]
                 except Unsupported as problem:
                     self.refuse(node, problem)
 

@@ -69,26 +69,27 @@ def all_(b: Builder, x: Value, dims: Dims = None, keepdim: bool = False) -> Valu
     return flags if dims == [] else reduce(flags, "reduce_min", dims, keepdim)
 
 
-def extreme_with_index(
-    op_type: str, b: Builder, x: Value, dim: int | None, keepdim: bool
-) -> tuple[Value, Value]:
-    """PyTorch promises the first of equal extremes, and Core ML's argmax does not."""
-    if dim is None or not x.rank:
-        flat = shapes.reshape(x, [math.prod(x.shape)])
-        extreme, index = extreme_with_index(op_type, b, flat, 0, False)
-        return shapes.reshape(extreme, b.result.shape), shapes.reshape(index, b.result.shape)
+def first_extreme(x: Value, op_type: str, dim: int, keepdim: bool) -> tuple[Value, Value]:
+    """With its index. PyTorch promises the first of equal extremes; Core ML's argmax does not."""
     extreme = reduce(x, op_type, dim, keepdim=True)
     is_extreme = formulas.equal(x, extreme) | formulas.isnan(x)
-    places = b.where(is_extreme, positions_along(x, dim), plain(x.shape[dim] - 1))
+    places = x.builder.where(is_extreme, positions_along(x, dim), plain(x.shape[dim] - 1))
     index = reduce(places, "reduce_min", dim, keepdim)
     return shapes.reshape(extreme, index.shape), index
 
 
+def _extreme(op_type: str, b: Builder, x: Value, dim: int | None, keepdim: bool) -> list[Value]:
+    if dim is None or not x.rank:
+        x, dim = shapes.reshape(x, [math.prod(x.shape)]), 0
+    found = first_extreme(x, op_type, dim, keepdim and bool(b.result.shape))
+    return [shapes.reshape(result, b.result.shape) for result in found]
+
+
 def _index(op_type: str, b: Builder, x: Value, dim: int | None, keepdim: bool) -> Value:
-    return extreme_with_index(op_type, b, x, dim, keepdim)[1]
+    return _extreme(op_type, b, x, dim, keepdim)[1]
 
 
-lowers(aten.max.dim)(functools.partial(extreme_with_index, "reduce_max"))
-lowers(aten.min.dim)(functools.partial(extreme_with_index, "reduce_min"))
+lowers(aten.max.dim)(functools.partial(_extreme, "reduce_max"))
+lowers(aten.min.dim)(functools.partial(_extreme, "reduce_min"))
 lowers(aten.argmax)(functools.partial(_index, "reduce_max"))
 lowers(aten.argmin)(functools.partial(_index, "reduce_min"))

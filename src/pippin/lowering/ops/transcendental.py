@@ -119,3 +119,8 @@ def atan2(b: Builder, y: Value, x: Value) -> Value:
     slope = b.where(equal(abs(y), abs(x)), b.unary("sign", abs(y)), abs(y / x))
     angle = b.unary("atan", slope)
     return negate_where(signbit(y), b.where(signbit(x), math.pi - angle, angle))
+
+
+@lowers(aten.angle, promote=True)
+def angle(b: Builder, x: Value) -> Value:
+    return b.where(formulas.isnan(x), x, b.where(x < 0, math.pi, 0))

@@ -6,17 +6,18 @@ import numpy as np
 
 from pippin.lowering.passes.flow import HALF, Users
 from pippin.package.constant import Constant
-from pippin.package.program import Block, Operation, tensor_type
+from pippin.package.program import Block, Operation, Variable, tensor_type
 from pippin.package.types import DType
 
 _SUMS = ("reduce_mean", "reduce_sum", "reduce_sum_square")
 _ROOTS = ("rsqrt", "sqrt")
+_LAYERS = ("linear", "conv", "conv_transpose", "lstm")
 # Their weights are not read before they are written, and are checked then.
-_WEIGHTED = ("linear", "matmul", "conv", "conv_transpose", "gather", "lstm")
+_WEIGHTED = (*_LAYERS, "matmul", "gather")
 
 
 def unsafe_in_half(block: Block, users: Users, masking: Container[Operation]) -> set[Operation]:
-    unsafe = set(_hand_written_norms(block, users))
+    unsafe = {*_hand_written_norms(block, users), *_arithmetic_on_integers(block, masking)}
     for operation in block.walk():
         if operation.type not in _WEIGHTED and _has_unfit_constant(operation, operation in masking):
             unsafe.add(operation)
@@ -34,6 +35,23 @@ def _hand_written_norms(block: Block, users: Users) -> Iterator[Operation]:
             for before_root in (total, *following(total, "add", "maximum", "clip")):
                 for root in following(before_root, *_ROOTS):
                     yield from (square, total, before_root, root)
+
+
+def _arithmetic_on_integers(block: Block, masking: Container[Operation]) -> Iterator[Operation]:
+    """fp16 holds no odd number above 2048, so ids and positions are fp32 until they meet data."""
+    derived = set()
+    for operation in block.walk():
+        if operation.type == "cast" and tensor_type(operation.operand("x")).dtype is DType.INT32:
+            derived.update(operation.outputs)
+        elif operation.type not in _LAYERS and operation not in masking:
+            floats = [
+                operand
+                for operand in operation.operands()
+                if isinstance(operand, Variable) and operand.tensor.dtype.is_float
+            ]
+            if floats and derived.issuperset(floats):
+                derived.update(operation.outputs)
+                yield operation
 
 
 def _is_square(operation: Operation) -> bool:
