@@ -48,7 +48,7 @@ READS = {
     "gather": lambda x, i, j, m: x.gather(2, x.argsort(1)[:, :2]),
     "gather_expanded": lambda x, i, j, m: x.gather(1, j[:, None].expand(x.shape[0], 3, 5)),
     "take": lambda x, i, j, m: x.take(i),
-    "take_along_dim": lambda x, i, j, m: x.take_along_dim(j[None, :, None], 1),
+    "take_along_dim": lambda x, i, j, m: x[0].take_along_dim(j[:, None], 0),
     "embedding": lambda x, i, j, m: F.embedding(j, x[0]),
     "one_hot": lambda x, i, j, m: F.one_hot(j, 6),
 }

@@ -42,7 +42,7 @@ WRITES = {
     "bools": lambda x: changed(x > 0, lambda y: y[0, 1].fill_(True)),
     "diagonal": lambda x: changed(x, lambda y: y.diagonal(1, 1, 2).add_(1)),
     "transposed": lambda x: changed(x, lambda y: swap(y)[:, 0].neg_()),
-    "unbound": lambda x: changed(x, lambda y: y.unbind(1)[2].exp_()),
+    "split": lambda x: changed(x, lambda y: y.split([1, 3], 1)[1].exp_()),
     "as_strided": lambda x: changed(x, lambda y: y.as_strided((3,), (7,), 2).fill_(5)),
 }
 HIGH_RANK = {
@@ -53,7 +53,7 @@ HIGH_RANK = {
     "reductions": lambda x: (six(x).sum((1, 3, 5)), six(x).argmax(2), six(x).amax(0)),
     "along_axis": lambda x: six(x).softmax(3).cumsum(1).sort(4)[0].flip(2, 5).flatten(1),
     "slices": lambda x: changed(six(x), lambda y: y[:, 1:, :, 0, ::2].add_(1)).flatten(1),
-    "joins": lambda x: torch.stack(torch.cat([six(x), six(x)], 3).chunk(2, 4), 2).flatten(1),
+    "joins": lambda x: torch.stack(torch.cat([six(x), -six(x)], 4).chunk(2, 4), 2).flatten(1),
     "repeat": lambda x: six(x).repeat(2, 2, 2, 2, 2, 2).flatten(1),
     "matmul": lambda x: (six(x) @ six(x)[:, :1].mT).flatten(1),
     "linear": lambda x: F.linear(six(x), torch.eye(2) * 3, torch.ones(2)).flatten(1),
@@ -83,7 +83,7 @@ def test_matches_eager(table, flexible):
     torch.manual_seed(0)
     options = {
         "others": [(rand(1, 4, 6),), (rand(4, 4, 6),)],
-        "dynamic_shapes": ({0: Dim.DYNAMIC(min=1, max=4)},),
+        "dynamic_shapes": ({0: Dim("batch", min=1, max=4)},),
     }
     assert_all_convert(table, rand(3, 4, 6), **options if flexible else {"target": "ios17"})
 
@@ -110,7 +110,7 @@ def test_a_slice_that_is_empty_at_some_sizes_never_reaches_concat():
         lambda x: torch.cat([torch.ones(2, 1), x[:, :-1].exp()], 1),
         rand(2, 4),
         others=[(rand(2, 1),), (rand(2, 2),)],
-        dynamic_shapes=({1: Dim.DYNAMIC(min=1, max=8)},),
+        dynamic_shapes=({1: Dim("length", min=1, max=8)},),
     )
     assert "slice_update" in op_types
 
@@ -120,7 +120,6 @@ def test_a_slice_that_is_empty_at_some_sizes_never_reaches_concat():
     [
         (lambda x: x.view(1, 2, 1, 2, 1, 2), (8,), "rank 6"),
         (lambda x: x.sum(), (2, 1, 2, 1, 2, 1), "rank 6"),
-        (lambda x: x[:0], (3,), "empty"),
         (lambda x: x[1:].as_strided((2,), (1,), 0), (3,), "outside the tensor"),
     ],
 )

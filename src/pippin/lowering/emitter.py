@@ -18,7 +18,7 @@ from pippin.lowering.unsupported import Unsupported
 from pippin.lowering.value import Shape, Size, Value, is_static, tensors_in
 from pippin.package.constant import ArrayConstant, Constant
 from pippin.package.program import Block, Operation, Origin, Variable
-from pippin.package.types import DType, StateType, Target, TensorType
+from pippin.package.types import MAX_RANK, DType, StateType, Target, TensorType
 
 if TYPE_CHECKING:
     from pippin.lowering.builder import Builder
@@ -180,6 +180,8 @@ class Emitter:
         """Declares a state on first use. Core ML keeps it in fp16, and starts it at zero."""
         if self.target < Target.IOS18:
             raise Unsupported("Core ML has state only from ios18", 'Pass target="ios18".')
+        if len(shape) > MAX_RANK:
+            raise high_rank.too_many_axes(tuple(shape), "a buffer kept as state")
         if name not in self.states:
             variable = Variable(name, StateType(TensorType(DType.FP16, tuple(shape))))
             self.states[name] = Value(self._builder, variable, DType.FP16, tuple(shape))

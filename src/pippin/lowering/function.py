@@ -10,13 +10,14 @@ from torch import fx
 
 from pippin.capture.program import Capture
 from pippin.errors import PippinError, Refused
+from pippin.lowering.high_rank import too_many_axes
 from pippin.lowering.interpreter import Interpreter
 from pippin.lowering.shapes import reshape
 from pippin.lowering.unsupported import Unsupported
 from pippin.lowering.value import Value, is_static
 from pippin.package.interface import Feature, Interface
 from pippin.package.program import Function, Operation, Variable
-from pippin.package.types import DType, Target
+from pippin.package.types import MAX_RANK, DType, Target
 
 
 class Lowered(NamedTuple):
@@ -44,6 +45,8 @@ def lower(
         except Unsupported as problem:
             b.refuse(state.before, problem)
     b.run(capture.graph, [*capture.outputs.values(), *(state.after for state in capture.states)])
+    for node in (*capture.inputs.values(), *capture.outputs.values()):
+        _require_feature_rank(b, node)
     if b.refusals:
         raise Refused(b.refusals.values())
 
@@ -71,7 +74,7 @@ def _declare_input(b: Interpreter, name: str, node: fx.Node) -> tuple[Feature, V
     b.sizes.learn(argument)
     with b.exact():
         b.values[node] = (
-            b.empty(expected)
+            b.empty(expected.dtype, expected.shape)
             if 0 in expected.shape
             else reshape(b.cast(argument, expected.dtype), expected.shape)
         )
@@ -103,6 +106,12 @@ def declare_weights(b: Interpreter, capture: Capture) -> None:
             if key not in by_storage:
                 by_storage[key] = b.constant(tensor, name)
             b.values[node] = by_storage[key]
+
+
+def _require_feature_rank(b: Interpreter, node: fx.Node) -> None:
+    value = b.values[node]
+    if isinstance(value, Value) and value.rank > MAX_RANK and node not in b.refusals:
+        b.refuse(node, too_many_axes(value.shape, "an input or output"))
 
 
 def _as_feature(b: Interpreter, result: Value | sympy.Basic) -> Value:

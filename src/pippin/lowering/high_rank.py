@@ -68,9 +68,9 @@ def emit(b: Builder, op_type: str, inputs: Inputs, sized: Sequence[Size] | None)
     raise too_many_axes(max(tuple(sized or ()), *found, key=len))
 
 
-def too_many_axes(shape: Shape) -> Unsupported:
+def too_many_axes(shape: Shape, subject: str = "a tensor") -> Unsupported:
     return Unsupported(
-        f"a tensor has rank {len(shape)}, shape {shape}; Core ML allows {MAX_RANK}",
+        f"{subject} has rank {len(shape)}, shape {shape}; Core ML allows {MAX_RANK}",
         "Merge two axes.",
     )
 

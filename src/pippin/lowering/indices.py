@@ -148,9 +148,11 @@ def put_along(x: Value, axis: int, index: Value, updates: Value, mode: str = "up
 
 def count(mask: Value, axis: int) -> Value:
     """How many entries along `axis` are true."""
-    b = mask.builder
-    ones = b.cast(mask, DType.INT32)
-    return b.emit("reduce_sum", x=ones, axes=[mask.axis(axis)], keep_dims=False)
+    b, axis = mask.builder, mask.axis(axis)
+    if mask.is_constant:
+        shape = replaced(mask.shape, axis)
+        return b.fold(lambda data: data.sum(axis), mask, shape=shape, dtype=DType.INT32)
+    return b.emit("reduce_sum", x=b.cast(mask, DType.INT32), axes=[axis], keep_dims=False)
 
 
 def running_count(mask: Value) -> Value:
@@ -162,7 +164,7 @@ def running_count(mask: Value) -> Value:
 
 
 def true_first(mask: Value) -> Value:
-    """Every position of a flat mask: the true ones in order, and then the rest. Its size is fixed."""
+    """Every position of a flat mask: the true ones in order, and then the rest."""
     b, (size,) = mask.builder, mask.shape
     keys = b.where(mask, b.iota(size), b.iota(size) + size)
     return b.emit("argsort", x=keys, axis=0, ascending=True)

@@ -63,9 +63,10 @@ class Interpreter(Builder):
         output = graph.output_node()
         outer = self.node, self.results
         try:
-            for node in _needed(graph, output.all_input_nodes):
-                if node not in values:
-                    values[node] = self._evaluate(node, values)
+            with self.sizes.own_symbols(graph):
+                for node in _needed(graph, output.all_input_nodes):
+                    if node not in values:
+                        values[node] = self._evaluate(node, values)
         finally:
             self.node, self.results = outer
         return fx.map_arg(output.args[0], values.__getitem__)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import sympy
 import torch
+from torch import fx
 from torch.utils._sympy.functions import FloorDiv, Max, Min
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.symbol import SymT, symbol_is_type
@@ -47,6 +48,7 @@ _CHAINED = {
     "Or": "logical_or",
 }
 _ROUNDED = {"floor": "floor", "FloorToInt": "floor", "ceiling": "ceil", "CeilToInt": "ceil"}
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FROM_DATA = (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT)
 
 
@@ -55,6 +57,22 @@ def _is_not_positive(size: sympy.Expr, values: dict[sympy.Symbol, sympy.Integer]
         return bool(size.xreplace(values) <= 0)
     except ZeroDivisionError:
         return False
+
+
+def _symbols_from_data(graph: fx.Graph) -> dict[sympy.Symbol, ValueRanges]:
+    given, found = set(), {}
+    for node in graph.nodes:
+        example = node.meta.get("val")
+        for item in example if isinstance(example, list | tuple) else [example]:
+            for number in item.shape if isinstance(item, torch.Tensor) else [item]:
+                if not isinstance(number, _SYMBOLIC):
+                    continue
+                for symbol in number.node.expr.free_symbols:
+                    if node.op == "placeholder":
+                        given.add(symbol)
+                    elif symbol not in given and symbol_is_type(symbol, _FROM_DATA):
+                        found[symbol] = number.node.shape_env.var_to_range[symbol]
+    return found
 
 
 class Sizes:
@@ -66,13 +84,16 @@ class Sizes:
         self._axes: ChainMap[sympy.Basic, tuple[Value, int]] = ChainMap()
         self._computed: ChainMap[sympy.Basic, Value] = ChainMap()
         self._solved: dict[sympy.Symbol, sympy.Expr] = {}
+        self._renamed: dict[sympy.Symbol, sympy.Symbol] = {}
         self._vanishes: dict[sympy.Expr, bool] = {}
 
     def resolve(self, item: Any) -> Any:
         """PyTorch's symbolic number as a number if it is settled, or else as an expression."""
-        if not isinstance(item, torch.SymInt | torch.SymFloat | torch.SymBool):
+        if not isinstance(item, _SYMBOLIC):
             return item
         expression = item.node.expr
+        if self._renamed:
+            expression = sympy.sympify(expression.xreplace(self._renamed))
         return plain(sympy.sympify(expression.xreplace(self.fixed)) if self.fixed else expression)
 
     def fresh(self) -> sympy.Symbol:
@@ -176,6 +197,22 @@ class Sizes:
             yield
         finally:
             self._axes, self._computed = outer
+
+    @contextmanager
+    def own_symbols(self, graph: fx.Graph) -> Iterator[None]:
+        """Gives the sizes that `graph` takes from data new symbols, for one call of it.
+
+        A graph may be called many times, and one traced apart reuses the names of the main one's.
+        """
+        outer = self._renamed
+        self._renamed = dict(outer)
+        for symbol, found in _symbols_from_data(graph).items():
+            self._renamed[symbol] = sympy.Dummy(**symbol.assumptions0)
+            self.ranges[self._renamed[symbol]] = found
+        try:
+            yield
+        finally:
+            self._renamed = outer
 
     def _solve(self, size: sympy.Expr) -> None:
         """Recovers the root of a derived size, such as `n` from an input of size `2 * n + 1`."""

@@ -38,7 +38,7 @@ def order_of(x: Value, axis: int, *, descending: bool = False, stable: bool = Fa
         return order
     if b.sizes.bounds(size)[1] > _LONGEST_STABLE:
         raise Unsupported(
-            f"Core ML's sort is not stable, and can be made so only up to {_LONGEST_STABLE} entries",
+            f"Core ML's sort is not stable, and is made so only up to {_LONGEST_STABLE} entries",
             "Sort fewer entries, or pass stable=False.",
         )
     # Core ML leaves the order of ties open, so sort again, by run of equal values and by position.
