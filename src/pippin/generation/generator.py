@@ -61,17 +61,18 @@ class Generator:
     def chat(self, system: str | None = None) -> "Chat":
         return Chat(self, system)
 
-    def session(self) -> "Session":
-        return Session(self)
+    def session(self, observer: Observer | None = None) -> "Session":
+        """An empty cache. `observer` is told the results of every op that runs on it."""
+        return Session(self, observer or self.observer)
 
 
 class Session:
     """A cache, and the tokens that it holds."""
 
-    def __init__(self, model: Generator) -> None:
+    def __init__(self, model: Generator, observer: Observer | None) -> None:
         self.model = model
         self.tokens: list[int] = []
-        self.observer = model.observer
+        self.observer = observer
         self._state = model.driver.make_state()
 
     def feed(self, token_ids: npt.ArrayLike) -> np.ndarray:

@@ -96,7 +96,7 @@ class AneBuilder(LayoutBuilder):
         return self.emit("slice_by_size", x=held, begin=self._bounds([0, 0], 0, 0), size=size)
 
     def rms_norm(self, x: Value, weight: Value | None, epsilon: float) -> Value:
-        """Beside its negation x has mean 0, so layer_norm gives its RMS norm and squares nothing."""
+        """Beside its negation x has mean 0, so layer_norm gives its RMS norm, safely."""
         doubled = self.emit("layer_norm", x=shapes.concat([x, -x], -1), axes=[-1], epsilon=epsilon)
         return shapes.narrow(doubled, -1, 0, x.shape[-1]) * (1 if weight is None else weight)
 

@@ -66,7 +66,8 @@ class LayoutBuilder(Interpreter, ABC):
         self.text = text
         self.slots = Slots.for_calls(calls)
         self._inputs: list[tuple[Feature, Value]] = []
-        self._windows = [self.constant(first) for first in text.masks]
+        self._windows = {n: self.constant(first) for n, first in text.masks.items() if first.any()}
+        self._last_read: dict[Value, Value] = {}
         self._held: dict[int, Value] = {}
         self.sizes.ranges.update(text.capture.ranges)
 
@@ -118,24 +119,27 @@ class LayoutBuilder(Interpreter, ABC):
         return Lowered(function, self.exact_operations)
 
     def update_state(self, state: Value, x: Value, **bounds: Any) -> Value:
-        """The known-good form: update a fresh read, write it straight back, and read again."""
+        """The known-good form: update the last read, write it straight back, and read again."""
         updated = self.emit(
             "slice_update",
-            x=self.emit("read_state", input=state),
+            x=self._last_read[state]
+            if state in self._last_read
+            else self.emit("read_state", input=state),
             update=self.emit("cast", x=x, dtype="fp16"),
             stride=[1] * state.rank,
             begin_mask=[False] * state.rank,
             **bounds,
         )
         self.write_state(state, updated)
-        return self.emit("read_state", input=state)
+        self._last_read[state] = self.emit("read_state", input=state)
+        return self._last_read[state]
 
     def hiding(self, hidden: Value) -> Value:
         """An additive mask of rank 4 from a bool one."""
         return shapes.with_rank(self.cast(hidden, DType.FP32) * MASKED, 4)
 
     def mask(self, number: int | None) -> Value:
-        if number is None or not self.text.masks[number].any():
+        if number not in self._windows:
             return self.causal_mask
         start = self.emit("gather", x=self._windows[number], indices=self.positions, axis=0)
         window = self.hiding(self.keys < shapes.unsqueeze(start, 1))
@@ -198,7 +202,7 @@ class LayoutBuilder(Interpreter, ABC):
         return shapes.reshape(mixed, self.result.shape)
 
     def with_history(self, x: Value, reach: int) -> Value:
-        """Keeps a convolution's input of shape (1, channels, length) in slots, as if it were heads."""
+        """Keeps a convolution's input, (1, channels, length), in slots as if it were heads."""
         _, channels, length = x.shape
         width = math.gcd(channels, self.slots.width)
         rows = channels // width

@@ -1,4 +1,4 @@
-"""The `gpu` layout, Apple's recipe with flexible lengths, and its variant for swift-transformers."""
+"""The `gpu` layout, the stateful recipe with flexible lengths, and its `swift` variant."""
 
 import math
 from typing import Any

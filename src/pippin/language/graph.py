@@ -43,11 +43,11 @@ LAYOUT_CALLS = (RMS_NORM, SWAP_HALVES, ROWS_AT_POSITIONS, WITH_HISTORY, EMBED_IN
 class TextGraph:
     """From token ids of shape (1, length) to logits."""
 
-    def __init__(self, capture: Capture, context: int, masks: list[Tensor]) -> None:
+    def __init__(self, capture: Capture, context: int) -> None:
         self.capture = capture
         self.graph = capture.graph
         self.context = context
-        self.masks = masks
+        self.masks: dict[int, Tensor] = {}
         """For each mask, the first position that each position sees."""
         (self.ids,) = capture.inputs.values()
         self.length: sympy.Symbol = self.ids.meta["val"].shape[1].node.expr
@@ -64,8 +64,11 @@ class TextGraph:
                 found[node] = None
         return found
 
+    def calls_of(self, *targets: Any) -> list[fx.Node]:
+        return [node for node in self.graph.nodes if node.target in targets]
+
     def cached_calls(self) -> list[fx.Node]:
-        return [node for node in self.graph.nodes if node.target in (ATTENTION, WITH_HISTORY)]
+        return self.calls_of(ATTENTION, WITH_HISTORY)
 
     def call(self, before: fx.Node, target: Any, *args: Any, example: Any = None) -> fx.Node:
         """A new call that takes its origin, and by default its type, from the node `before`."""

@@ -46,9 +46,11 @@ def split_head(text: TextGraph) -> None:
 
     table = weights[parameters[0]].tensor
     for node in text.from_tokens():
-        if operator_of(node) is aten.embedding and node.args[0] in weights:
-            if weights[node.args[0]].tensor.is_set_to(table):  # type: ignore[index]
-                node.replace_all_uses_with(text.call(node, EMBED_IN_PIECES, node.args[1], split[0]))
+        looked_up = (
+            weights.get(node.all_input_nodes[0]) if operator_of(node) is aten.embedding else None
+        )
+        if looked_up and looked_up.tensor.is_set_to(table):
+            node.replace_all_uses_with(text.call(node, EMBED_IN_PIECES, node.args[1], split[0]))
     text.prune()
 
 

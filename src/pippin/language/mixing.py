@@ -27,13 +27,14 @@ _ONLY_NAME_AXES = {
     aten.unflatten,
     aten.permute,
 }
+WITHOUT_CACHE = "To convert one pass with no cache, give pippin.convert example inputs."
 _OWN_MASK = "the model reads or changes its attention mask, or builds one by itself"
 _CONVOLUTIONS = {aten.conv1d, aten.conv2d, aten.convolution}
 
 
 def require_tokenwise(text: TextGraph) -> None:
     from_tokens = text.from_tokens()
-    masks = text.graph.find_nodes(op="call_function", target=MASK)
+    masks = text.calls_of(MASK)
     refusals = [refusal(user, _OWN_MASK) for mask in masks for user in mask.users]
     tainted = set()
     for node in from_tokens:
@@ -47,7 +48,7 @@ def require_tokenwise(text: TextGraph) -> None:
             refusals.append(refusal(node, reason))
             tainted.add(node)
     if refusals:
-        raise Refused(refusals, "To convert one pass with no cache, pass example inputs.")
+        raise Refused(refusals, WITHOUT_CACHE)
 
 
 def _mixes(node: fx.Node, from_tokens: dict[fx.Node, None]) -> bool:

@@ -95,7 +95,7 @@ def _even_runs(sizes: list[int], count: int) -> list[tuple[int, int]]:
 
 
 def _connect(text: TextGraph, groups: list[dict[fx.Node, None]]) -> list[Part]:
-    """Names the tensors that cross. A part's inputs are the caller's, or outputs of earlier parts."""
+    """Names the tensors that cross. A part's inputs are the ids, or earlier parts' outputs."""
     names = {text.ids: INPUT_IDS}
     parts = []
     for number, nodes in enumerate(groups, 1):

@@ -26,12 +26,12 @@ _CHANGE_TYPE_AT_MOST = {
 
 
 def simplify(text: TextGraph) -> None:
-    text.prune()
     for node in list(text.graph.nodes):
         _skip_identity(text, node)
-    for node in text.graph.find_nodes(op="call_function", target=ATTENTION):
+    for node in text.calls_of(ATTENTION):
         if getattr(mask := node.args[3], "target", None) is MASK:
             node.update_arg(3, mask.args[1])  # type: ignore[union-attr]
+    text.prune()
     from_tokens = text.from_tokens()
     signs: dict[int, fx.Node] = {}
     for node in list(from_tokens):

@@ -15,10 +15,13 @@ from pippin.language.graph import (
     TextGraph,
     data_inputs,
     flexible_axes,
+    operator_of,
     refusal,
     shape_of,
 )
 from pippin.lowering.value import plain
+
+_UNINITIALIZED = (torch.ops.aten.empty, torch.ops.aten.new_empty, torch.ops.aten.empty_like)
 
 
 def tabulate_positions(text: TextGraph) -> None:
@@ -26,7 +29,7 @@ def tabulate_positions(text: TextGraph) -> None:
     by_length = _merge_equal_calls(text, from_tokens)
     whole = Evaluator(text, text.context)
     prefixes = [Evaluator(text, length) for length in {2, 3, text.context // 2}]
-    refusals = []
+    refusals, tables = [], {}
     for node in by_length:
         if not isinstance(node.meta.get("val"), Tensor):
             continue
@@ -42,15 +45,20 @@ def tabulate_positions(text: TextGraph) -> None:
                 "this changes for earlier tokens as the text grows, which a cache cannot follow"
             )
             refusals.append(refusal(node, reason, "A shorter context may avoid that."))
-        elif not axes:
-            node.replace_all_uses_with(text.constant(table))
-        else:
-            first = table.narrow(axes[0], 0, 1)
-            stored = text.constant(first.clone() if (table == first).all() else table)
-            node.replace_all_uses_with(text.call(node, ROWS_AT_POSITIONS, stored, axes[0]))
+        tables[node] = table
     if refusals:
         raise Refused(refusals)
+    for node, table in tables.items():
+        node.replace_all_uses_with(_look_up(text, node, table))
     text.prune()
+
+
+def _look_up(text: TextGraph, node: fx.Node, table: Tensor) -> fx.Node:
+    if not (axes := flexible_axes(node)):
+        return text.constant(table)
+    first = table.narrow(axes[0], 0, 1)
+    stored = text.constant(first.clone() if (table == first).all() else table)
+    return text.call(node, ROWS_AT_POSITIONS, stored, axes[0])
 
 
 class Evaluator:
@@ -78,7 +86,8 @@ class Evaluator:
 
         args, kwargs = fx.map_arg((node.args, node.kwargs), argument)  # type: ignore[misc]
         with torch.no_grad(), InFloat32():
-            return node.target(*args, **kwargs)  # type: ignore[operator]
+            result = node.target(*args, **kwargs)  # type: ignore[operator]
+        return result.zero_() if operator_of(node) in _UNINITIALIZED else result
 
     def _number(self, size: Any) -> Any:
         return size if isinstance(size, int) else plain(size.subs(self._text.length, self.length))
@@ -108,8 +117,7 @@ def _whole_table(whole: Evaluator, node: fx.Node) -> Tensor:
         return whole.value(node)
     except IndexError:
         raise PippinError(
-            f"This model has learned fewer than {whole.length} positions. Pass a smaller context,"
-            " or leave it out."
+            f"This model has learned fewer than {whole.length} positions. Pass a smaller context."
         ) from None
 
 

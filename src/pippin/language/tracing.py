@@ -25,43 +25,47 @@ from pippin.language.attention import MASK, opaque_attention
 from pippin.language.experts import every_expert
 from pippin.language.graph import TextGraph
 from pippin.language.masks import first_visible
-from pippin.language.mixing import require_tokenwise
+from pippin.language.mixing import WITHOUT_CACHE, require_tokenwise
 from pippin.language.tables import tabulate_positions
 from pippin.lowering import Unsupported
 
 _NAME = "pippin"
-_WITHOUT_CACHE = "To convert one pass with no cache, pass example inputs to pippin.convert."
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention", "conv"}
 
 
 def trace(model: transformers.PreTrainedModel, context: int) -> TextGraph:
-    # Tracing sees float32 weights of the right shapes, which take no memory.
-    blanks = {weight: _blank(weight) for weight in model.parameters()}
-    model = private_copy(model, blanks, _NAME).float()
     transformers.AttentionInterface.register(_NAME, _attention)
     transformers.AttentionMaskInterface.register(_NAME, _mask)
     ExpertsInterface.register(_NAME, every_expert)
+    # Tracing sees float32 weights of the right shapes, which take no memory.
+    blanks = {weight: _blank(weight) for weight in model.parameters()}
     try:
         with quiet_transformers():
-            _require_no_recurrence(model)
-            _fix_rotary_frequencies(model, context)
-            masks = [first_visible(function, context) for function in _mask_functions(model)]
-            length = torch.export.Dim("length", min=1, max=context)
-            with _recording(_Recording()):
-                captured = capture(
-                    _as_text_pass(model), (_example(),), dynamic_shapes=({1: length},)
-                )
+            text = _capture(private_copy(model, blanks, _NAME).float(), context)
     except Unsupported as problem:
-        refusal = Refusal(type(model).__name__, problem.reason, cure=problem.cure or _WITHOUT_CACHE)
-        raise Refused([refusal]) from None
+        refusal = Refusal(type(model).__name__, problem.reason, cure=problem.cure)
+        raise Refused([refusal], "" if problem.cure else WITHOUT_CACHE) from None
     weights = {blank.data_ptr(): weight.detach() for weight, blank in blanks.items()}
-    for node, (name, tensor) in captured.weights.items():
-        captured.weights[node] = Weight(name, weights.get(tensor.data_ptr(), tensor))
-    graph = TextGraph(captured, context, masks)
-    rewrites.simplify(graph)
-    require_tokenwise(graph)
-    tabulate_positions(graph)
-    return graph
+    for node, (name, tensor) in text.capture.weights.items():
+        text.capture.weights[node] = Weight(name, weights.get(tensor.data_ptr(), tensor))
+    rewrites.simplify(text)
+    require_tokenwise(text)
+    tabulate_positions(text)
+    return text
+
+
+def _capture(model: Any, context: int) -> TextGraph:
+    _require_no_recurrence(model)
+    _fix_rotary_frequencies(model, context)
+    mask_functions = _mask_functions(model)
+    lengths = ({1: torch.export.Dim("length", min=1, max=context)},)
+    with _recording(_Recording()):
+        text = TextGraph(capture(_as_text_pass(model), (_example(),), None, lengths), context)
+    text.prune()
+    for node in text.calls_of(MASK):
+        number: Any = node.args[1]
+        text.masks[number] = first_visible(mask_functions[number], context)
+    return text
 
 
 def private_copy(model: Any, weights: Mapping[Any, Tensor], implementation: str) -> Any:
@@ -142,17 +146,16 @@ def _mask_functions(model: Any) -> list[Callable[..., Tensor]]:
         except (KeyError, TypeError, AttributeError):
             pass  # Models that attend by themselves are not ready for another implementation.
     raise Unsupported(
-        "it does not attend through transformers' AttentionInterface, so it cannot be given a cache"
+        "it is recurrent, or attends by code of its own and not through transformers'"
+        " AttentionInterface, so it cannot be given a cache of keys and values"
     )
 
 
 def _require_no_recurrence(model: Any) -> None:
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    others = sorted(kinds - _PLAIN_LAYERS)
-    if others or (getattr(model, "_is_stateful", False) and not kinds):
-        named = f" ({', '.join(others)})" if others else ""
+    if others := sorted(kinds - _PLAIN_LAYERS):
         raise Unsupported(
-            f"it has layers{named} that keep recurrent or other state. Pippin's layouts hold only"
+            f"its {' and '.join(others)} layers keep recurrent or other state, and a cache holds only"
             " keys, values and the inputs of short convolutions"
         )
 

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +14,15 @@ from pippin.capture.mapping import InFloat32
 from pippin.errors import Mismatch
 from pippin.generation import Generator
 from pippin.language.build import PREFILL_BLOCK
-from pippin.language.divergence import describe_divergence
+from pippin.language.routing import SameRouting
 from pippin.language.source import Source
 from pippin.language.tracing import private_copy
+from pippin.runtime import NonFinite, Observer
+from pippin.runtime.debugging import stop_at_non_finite
+from pippin.verification.divergence import first_divergence
 
 # Of a token's logits about their mean. Rounding to fp16 gives up to about 0.01.
 _TOLERANCE = 0.05
-# Rounding can tip a near-tie between experts, and that token's logits then rightly differ.
-_SHARE_REROUTED = 0.1
 _ROWS = PREFILL_BLOCK + 8
 _DECODE_STEPS = 3
 _TEXT = (
@@ -51,37 +53,29 @@ class Agreement:
 def verify(source: Source, package: Generator, *, is_lossy: bool = False) -> Agreement:
     """Raises `Mismatch` unless prefill and decode both match.
 
-    The package must be on the portable runtime. A lossy package, one with compressed weights, is measured and need only be finite.
+    The package must be on the portable runtime. A lossy one, with compressed weights, is
+    measured and need only be finite.
     """
     tokens = _tokens(source, package)
-    reference = private_copy(
-        source.model, {weight: weight for weight in source.model.parameters()}, "eager"
-    )
+    reference = private_copy(source.model, {w: w for w in source.model.parameters()}, "eager")
     expected = _reference_logits(reference, tokens)
-
-    # A short prompt, a long one after it, and then single tokens.
-    stops = sorted(
-        {0, min(5, len(tokens) // 2), *range(len(tokens) - _DECODE_STEPS, len(tokens) + 1)}
-    )
-    session, runs, actual = package.session(), [], torch.empty(0)
-    for start, stop in itertools.pairwise(stops):
-        for logits in session.feed_in_runs(tokens[start:stop]):
-            runs.append(range(len(session.tokens) - len(logits), len(session.tokens)))
-            actual = torch.cat([actual, torch.from_numpy(logits[-_ROWS:]).float()])[-_ROWS:]
-
+    actual = _package_logits(package, tokens)
     errors = _relative_errors(actual, expected)
-    wrong = ~errors.isfinite() if is_lossy else ~(errors <= _TOLERANCE)
-    may_reroute = any(hasattr(module, "has_gate") for module in reference.modules())
-    is_excused = may_reroute and errors.isfinite().all() and wrong.float().mean() <= _SHARE_REROUTED
-    if wrong.any() and not is_excused:
-        position = len(tokens) - len(errors) + int(wrong.nonzero()[0])
-        where = describe_divergence(
-            reference, lambda: _reference_logits(reference, tokens), package, tokens, runs, position
-        )
-        raise Mismatch(
-            f"The package's logits differ from PyTorch's for {int(wrong.sum())} of {len(errors)}"
-            f" tokens, from position {position}. {where}"
-        )
+    if not errors.isfinite().all() and (overflow := _first_overflow(package, tokens)):
+        raise Mismatch(overflow)
+    if not is_lossy and not errors.max() <= _TOLERANCE:
+        routing = SameRouting()
+        _package_logits(package, tokens, routing.observe, routing.end_run)
+        with routing:
+            expected = _reference_logits(reference, tokens)
+        errors = _relative_errors(actual, expected)
+        if (wrong := ~(errors <= _TOLERANCE)).any():
+            position = len(tokens) - len(errors) + int(wrong.nonzero()[0])
+            raise Mismatch(
+                f"The package's logits differ from PyTorch's by up to {errors.max():.0%}, for"
+                f" {int(wrong.sum())} of {len(errors)} tokens from position {position}."
+                f" {_where_they_part(reference, package, tokens)}"
+            )
     wanted, got = expected.log_softmax(-1), actual.log_softmax(-1)
     return Agreement(
         tokens=len(errors),
@@ -113,6 +107,49 @@ def _reference_logits(model: Any, tokens: list[int]) -> Tensor:
             input_ids=torch.tensor([tokens]), use_cache=False, return_dict=True, **options
         )
     return output.logits[0, -_ROWS:]
+
+
+def _package_logits(
+    package: Generator,
+    tokens: list[int],
+    observer: Observer | None = None,
+    after_run: Callable[[int], None] = lambda _: None,
+) -> Tensor:
+    """Fed as a short prompt, a long one after it, and then single tokens."""
+    single = range(len(tokens) - _DECODE_STEPS, len(tokens) + 1)
+    session, last = package.session(observer), torch.empty(0)
+    for start, stop in itertools.pairwise(sorted({0, min(5, len(tokens) // 2), *single})):
+        for logits in session.feed_in_runs(tokens[start:stop]):
+            last = torch.cat([last, torch.from_numpy(logits[-_ROWS:]).float()])[-_ROWS:]
+            after_run(len(logits))
+    return last
+
+
+def _first_overflow(package: Generator, tokens: list[int]) -> str | None:
+    try:
+        _package_logits(package, tokens, stop_at_non_finite)
+    except NonFinite as found:
+        layout = ' layout="gpu" and' if package.layout == "ane" else ""
+        return (
+            f"The package first parts from PyTorch in {found.operation.origin.module or 'the model'},"
+            f" where `{found.operation.type}` gives inf or NaN: float16 holds nothing above 65504."
+            f' Convert with{layout} precision="auto".'
+        )
+    return None
+
+
+def _where_they_part(reference: Any, package: Generator, tokens: list[int]) -> str:
+    # Only as many as every layout takes in one call, so that tensors have PyTorch's shapes.
+    block = tokens[:PREFILL_BLOCK]
+    module = first_divergence(
+        reference,
+        lambda: _reference_logits(reference, block),
+        lambda observer: package.session(observer).feed(block),
+        _TOLERANCE / 2,
+    )
+    if module is None:
+        return f"No module is far off on the first {len(block)} tokens, fed at once."
+    return f"They first part in {module or type(reference).__name__}."
 
 
 def _relative_errors(actual: Tensor, expected: Tensor) -> Tensor:
