@@ -68,7 +68,9 @@ def infer(
         with scratch:
             arguments = {}
             for name, forms in inputs:
-                made = [_variable(form, declared[name].const) for form in forms]
+                # `conv` takes a computed weight too, but dilates only a constant one.
+                is_inspected = declared[name].const or (op_type, name) == ("conv", "weight")
+                made = [_variable(form, is_inspected) for form in forms]
                 variadic = isinstance(declared[name], mil.input_type.TupleInputType)
                 arguments[name] = made if variadic else made[0]
             try:
