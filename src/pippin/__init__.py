@@ -9,6 +9,7 @@ from pippin.errors import Mismatch, PippinError, Refusal, Refused
 _HOMES = {
     "Entry": "pippin.capture.entries",
     "Finding": "pippin.checker",
+    "Image": "pippin.conversion.images",
     "Unsupported": "pippin.lowering",
     "decomposes": "pippin.lowering",
     "lowers": "pippin.lowering",

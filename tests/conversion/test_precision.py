@@ -8,16 +8,6 @@ from pippin.package.types import DType
 from tests.support.compare import Fn, assert_converts, assert_same, rand
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.mlpackage"
-
-
 def ops_in(path, dtype):
     block = read(path).functions["main"].block
     return [

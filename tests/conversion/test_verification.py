@@ -32,16 +32,6 @@ class WrongWhenExported(nn.Module):
         return x + 1 if torch.compiler.is_exporting() else x - 1
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.mlpackage"
-
-
 @pytest.mark.parametrize("precision", ["auto", "float16", "float32"])
 @pytest.mark.parametrize("faulty", [Triple, WrongWhenExported])
 def test_mismatch_names_the_first_module_that_differs_and_keeps_the_old_package(

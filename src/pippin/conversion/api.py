@@ -1,10 +1,12 @@
 """`convert` and `explain`."""
 
 import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pippin.compression import Compression
 from pippin.conversion.compressing import Request, save_compressed
+from pippin.conversion.images import Image
 from pippin.conversion.options import Options, Precision, SizeChoices, TargetName, parse_target
 from pippin.conversion.report import Report, folder_size
 from pippin.conversion.saving import checked, save
@@ -34,6 +36,12 @@ def convert(
     context: int | None = None,
     parts: int | None = None,
     tokenizer: Any = None,
+    images: Mapping[str, Image] | None = None,
+    labels: Sequence[str] | Sequence[int] | None = None,
+    author: str = "",
+    license: str = "",
+    description: str = "",
+    version: str = "",
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
     progress: bool = False,
@@ -56,6 +64,9 @@ def convert(
         context: The most tokens that its cache holds. By default 2048, or the model's own limit.
         parts: Into how many packages to cut the "ane" layout. By default, as few as fit.
         tokenizer: A tokenizer, Hub id or folder, if not the checkpoint's own.
+        images: The inputs and outputs that an app sees as images, by name.
+        labels: The classes of the first output. They make the package a Core ML classifier.
+        author, license, description, version: What Xcode shows of the package.
         trust_remote_code: Whether to run a checkpoint's own Python code.
         allow_pickle: Whether to load pickled weights, which can run code.
         progress: Whether to show each step on standard error.
@@ -76,6 +87,12 @@ def convert(
         context=context,
         parts=parts,
         tokenizer=tokenizer,
+        images=images,
+        labels=labels,
+        author=author,
+        license=license,
+        description=description,
+        version=version,
         trust_remote_code=trust_remote_code,
         allow_pickle=allow_pickle,
     )
@@ -84,7 +101,7 @@ def convert(
         with steps.step("Capturing and lowering"):
             job = job_for(model, args, kwargs, options)
         compression = None
-        models, verification = save(job, None if options.compression else folder, verify, steps)
+        models, verification = save(job, None if options.compression else folder, options, steps)
         if options.compression:
             models, compression = save_compressed(
                 models, options.compression, job.examples(), folder, verify, steps

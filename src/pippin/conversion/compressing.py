@@ -1,12 +1,13 @@
 """Saves compressed packages, from a conversion or from a package that exists."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pippin.checker import check_model
 from pippin.compression import Compressed, Compression, CompressionReport
+from pippin.conversion.job import Job
 from pippin.conversion.report import Report, folder_size
 from pippin.conversion.saving import read_with_origins, write_parts
 from pippin.errors import PippinError
@@ -48,7 +49,7 @@ def compress(
         raise PippinError("Name a format to compress to, such as int8.")
     destination, floats = output_path(path), read_with_origins(source)
     with staged(destination, [source]) as folder:
-        models, compression = save_compressed(floats, options, (), folder, verify, steps)
+        models, compression = save_compressed(floats, options, folder, verify, steps)
         if compression.bytes == compression.float_bytes and options.max_size is None:
             raise PippinError(
                 f"{source} has no weight to compress: they are all small, tables, left out by rules"
@@ -62,12 +63,13 @@ def compress(
 def save_compressed(
     floats: list[Model],
     options: Compression,
-    examples: Iterable[Any],
     folder: Path,
     verify: bool,
     steps: Steps,
+    job: Job | None = None,
 ) -> tuple[list[Model], CompressionReport]:
-    compressed = Compressed(floats, options, examples, steps)
+    examples, quantized = (job.examples(), job.quantized_weights()) if job else ([], {})
+    compressed = Compressed(floats, options, examples, quantized, steps)
     if verify:
         compressed.measure()
     write_parts(compressed.models, folder, steps)

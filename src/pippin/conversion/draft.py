@@ -4,6 +4,8 @@ import functools
 from abc import abstractmethod
 from collections.abc import Collection
 
+from pippin.conversion.classifier import add_classifier
+from pippin.conversion.images import add_images
 from pippin.conversion.job import Job
 from pippin.conversion.options import Options
 from pippin.conversion.precision import calls_to_keep
@@ -86,6 +88,10 @@ class Draft(Job):
         for name, lowered in self._functions.items():
             keep = (op for op in lowered.function.block.walk() if op.origin in wide)
             functions[name] = finish(lowered, half=kept is not None, keep=keep)
+            add_images(functions[name], self._options.images or {})
+            if self._options.labels is not None:
+                add_classifier(functions[name], self._options.labels)
         model = Model(self._options.target, functions, next(iter(functions)))
+        model.attachments.update(self._options.attachments or {})
         self.describe(model)
         return model

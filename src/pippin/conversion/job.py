@@ -1,7 +1,7 @@
 """What each kind of source provides for `convert` to save."""
 
 from abc import ABC, abstractmethod
-from typing import Protocol
+from typing import Any, Protocol
 
 from pippin.compression.calls import Call
 from pippin.package.program import Model
@@ -29,6 +29,10 @@ class Job(ABC):
     def examples(self) -> list[Call]:
         """A call of each entry point, for compression to make its inputs like."""
         return []
+
+    def quantized_weights(self) -> dict[str, Any]:
+        """Those that torchao has quantized, by path."""
+        return {}
 
     def kept_in_float32(self) -> list[str]:
         return []

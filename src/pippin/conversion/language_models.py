@@ -1,6 +1,9 @@
 """Converts causal language models."""
 
+from typing import Any
+
 from pippin import language
+from pippin.capture.quantized import quantized_weights
 from pippin.conversion.job import Job
 from pippin.conversion.options import Options
 from pippin.generation import from_models
@@ -9,7 +12,10 @@ from pippin.package.program import Model
 
 class LanguageJob(Job):
     def __init__(self, source: language.Source, options: Options) -> None:
-        options.forbid(("dynamic_shapes", "sizes"), "a language model's layout sets its shapes")
+        options.forbid(
+            ("dynamic_shapes", "sizes", "images", "labels"),
+            "a language model's layout sets its interface",
+        )
         self._source = source
         self._options = options
         self._is_half = options.precision != "float32"
@@ -27,6 +33,9 @@ class LanguageJob(Job):
         self._is_half = False
         self._models = self._build()
         return True
+
+    def quantized_weights(self) -> dict[str, Any]:
+        return quantized_weights(self._source.model)
 
     def kept_in_float32(self) -> list[str]:
         return ["everything"] if self._options.precision == "auto" and not self._is_half else []

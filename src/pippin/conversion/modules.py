@@ -8,6 +8,7 @@ from pippin.capture.entries import Entry, capture_entries
 from pippin.compression.calls import Call
 from pippin.conversion import sizes as named_sizes
 from pippin.conversion.draft import Draft
+from pippin.conversion.images import mark_images
 from pippin.conversion.options import LANGUAGE_OPTIONS, Options
 from pippin.errors import Refusal, Refused
 from pippin.lowering import Lowered, lower
@@ -26,6 +27,7 @@ class ModuleJob(Draft):
         rows = None if options.sizes is None else named_sizes.combinations(options.sizes)
         self._entries = entries
         self.captures = capture_entries(entries)
+        mark_images([capture.signature for capture in self.captures.values()], options.images or {})
         self._rows: dict[str, list[named_sizes.Combination]] = {}
         if rows:
             named_sizes.require_known(rows, list(self.captures.values()))
@@ -60,9 +62,8 @@ class ModuleJob(Draft):
         return functions
 
     def describe(self, model: Model) -> None:
-        Signatures(functions={name: each.signature for name, each in self.captures.items()}).store(
-            model
-        )
+        signatures = {name: capture.signature for name, capture in self.captures.items()}
+        Signatures(functions=signatures).store(model)
 
     def examples(self) -> list[Call]:
         first = {call.entry: call for call in reversed(self._calls()[0])}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from pippin.compression import Compression
+from pippin.conversion.images import Image
 from pippin.errors import PippinError
 from pippin.package.language_model import Layout
 from pippin.package.types import Target
@@ -30,6 +31,13 @@ class Options:
     context: int | None = None
     parts: int | None = None
     tokenizer: Any = None
+    images: Mapping[str, Image] | None = None
+    labels: Sequence[str] | Sequence[int] | None = None
+    attachments: Mapping[str, bytes] | None = None
+    author: str = ""
+    license: str = ""
+    description: str = ""
+    version: str = ""
     trust_remote_code: bool = False
     allow_pickle: bool = False
 

@@ -18,6 +18,7 @@ from pippin.package.interface import Interface
 from pippin.package.language_model import LanguageModel
 from pippin.package.layout import PathLike
 from pippin.package.signature import Signature, Signatures, leaves
+from pippin.quiet import quietly
 from pippin.runtime import LoadedModel, calling, features, from_model
 from pippin.runtime.model import entry_of
 from pippin.verification.agreement import HALF_TOLERANCE
@@ -47,7 +48,8 @@ def verify(
     """
     parts = read_with_origins(path)
     options = Options(trust_remote_code=trust_remote_code, allow_pickle=allow_pickle)
-    source = open_source(model, args, kwargs, options)
+    with quietly():
+        source, _ = open_source(model, args, kwargs, options)
     is_language_package = LanguageModel.read(parts[0]) is not None
     if is_language_package and (isinstance(source, dict) or inputs):
         raise PippinError(f"{path} is a language model. Give its source alone, with no inputs.")

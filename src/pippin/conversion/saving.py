@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pippin.checker import Finding, check_model
 from pippin.conversion.job import Job, Verification
+from pippin.conversion.options import Options
 from pippin.errors import Mismatch, Refusal, Refused
 from pippin.package import layout, origins
 from pippin.package.layout import PathLike
@@ -15,7 +16,7 @@ from pippin.progress import Steps
 
 
 def save(
-    job: Job, folder: Path | None, verify: bool, steps: Steps
+    job: Job, folder: Path | None, options: Options, steps: Steps
 ) -> tuple[list[Model], Verification | None]:
     """Writes the job's package to a staged path. Verification runs the bytes that were written.
 
@@ -24,9 +25,12 @@ def save(
 
     def attempt() -> tuple[list[Model], Verification | None]:
         models = job.models()
+        for model in models:
+            model.author, model.license = options.author, options.license
+            model.description, model.version = options.description, options.version
         if folder:
             write_parts(models, folder, steps)
-        if not verify:
+        if not options.verify:
             return models, None
         with steps.step("Verifying against PyTorch"):
             return models, job.verify(read_with_origins(folder) if folder else models)
@@ -35,7 +39,7 @@ def save(
         return attempt()
     except Mismatch:
         with steps.step("Finding what needs float32"):
-            if not verify or not job.mend():
+            if not options.verify or not job.mend():
                 raise
     if folder:
         shutil.rmtree(folder, ignore_errors=True)

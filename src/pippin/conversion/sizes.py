@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 
 import sympy
@@ -12,6 +12,7 @@ from pippin.capture.program import Capture, shape_at
 from pippin.conversion.options import SizeChoices
 from pippin.errors import PippinError
 from pippin.lowering import Lowered, lower
+from pippin.package.program import Function
 from pippin.package.types import Target
 from pippin.runtime.model import VARIANT_MARK
 
@@ -23,7 +24,7 @@ MOST_COMBINATIONS = 128
 
 def combinations(sizes: SizeChoices) -> list[Combination]:
     """Every combination of a dict of lists, or the chosen ones of a list of dicts."""
-    usage = 'sizes must be like {"q": [16, 32], "kv": [256, 512]}, or a list like [{"q": 16, "kv": 256}].'
+    usage = 'sizes must be like {"q": [16, 32], "kv": [256, 512]} or [{"q": 16, "kv": 256}].'
     try:
         if isinstance(sizes, Mapping):
             lists = [[values] if isinstance(values, int) else values for values in sizes.values()]
@@ -55,6 +56,14 @@ def _distinct(rows: list[Combination]) -> list[Combination]:
     return list({tuple(row.values()): row for row in rows}.values())
 
 
+def restricted(rows: list[Combination], names: Container[str]) -> list[Combination]:
+    return _distinct([{name: size for name, size in row.items() if name in names} for row in rows])
+
+
+def varying(rows: list[Combination]) -> list[str]:
+    return [name for name in rows[0] if len({row[name] for row in rows}) > 1]
+
+
 def require_known(rows: list[Combination], captures: Sequence[Capture]) -> None:
     known = sorted({name for capture in captures for name in capture.dims})
     for name in rows[0]:
@@ -65,7 +74,7 @@ def require_known(rows: list[Combination], captures: Sequence[Capture]) -> None:
 
 def own_combinations(rows: list[Combination], capture: Capture) -> list[Combination]:
     """The combinations of the sizes that this capture has, the example's first if it is listed."""
-    rows = _distinct([{n: size for n, size in row.items() if n in capture.dims} for row in rows])
+    rows = restricted(rows, capture.dims)
     example = capture.example_sizes()
     listed = {capture.dims[name] for name in rows[0]}
     for symbol in example.keys() - listed:
@@ -96,10 +105,9 @@ def lower_combinations(
     """One function with enumerated shapes if one size varies, or else one for each combination."""
     if len(rows) == 1:
         return {entry: lower(capture, target, by_symbol(rows[0], capture))}
-    varying = [name for name in rows[0] if len({row[name] for row in rows}) > 1]
     # Nobody is known to have run enumerated shapes together with state.
-    if len(varying) == 1 and may_enumerate and not capture.states:
-        return {entry: _enumerated(capture, rows, varying[0], target)}
+    if len(varying(rows)) == 1 and may_enumerate and not capture.states:
+        return {entry: _enumerated(capture, rows, target)}
     return {
         variant_name(entry, row): lower(capture, target, by_symbol(row, capture)) for row in rows
     }
@@ -109,23 +117,31 @@ def variant_name(entry: str, row: Combination) -> str:
     return entry + VARIANT_MARK + "_".join(f"{name}{size}" for name, size in row.items())
 
 
-def _enumerated(capture: Capture, rows: list[Combination], varying: str, target: Target) -> Lowered:
-    symbol, values = capture.dims[varying], [row[varying] for row in rows]
-    bounded = replace(
-        capture, ranges=capture.ranges | {symbol: ValueRanges(min(values), max(values))}
-    )
+def _enumerated(capture: Capture, rows: list[Combination], target: Target) -> Lowered:
+    (name,) = varying(rows)
+    symbol, values = capture.dims[name], [row[name] for row in rows]
+    ranges = capture.ranges | {symbol: ValueRanges(min(values), max(values))}
     fixed = {dim: size for dim, size in by_symbol(rows[0], capture).items() if dim != symbol}
-    lowered = lower(bounded, target, fixed)
-    features = lowered.function.interface.inputs
-    flexible = [index for index, feature in enumerate(features) if feature.ranges]
-    if len(flexible) > 1 and target < Target.IOS18:
-        raise PippinError(
-            'Before ios18 only one input may have listed sizes. Pass target="ios18".'
-        )
-    for index in flexible:
-        feature = features[index]
-        shapes = tuple(
-            shape_at(capture.inputs[feature.name], by_symbol(row, capture)) for row in rows
-        )
-        features[index] = replace(feature, shape=shapes[0], ranges=None, enumerated=shapes)
+    lowered = lower(replace(capture, ranges=ranges), target, fixed)
+
+    def shape_of(feature: str, row: Combination) -> tuple[int, ...]:
+        return shape_at(capture.inputs[feature], by_symbol(row, capture))
+
+    enumerate_shapes(lowered.function, rows, shape_of, target)
     return lowered
+
+
+def enumerate_shapes(
+    function: Function,
+    rows: list[Combination],
+    shape_of: Callable[[str, Combination], tuple[int, ...]],
+    target: Target,
+) -> None:
+    """Lists each flexible input's shapes. Core ML pairs the lists by position."""
+    features = function.interface.inputs
+    flexible = [at for at in range(len(features)) if None in function.inputs[at].tensor.shape]
+    if len(flexible) > 1 and target < Target.IOS18:
+        raise PippinError('Before ios18 only one input may list sizes. Pass target="ios18".')
+    for at in flexible:
+        shapes = tuple(shape_of(features[at].name, row) for row in rows)
+        features[at] = replace(features[at], shape=shapes[0], ranges=None, enumerated=shapes)

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.export import ExportedProgram
 
+from pippin.apple import mil
 from pippin.capture.entries import Entry
+from pippin.conversion.hand_built import HandBuiltJob
 from pippin.conversion.job import Job
 from pippin.conversion.modules import ModuleJob
 from pippin.conversion.options import Options
@@ -28,51 +30,44 @@ def local_paths(source: Any) -> list[Path]:
 
 
 def job_for(source: Any, args: Any, kwargs: Any, options: Options) -> Job:
-    opened = open_source(source, args, kwargs, options)
-    return (
-        ModuleJob(opened, options) if isinstance(opened, dict) else _language_job(opened, options)
-    )
+    # What libraries say while they load and trace is not about the user's model.
+    with quietly():
+        if isinstance(source, mil.Program):
+            return HandBuiltJob(source, options)
+        opened, options = open_source(source, args, kwargs, options)
+        if isinstance(opened, dict):
+            return ModuleJob(opened, options)
+        from pippin.conversion.language_models import LanguageJob
+
+        return LanguageJob(opened, options)
 
 
 def open_source(
     source: Any, args: Any, kwargs: Any, options: Options
-) -> "dict[str, Entry] | Source":
-    """A language model, or else the entry points of a package."""
+) -> "tuple[dict[str, Entry] | Source, Options]":
+    """A language model or the entry points of a package, and the options that it implies."""
     # One tensor, or one dict, is one argument.
     args = tuple(args) if isinstance(args, tuple | list) else () if args is None else (args,)
     has_example = bool(args or kwargs)
     if isinstance(source, Mapping):
         if has_example or options.dynamic_shapes:
             raise PippinError("With several entry points, each pippin.Entry takes its own example.")
-        return _named_entries(source)
+        return _named_entries(source), options
+    # transformers takes seconds to import, which ordinary modules do not wait for.
+    if _names_a_checkpoint(source) or (not has_example and hasattr(source, "save_pretrained")):
+        from pippin.conversion.pretrained import open_pretrained
+
+        return open_pretrained(source, args, kwargs, options)
     if isinstance(source, str | os.PathLike):
-        source = _open_path(source, options)
-    if not has_example and not isinstance(source, ExportedProgram):
-        # transformers takes seconds to import, which ordinary modules need not wait for.
-        from pippin import language
-
-        if language.is_language_model(source):
-            return language.Source.open(source, options.tokenizer)
-    return {"main": Entry(source, args, kwargs, options.dynamic_shapes)}
+        source = load_exported(Path(source).expanduser())
+    return {"main": Entry(source, args, kwargs, options.dynamic_shapes)}, options
 
 
-def _language_job(source: "Source", options: Options) -> Job:
-    from pippin.conversion.language_models import LanguageJob
-
-    return LanguageJob(source, options)
-
-
-def _open_path(source: str | os.PathLike[str], options: Options) -> Any:
+def _names_a_checkpoint(source: Any) -> bool:
+    if not isinstance(source, str | os.PathLike):
+        return False
     path = Path(source).expanduser()
-    if path.is_file() or path.suffix == ".pt2":
-        return load_exported(path)
-    from pippin.capture.checkpoint import Checkpoint
-
-    return Checkpoint(
-        path if path.exists() else os.fspath(source),
-        trust_remote_code=options.trust_remote_code,
-        allow_pickle=options.allow_pickle,
-    )
+    return not path.is_file() and path.suffix != ".pt2"
 
 
 def _named_entries(source: Mapping[Any, Any]) -> dict[str, Entry]:

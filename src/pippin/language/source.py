@@ -83,12 +83,17 @@ class Source:
         return {name: token for name, token in named.items() if isinstance(token, str)}
 
     def attachments(self) -> dict[str, bytes]:
-        if self.tokenizer is None:
-            return {}
-        files = {TOKENIZER_FILE: self.tokenizer.backend_tokenizer.to_str()}
-        if self.tokenizer.chat_template:
-            files[CHAT_TEMPLATE_FILE] = self.tokenizer.get_chat_template()
-        return {name: text.encode() for name, text in files.items()}
+        return {} if self.tokenizer is None else tokenizer_files(self.tokenizer)
+
+
+def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
+    """Empty for a tokenizer that exists only as Python code."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return {}
+    files = {TOKENIZER_FILE: tokenizer.backend_tokenizer.to_str()}
+    if tokenizer.chat_template:
+        files[CHAT_TEMPLATE_FILE] = tokenizer.get_chat_template()
+    return {name: text.encode() for name, text in files.items()}
 
 
 def _origin(model: transformers.PreTrainedModel) -> Checkpoint | None:

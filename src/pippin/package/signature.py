@@ -8,6 +8,15 @@ import pydantic
 from pippin.package.metadata import Section
 
 
+class Pixels(pydantic.BaseModel):
+    """How an image's pixels become the module's tensor: `pixel * scale + bias`, by channel."""
+
+    scale: list[pydantic.FiniteFloat] = pydantic.Field(min_length=1, max_length=3)
+    bias: list[pydantic.FiniteFloat] = pydantic.Field(min_length=1, max_length=3)
+    is_clipped: bool = False
+    """Whether this is an output that the package clips to 0..255."""
+
+
 class Leaf(pydantic.BaseModel):
     """A tensor or a number, carried by one feature.
 
@@ -20,6 +29,7 @@ class Leaf(pydantic.BaseModel):
     dtype: str
     """PyTorch's name for it, such as "int64"."""
     rank: int
+    pixels: Pixels | None = None
 
 
 class Fixed(pydantic.BaseModel):

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from pippin.errors import PippinError
 from pippin.package.interface import Interface
-from pippin.package.signature import Branch, Fixed, Leaf, Signature, Tree, leaves
+from pippin.package.signature import Branch, Fixed, Leaf, Pixels, Signature, Tree, leaves
 from pippin.runtime.features import closest, numbers
 
 
@@ -147,6 +148,8 @@ def _fields(tree: Branch, value: Any, path: str) -> Mapping[Any, Any]:
 
 
 def _argument(leaf: Leaf, value: Any, path: str) -> Any:
+    if leaf.pixels and isinstance(value, Image):
+        return value
     try:
         tensor = numbers(value)
     except ValueError as error:
@@ -157,6 +160,10 @@ def _argument(leaf: Leaf, value: Any, path: str) -> Any:
             f" {leaf.rank}."
         )
     dtype = _dtype(leaf)
+    if leaf.pixels:
+        scale, bias = _by_channel(leaf.pixels, tensor)
+        pixels = (tensor - bias) / scale
+        return pixels.clamp(0, 255) if leaf.pixels.is_clipped else pixels
     if dtype.is_complex:
         return torch.view_as_real(tensor.to(dtype).resolve_conj())
     if not dtype.is_floating_point and tensor.dtype is not dtype:
@@ -174,10 +181,22 @@ def _result(leaf: Leaf, outputs: Mapping[str, Any]) -> Any:
         raise PippinError(f"The package's signature names no output: {leaf.feature!r}.")
     if dtype.is_complex:
         tensor = torch.view_as_complex(tensor.float())
+    if leaf.pixels:
+        scale, bias = _by_channel(leaf.pixels, tensor)
+        tensor = tensor * scale + bias
     tensor = tensor.to(dtype)
     if leaf.rank == 0:
         tensor = tensor.squeeze()
     return tensor.item() if leaf.kind == "number" else tensor
+
+
+def _by_channel(pixels: Pixels, image: Tensor) -> tuple[Tensor, Tensor]:
+    if image.ndim != 4 or {len(pixels.scale), len(pixels.bias)} != {image.shape[1]}:
+        raise PippinError(
+            f"This image has shape (1, {len(pixels.scale)}, H, W), not {tuple(image.shape)}."
+        )
+    scale, bias = torch.tensor([pixels.scale, pixels.bias], device=image.device)[..., None, None]
+    return scale, bias
 
 
 def _dtype(leaf: Leaf) -> torch.dtype:

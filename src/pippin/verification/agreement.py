@@ -48,6 +48,7 @@ class Agreement:
     differences: list[Difference] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     """Calls that could not be tried, with the reason."""
+    against: str = "PyTorch"
 
     @property
     def worst(self) -> Difference:
@@ -59,7 +60,7 @@ class Agreement:
 
     def __str__(self) -> str:
         error = max((found.error for found in self.differences), default=0)
-        text = f"matches PyTorch on {self.calls} call{'s' * (self.calls != 1)}"
+        text = f"matches {self.against} on {self.calls} call{'s' * (self.calls != 1)}"
         text += f", relative error {error:.1e} (limit {self.tolerance:.0e})"
         if ties := sum(found.near_ties for found in self.differences):
             text += f", apart from {ties} near-ties"
@@ -88,14 +89,14 @@ def element_errors(actual: Tensor, expected: Tensor) -> tuple[Tensor, float]:
 
 def compare(output: str, actual: Tensor, expected: Tensor) -> Difference:
     if actual.shape != expected.shape:
-        detail = f"has shape {tuple(actual.shape)} where PyTorch's has {tuple(expected.shape)}"
+        detail = f"has shape {tuple(actual.shape)} and should have {tuple(expected.shape)}"
         return Difference(output, math.inf, math.inf, detail)
     if not expected.numel():
         return Difference(output, 0.0, 0.0)
     errors, error = element_errors(actual, expected)
     index = torch.unravel_index(errors.argmax(), errors.shape)
     detail = (
-        f"holds {actual[index].item():.6g} at {[int(i) for i in index]} where PyTorch's holds"
+        f"holds {actual[index].item():.6g} at {[int(i) for i in index]} and should hold"
         f" {expected[index].item():.6g}"
     )
     if math.isfinite(error):

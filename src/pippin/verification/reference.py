@@ -65,7 +65,10 @@ class Trial(NamedTuple):
 class Reference:
     """The calls share one state, in order. The modules are left as they were."""
 
-    def __init__(self, calls: Sequence[Call], skipped: Sequence[str] = ()) -> None:
+    def __init__(
+        self, calls: Sequence[Call], skipped: Sequence[str] = (), name: str = "PyTorch"
+    ) -> None:
+        self._name = name
         self.trials: list[Trial] = []
         self._skipped = list(skipped)
         self._modules = list({call.module: None for call in calls})
@@ -75,7 +78,9 @@ class Reference:
                 self._try(call)
 
     def judge(self, package: LoadedModel, tolerance: float, stop_early: bool = False) -> Agreement:
-        agreement = Agreement(tolerance, len(self.trials), skipped=self._skipped)
+        agreement = Agreement(
+            tolerance, len(self.trials), skipped=self._skipped, against=self._name
+        )
         state = package.make_state()
         for index, (call, expected) in enumerate(self.trials):
             try:
@@ -105,7 +110,7 @@ class Reference:
     def mismatch(self, package: LoadedModel, agreement: Agreement, advice: str) -> Mismatch:
         """The error for a package that does not match. Its ops must have their origins."""
         worst = agreement.worst
-        message = f"The package does not match PyTorch: {worst}."
+        message = f"The package does not match {self._name}: {worst}."
         labels = [call.label for call, _ in self.trials]
         module = self._locate(package, labels.index(worst.call), agreement.tolerance)
         if module is not None:

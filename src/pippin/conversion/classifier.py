@@ -1,0 +1,73 @@
+"""Makes a function a Core ML classifier, which Vision can run and read labels from."""
+
+from collections import Counter
+from collections.abc import Sequence
+from numbers import Integral
+
+import numpy as np
+
+from pippin.conversion.edits import Chain
+from pippin.errors import PippinError
+from pippin.package.constant import ArrayConstant
+from pippin.package.interface import Feature
+from pippin.package.program import Function, Operand, Operation, Variable
+from pippin.package.types import DictType, DType, TensorType
+
+
+def add_classifier(function: Function, labels: Sequence[str] | Sequence[int]) -> None:
+    """Adds the outputs `classLabel` and `classLabel_probs`. The first output stays as it is."""
+    scores, classes = function.block.outputs[0], _classes(labels)
+    assert isinstance(scores, Variable)
+    if scores.tensor.size != classes.size or not scores.tensor.dtype.is_float:
+        raise PippinError(
+            f"There are {classes.size} labels, and {scores.name} is {scores.tensor}. A classifier's"
+            " first output must hold one score for each label, for a batch of one."
+        )
+    chain = Chain(function, scores)
+    if not _holds_probabilities(function, scores):
+        chain.apply("softmax", axis=np.int32(scores.tensor.shape.index(classes.size)))
+    chain.cast(DType.FP32)
+
+    key = TensorType(classes.dtype, ())
+    label = Variable(chain.names.claim("classLabel"), key)
+    probabilities = Variable(
+        chain.names.claim("classLabel_probs"), DictType(key, TensorType(DType.FP64, ()))
+    )
+    classify = Operation(
+        "classify", {"probabilities": (chain.last,), "classes": (classes,)}, [label, probabilities]
+    )
+    function.block.operations += [*chain.operations, classify]
+    function.block.outputs[:0] = classify.outputs
+    interface = function.interface
+    interface.outputs[:0] = [
+        Feature(label.name, classes.dtype, kind="scalar"),
+        Feature(probabilities.name, classes.dtype, kind="dictionary"),
+    ]
+    interface.predicted_label, interface.predicted_probabilities = label.name, probabilities.name
+
+
+def _classes(labels: Sequence[str] | Sequence[int]) -> ArrayConstant:
+    if (
+        len(labels)
+        and all(isinstance(label, Integral) for label in labels)
+        and len(set(labels)) == len(labels)
+    ):
+        return ArrayConstant(labels, DType.INT64)
+    if isinstance(labels, str) or not all(isinstance(label, str) for label in labels):
+        raise PippinError("labels must be a list of strings, or of distinct integers.")
+    # The labels are keys of a dictionary, and ImageNet itself has two called "crane".
+    seen: Counter[object] = Counter()
+    distinct = []
+    for label in labels:
+        seen[label] += 1
+        distinct.append(f"{label} ({seen[label]})" if seen[label] > 1 else str(label))
+    return ArrayConstant(distinct, DType.STRING)
+
+
+def _holds_probabilities(function: Function, scores: Operand) -> bool:
+    for operation in reversed(function.block.operations):
+        if scores in operation.outputs:
+            if operation.type not in ("reshape", "squeeze", "expand_dims", "cast", "identity"):
+                return operation.type in ("softmax", "sigmoid")
+            scores = operation.operand("x")
+    return False

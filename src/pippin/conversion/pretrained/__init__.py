@@ -1,0 +1,60 @@
+"""Checkpoints that convert with no Python: what each kind of model should take and give."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from pippin import language
+from pippin.capture.checkpoint import Checkpoint
+from pippin.capture.entries import Entry
+from pippin.conversion.options import Options
+from pippin.conversion.pretrained.text import embedder, is_embedder, text_model
+from pippin.conversion.pretrained.vision import dual_encoder, vision_model
+from pippin.errors import PippinError
+
+
+def open_pretrained(
+    source: Any, args: tuple[Any, ...], kwargs: Any, options: Options
+) -> tuple[dict[str, Entry] | language.Source, Options]:
+    """`source` is a Hub id, a folder or a loaded transformers model."""
+    has_example = bool(args or kwargs)
+    is_named = isinstance(source, str | os.PathLike)
+    if is_named:
+        source = _checkpoint(source, options)
+        if not has_example and is_embedder(source):
+            return embedder(source, source.load_model(transformers.AutoModel).float(), options)
+    if not has_example and language.is_language_model(source):
+        return language.Source.open(source, options.tokenizer), options
+    model = source.load_model(_model_class(source)).float() if is_named else source
+    if has_example or not (is_named or getattr(model, "name_or_path", "")):
+        return {"main": Entry(model, args, kwargs, options.dynamic_shapes)}, options
+
+    checkpoint = source if is_named else _checkpoint(model.name_or_path, options)
+    if hasattr(model, "get_image_features") and hasattr(model, "get_text_features"):
+        return dual_encoder(checkpoint, model, options)
+    if model.main_input_name == "pixel_values" and not model.can_generate():
+        return vision_model(checkpoint, model, options)
+    if model.main_input_name == "input_ids" and not model.config.is_encoder_decoder:
+        return text_model(checkpoint, model, options)
+    raise PippinError(
+        f"Pippin has no default interface for {type(model).__name__}. In Python, give an example"
+        f" call: pippin.convert({checkpoint.source!r}, kwargs={{...}}, path=...)."
+    )
+
+
+def _checkpoint(source: str | os.PathLike[str], options: Options) -> Checkpoint:
+    path = Path(source).expanduser()
+    return Checkpoint(
+        path if path.exists() else os.fspath(source),
+        trust_remote_code=options.trust_remote_code,
+        allow_pickle=options.allow_pickle,
+    )
+
+
+def _model_class(checkpoint: Checkpoint) -> Any:
+    (name, *_) = checkpoint.config.architectures or [""]
+    found = getattr(transformers, name, None)
+    is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
+    return found if is_model else transformers.AutoModel

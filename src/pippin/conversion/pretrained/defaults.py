@@ -1,0 +1,38 @@
+"""What a checkpoint implies, wherever the user has not chosen."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from pippin.conversion.options import Options
+
+
+def with_defaults(options: Options, **defaults: Any) -> Options:
+    return replace(
+        options, **{name: value for name, value in defaults.items() if not options.given(name)}
+    )
+
+
+def as_classifier(model: Any, options: Options) -> tuple[nn.Module, Options]:
+    """Gives a model with one score for each class its labels. Others are left as they are."""
+    config = model.config
+    classifies = "ForImageClassification" in type(model).__name__ or type(model).__name__.endswith(
+        "ForSequenceClassification"
+    )
+    if not classifies or config.num_labels < 2 or config.problem_type == "regression":
+        return model, options
+    options = with_defaults(options, labels=[config.id2label[i] for i in range(config.num_labels)])
+    is_multi_label = config.problem_type == "multi_label_classification"
+    return (_MultiLabel(model) if is_multi_label else model), options
+
+
+class _MultiLabel(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.eval()
+
+    def forward(self, **inputs: Any) -> dict[str, Any]:
+        logits = self.model(**inputs).logits
+        return {"probabilities": logits.sigmoid(), "logits": logits}

@@ -1,0 +1,179 @@
+import json
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+import transformers as tf
+from transformers.exporters import AutoHfExporter, ExportedModel
+
+import pippin
+from pippin.exporter import CoreMLConfig
+from pippin.package.reader import read
+from tests.support.apple import read_back
+from tests.support.compare import assert_same
+from tests.support.zoo import ZOO
+
+TEXTS = ["is it ripe ?", "it is an apple , grown from a seed ."]
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *dict.fromkeys(" ".join(TEXTS).split())]
+
+
+def tokenizer(**options):
+    return tf.BertTokenizer({word: index for index, word in enumerate(WORDS)}, **options)
+
+
+def saved(folder, *parts):
+    for part in parts:
+        part.save_pretrained(folder)
+    return folder
+
+
+def photo(side):
+    random = np.random.default_rng(1)
+    coarse = PIL.Image.fromarray(random.integers(256, size=(6, 6, 3), dtype=np.uint8))
+    return coarse.resize((side, side))
+
+
+def converted(cli, source, path):
+    outcome = cli("convert", source, "-o", path)
+    assert outcome.status == 0, outcome.err
+    read_back(path)
+    return pippin.load(path)
+
+
+@pytest.mark.parametrize("name", ["vit", "mobilevit"])
+def test_an_image_classifier_has_its_preprocessing_and_labels(cli, tmp_path, path, name):
+    model, _ = ZOO[name].build()
+    side = model.config.image_size
+    if name == "vit":
+        processor = tf.ViTImageProcessorPil(
+            size={"height": side, "width": side},
+            image_mean=[0.2, 0.4, 0.6],
+            image_std=[0.3, 0.4, 0.5],
+        )
+    else:
+        processor = tf.MobileViTImageProcessorPil(size={"shortest_edge": side}, crop_size=side)
+    package = converted(cli, saved(tmp_path / name, model, processor), path)
+
+    expected = model(**processor(images=photo(side), return_tensors="pt")).logits.softmax(-1)[0]
+    probabilities = package.predict({"pixel_values": photo(side)})["classLabel_probs"]
+    assert [probabilities[f"LABEL_{i}"] for i in range(10)] == pytest.approx(
+        expected.tolist(), abs=5e-3
+    )
+
+
+@pytest.mark.parametrize("mode", ["mean_tokens", "cls_token", "max_tokens", "lasttoken"])
+def test_an_embedder_pools_and_normalizes(cli, tmp_path, path, mode):
+    model, _ = ZOO["bert"].build()
+    folder = saved(tmp_path / "embedder", model, tokenizer())
+    kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
+    steps = [
+        {"path": where, "type": f"sentence_transformers.models.{kind}"}
+        for where, kind in kinds.items()
+    ]
+    (folder / "modules.json").write_text(json.dumps(steps))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{mode}": True}))
+    package = converted(cli, folder, path)
+
+    embeddings = package(**tokenizer()(TEXTS, padding=True, return_tensors="pt"))["embedding"]
+    for text, embedding in zip(TEXTS, embeddings, strict=True):
+        states = model(**tokenizer()(text, return_tensors="pt"))[0][0]
+        pooled = {
+            "mean_tokens": states.mean(0),
+            "cls_token": states[0],
+            "max_tokens": states.amax(0),
+            "lasttoken": states[-1],
+        }[mode]
+        assert_same(embedding, pooled / pooled.norm(), 1e-2)
+    assert "tokenizer.json" in read(path).attachments
+
+
+@pytest.mark.parametrize("problem", [None, "multi_label_classification"])
+def test_a_text_classifier_has_its_labels(cli, tmp_path, path, problem):
+    config = ZOO["bert"].build()[0].config
+    config.id2label, config.problem_type = {0: "sour", 1: "sweet"}, problem
+    model = tf.BertForSequenceClassification(config).eval()
+    model.classifier.weight.data.normal_()
+    package = converted(cli, saved(tmp_path / "classifier", model, tokenizer()), path)
+
+    inputs = dict(tokenizer()(TEXTS[0], return_tensors="pt"))
+    logits = model(**inputs).logits[0]
+    sweet = (logits.sigmoid() if problem else logits.softmax(0))[1].item()
+    assert package.predict(inputs)["classLabel_probs"]["sweet"] == pytest.approx(sweet, abs=5e-3)
+
+
+def test_a_dual_encoder_gets_an_entry_point_for_each_side(cli, tmp_path, path):
+    model, _ = ZOO["siglip"].build()
+    processor = tf.SiglipImageProcessorPil(size={"height": 32, "width": 32})
+    words = tokenizer(model_input_names=["input_ids"])
+    package = converted(cli, saved(tmp_path / "dual", model, processor, words), path)
+
+    image = processor(images=photo(32), return_tensors="pt")
+    text = words(TEXTS[0], padding="max_length", max_length=64, return_tensors="pt")
+    expected = model(**image, **text)
+    assert_same(package.entry("image")(**image), expected.image_embeds, 1e-2)
+    assert_same(package.entry("text")(**text), expected.text_embeds, 1e-2)
+
+
+def test_a_model_with_no_default_interface_says_what_to_pass(cli, tmp_path, path):
+    model, inputs = ZOO["t5"].build()
+    outcome = cli("convert", saved(tmp_path / "t5", model), "-o", path)
+
+    assert outcome.status == 2
+    assert "give an example call" in outcome.err
+    assert pippin.convert(tmp_path / "t5", kwargs=inputs, path=path).verification.matches
+
+
+def test_transformers_exports_saves_and_reloads_through_pippin(tmp_path):
+    model, inputs = ZOO["distilbert"].build()
+    config = CoreMLConfig(precision="float32")
+    AutoHfExporter.from_config(config).export(model, inputs, config).save_pretrained(tmp_path)
+
+    read_back(tmp_path / "model.mlpackage")
+    assert_same(ExportedModel.from_pretrained(tmp_path)(**inputs), model(**inputs), 1e-4)
+
+
+@pytest.mark.hub
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "microsoft/resnet-50",
+        "google/vit-base-patch16-224",
+        "facebook/dinov2-small",
+        "facebook/detr-resnet-50",
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "openai/whisper-tiny",
+        "google-t5/t5-small",
+    ],
+)
+def test_real_checkpoints_verify(name, path):
+    example = None
+    if "whisper" in name:
+        seconds = np.linspace(0, 5, 80_000)
+        chirp = np.sin(600 * seconds**2) * np.sin(3 * seconds) ** 2
+        features = tf.AutoFeatureExtractor.from_pretrained(name)(
+            chirp, sampling_rate=16_000, return_tensors="pt"
+        )
+        example = {
+            **features,
+            "decoder_input_ids": torch.tensor([[50258, 50259, 50359, 50363]]),
+            "use_cache": False,
+        }
+    elif "t5" in name:
+        text = tf.AutoTokenizer.from_pretrained(name)(
+            "translate English to German: The apple is ripe.", return_tensors="pt"
+        )
+        example = {
+            **text,
+            "decoder_input_ids": torch.tensor([[0, 660, 27519, 229]]),
+            "use_cache": False,
+        }
+    report = pippin.convert(name, kwargs=example, path=path)
+    read_back(path)
+
+    print(report)
+    assert report.verification.matches
+    assert report.kept_in_float32 != ["everything"]
