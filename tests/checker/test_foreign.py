@@ -6,7 +6,8 @@ import pytest
 from pippin.apple import coremltools as ct
 from pippin.apple import mil
 from pippin.checker import check, check_report
-from tests.support.shared import conformance_cases, shared
+from tests.support.conformance import conformance_cases
+from tests.support.shared import shared
 
 mb, types = mil.Builder, mil.types
 HEADS, CONTEXT, WIDTH = 2, 64, 32

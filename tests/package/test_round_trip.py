@@ -9,7 +9,8 @@ from pippin.package.text import program_text
 from pippin.package.writer import write
 from tests.package.models import files
 from tests.support.apple import read_back
-from tests.support.shared import conformance_cases, shared
+from tests.support.conformance import conformance_cases
+from tests.support.shared import shared
 
 
 def block_form(block, constants):

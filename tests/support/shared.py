@@ -1,7 +1,5 @@
 """Other people's test data, which is kept in a folder beside the checkout."""
 
-import runpy
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -15,10 +13,3 @@ def shared(*parts):
     if not path.exists():
         pytest.skip(f"outside test data is absent: {path}", allow_module_level=True)
     return path
-
-
-@cache
-def conformance_cases():
-    """The programs and expected values recorded from Apple's MIL op tests."""
-    reader = runpy.run_path(str(shared("conformance", "cases.py")))
-    return list(reader["iter_cases"](shared("conformance", "mil-ops.zip")))

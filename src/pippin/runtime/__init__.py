@@ -66,7 +66,10 @@ def load(
     from pippin.runtime.coreml import CoreMLEngine  # Importing coremltools takes seconds.
 
     units = units or (Loading.read(package) or Loading()).compute_units
-    return LoadedModel(package, CoreMLEngine(layout.locate(path), package, units), function)
+    engine = CoreMLEngine(layout.locate(path), package, units)
+    model = LoadedModel(package, engine, function)
+    engine.native(model.functions[0])  # So that a package which Core ML refuses fails here.
+    return model
 
 
 def from_model(

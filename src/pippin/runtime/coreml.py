@@ -49,7 +49,7 @@ class CoreMLEngine:
 
     def make_state(self, function: str, declared: Mapping[str, Feature]) -> State:
         with _explained("make a state"):
-            return CoreMLState(declared, self._model(function).make_state())
+            return CoreMLState(declared, self.native(function).make_state())
 
     def run(
         self,
@@ -72,10 +72,10 @@ class CoreMLEngine:
             if each.name in inputs
         }
         with _explained(f"run function {function!r}"):
-            outputs = self._model(function).predict(data, state=native_state)
+            outputs = self.native(function).predict(data, state=native_state)
         return {each.name: _output(outputs[each.name], each) for each in interface.outputs}
 
-    def _model(self, function: str) -> Any:
+    def native(self, function: str) -> Any:
         """Core ML loads one function at a time."""
         with self._lock:
             if function not in self._models:

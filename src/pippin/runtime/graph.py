@@ -19,7 +19,14 @@ from pippin.package.types import DType, Target, TensorType, Type
 from pippin.runtime import ops
 from pippin.runtime.lifetimes import last_uses, updates_in_place
 from pippin.runtime.ops.registry import Form, Kernel, Parameter
-from pippin.runtime.tensors import MAX_LOOP_TRIPS, held_as, narrow, widened, within_limit
+from pippin.runtime.tensors import (
+    MAX_LOOP_TRIPS,
+    broadcast_within_limit,
+    held_as,
+    narrow,
+    widened,
+    within_limit,
+)
 from pippin.runtime.weights import Store, Weight
 
 Observer = Callable[[Operation, tuple[Any, ...]], None]
@@ -95,6 +102,9 @@ class _Writer:
         if operation.type.startswith("constexpr_"):
             self.decode(operation, kernel)
             return
+        if kernel.broadcasts and _may_outgrow_operands(operation):
+            shapes = (f"{self.operand(each, Form.TENSOR)}.shape" for each in operation.operands())
+            self.line(depth, f"{self.hold(broadcast_within_limit)}({', '.join(shapes)})", operation)
         blocks = [self.block(block, block.inputs, [], depth) for block in operation.blocks]
         context = {
             "blocks": lambda: _tuple(blocks),
@@ -182,6 +192,13 @@ class _Writer:
     def line(self, depth: int, text: str, operation: Operation | None = None) -> None:
         self.lines.append(" " * depth + text)
         self.operations.append(operation)
+
+
+def _may_outgrow_operands(operation: Operation) -> bool:
+    """Whether sizes known only at run time could broadcast to a result larger than any operand."""
+    result = operation.outputs[0].tensor
+    shapes = [tensor_type(operand).shape for operand in operation.operands()]
+    return result.size is None and (result.shape not in shapes or result.shape.count(None) > 1)
 
 
 def _settler(declared: TensorType) -> Callable[[Tensor], Tensor]:

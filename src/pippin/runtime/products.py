@@ -5,9 +5,13 @@ for one row, and several times too slow for many: then the weight is widened, a 
 so that the copy stays in the cache and is never kept.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from pippin.runtime.tensors import within_limit
 
 _MOST_FP16_ROWS = 2
 _PIECE_ELEMENTS = 1 << 20
@@ -19,9 +23,11 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_ava
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """x @ weight.T + bias."""
+    rows = math.prod(x.shape[:-1])
+    if rows > _MOST_FP16_ROWS:
+        within_limit([rows, len(weight)])
     if not x.is_floating_point():
         return F.linear(x.double(), weight.double(), None if bias is None else bias.double())
-    rows = x.numel() // max(x.shape[-1], 1)
     if rows <= _MOST_FP16_ROWS and x.is_cpu and x.dtype is weight.dtype and weight.is_contiguous():
         if bias is None:
             return F.linear(x.contiguous(), weight)

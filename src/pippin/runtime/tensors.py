@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cache
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -61,6 +62,14 @@ def extremes(values: Tensor) -> list[float]:
 def _just_outside(dtype: DType) -> tuple[int, int]:
     lowest = 0 if dtype.numpy.kind == "u" else -(1 << dtype.bits - 1)
     return lowest - 1, lowest + (1 << dtype.bits)
+
+
+def broadcast_within_limit(*shapes: Sequence[int]) -> None:
+    """Refuses shapes that together would broadcast to a result that is too large."""
+    if math.prod(map(math.prod, shapes)) > MAX_ELEMENTS:
+        within_limit(
+            [max(sizes) for sizes in zip_longest(*map(reversed, shapes), fillvalue=1)][::-1]
+        )
 
 
 def within_limit(shape: Sequence[int]) -> Sequence[int]:

@@ -17,13 +17,13 @@ def _unary(name: str, function: Callable[[Tensor], Tensor]) -> None:
 
 
 def _arithmetic(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
-    @op(name, alike=("x", "y"))
+    @op(name, alike=("x", "y"), broadcasts=True)
     def kernel(x: Exact, y: Exact) -> Tensor:
         return function(x, y)
 
 
 def _comparison(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
-    @op(name, alike=("x", "y"))
+    @op(name, alike=("x", "y"), broadcasts=True)
     def kernel(x: Tensor, y: Tensor) -> Tensor:
         return function(x, y)
 
@@ -49,17 +49,17 @@ for _name in (
 _comparison("equal", torch.eq)
 
 
-@op(alike=("x", "y"))
+@op(alike=("x", "y"), broadcasts=True)
 def floor_div(x: Wide, y: Wide) -> Tensor:
     return torch.floor_divide(x, y)
 
 
-@op(alike=("x", "y"))
+@op(alike=("x", "y"), broadcasts=True)
 def mod(x: Wide, y: Wide) -> Tensor:
     return torch.remainder(x, y)
 
 
-@op("pow", alike=("x", "y"))
+@op("pow", alike=("x", "y"), broadcasts=True)
 def power(x: Wide, y: Wide) -> Tensor:
     if not x.is_floating_point():
         return x.double() ** y  # int64 would wrap too.
@@ -97,6 +97,6 @@ def cast(x: Tensor, dtype: str) -> Tensor:
     return narrow(x, DType(dtype))
 
 
-@op(alike=("a", "b"))
+@op(alike=("a", "b"), broadcasts=True)
 def select(cond: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return torch.where(cond.bool(), a, b)

@@ -7,6 +7,7 @@ from torch import Tensor
 from pippin.package.types import Target
 from pippin.runtime.ops.registry import Wide, op
 from pippin.runtime.products import project
+from pippin.runtime.tensors import broadcast_within_limit
 
 
 @op()
@@ -18,9 +19,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
     x = x.mT if transpose_x and x.ndim > 1 else x
     y = y.mT if transpose_y and y.ndim > 1 else y
+    if x.ndim > 1 and y.ndim > 2:
+        broadcast_within_limit((*x.shape[:-1], 1), (*y.shape[:-2], 1, y.shape[-1]))
+    if y.ndim == 2 and x.dtype.is_floating_point == y.dtype.is_floating_point:
+        return project(x, y.T, None)
     if not (x.is_floating_point() and y.is_floating_point()):
         return x.double() @ y.double()
-    return project(x, y.T, None) if y.ndim == 2 else x.float() @ y.float()
+    return x.float() @ y.float()
 
 
 @op()

@@ -57,6 +57,7 @@ class Kernel:
     several: bool
     alike: tuple[str, ...]
     """Parameters that must have one dtype."""
+    broadcasts: bool
 
 
 KERNELS: dict[str, dict[Target, Kernel]] = defaultdict(dict)
@@ -64,7 +65,10 @@ KERNELS: dict[str, dict[Target, Kernel]] = defaultdict(dict)
 
 
 def op(
-    name: str = "", since: Target = Target.IOS15, alike: tuple[str, ...] = ()
+    name: str = "",
+    since: Target = Target.IOS15,
+    alike: tuple[str, ...] = (),
+    broadcasts: bool = False,
 ) -> Callable[[F], F]:
     def register(function: F) -> F:
         signature = inspect.signature(function)
@@ -72,7 +76,7 @@ def op(
         versions = KERNELS[name or function.__name__]
         assert since not in versions
         versions[since] = Kernel(
-            function, parameters, signature.return_annotation == Results, alike
+            function, parameters, signature.return_annotation == Results, alike, broadcasts
         )
         return function
 
