@@ -42,6 +42,9 @@ _PARAMETERS = ("weight", "bias")
 
 def is_needed(op_type: str, inputs: Inputs, sized: Sequence[Size] | None) -> bool:
     """Whether an operand or the result has too many axes."""
+    if op_type in ("reshape", "shape"):
+        # Their operand has too many only if it is an input or a refused call's, which is reported.
+        return len(sized or ()) > MAX_RANK
     ranks = [value.rank for item in inputs.values() for value in tensors_in(item)]
     if op_type == "stack":
         ranks.append(ranks[0] + 1)

@@ -37,17 +37,17 @@ def _span(
     if length == size and step == 1:
         return Span(0, size)
     first = slice_bound(b, start, size, 0)
-    if is_static(length) and b.sizes.may_be_zero(plain(size - first - (length - 1) * step)):
-        least = b.sizes.bounds(size)[0]
-        if is_static(start or 0, end or 0):
-            raise Unsupported(
-                f"the slice was captured with {length} entries, which is wrong when its flexible"
-                f" axis is as short as {max(least, 1)}",
-                "Raise the minimum of the Dim.",
-            )
-    if step == 1 and b.sizes.knows(length):
+    room = plain(size - first - (length - 1) * step)
+    if is_static(length, start or 0, end or 0) and b.sizes.may_be_zero(room):
+        # Export takes a flexible size to be 2 or more.
+        raise Unsupported(
+            f"the slice was captured with {length} entries, but its flexible axis can be shorter",
+            "Raise the minimum of the Dim.",
+        )
+    last = slice_bound(b, end, size, size)
+    if step == 1 and b.sizes.knows(length) and (is_static(length) or last != size):
         return Span(first, plain(first + length))
-    return Span(first, b.sizes.maximum(first, slice_bound(b, end, size, size)), step)
+    return Span(first, last if last == size else b.sizes.maximum(first, last), step)
 
 
 def _position(b: Builder, index: Size, size: Size) -> Size:

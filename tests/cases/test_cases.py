@@ -1,0 +1,42 @@
+import pytest
+
+import pippin
+from tests.cases import attention, bool_min_max, index_put, reported  # noqa: F401
+from tests.cases.registry import CASES
+from tests.support.compare import assert_converts
+
+KEEP_STATE = (
+    "kv_cache_slice_update",
+    "transformers_gpt2_with_state",
+    "transformers_llama_with_state",
+    "buffer_updated_after_use",
+)
+
+
+def check(name, **options):
+    built = CASES[name]()
+    return assert_converts(
+        built.module,
+        *built.example_inputs,
+        others=built.other_inputs,
+        dynamic_shapes=built.dynamic_shapes,
+        **options,
+    )
+
+
+@pytest.mark.parametrize("precision", ["float32", "auto"])
+@pytest.mark.parametrize("name", CASES)
+def test_matches_eager(name, precision):
+    assert "non_zero" not in check(name, precision=precision)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", ["ios17", "ios26"])
+@pytest.mark.parametrize("precision", ["float32", "auto"])
+@pytest.mark.parametrize("name", CASES)
+def test_matches_eager_on_other_targets(name, precision, target):
+    if target == "ios17" and name in KEEP_STATE:
+        with pytest.raises(pippin.Refused, match="ios18"):
+            check(name, precision=precision, target=target)
+    else:
+        check(name, precision=precision, target=target)
