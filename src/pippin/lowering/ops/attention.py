@@ -21,7 +21,7 @@ aten = ops.aten
 # Finite, as minus infinity upsets the Neural Engine's softmax. It saturates on the way to fp16.
 _HIDDEN = torch.finfo(torch.float32).min
 # With larger heads, the fused op has crashed on the CPU.
-_WIDEST_FUSED_HEAD = 256
+WIDEST_FUSED_HEAD = 256
 _KEEP_MAGNITUDE = {
     *("reshape", "expand_dims", "squeeze", "transpose", "tile", "fill", "concat", "stack", "pad"),
     *("slice_by_index", "split", "gather", "select", "cast", "minimum", "maximum", "band_part"),
@@ -87,7 +87,7 @@ def can_fuse(query: Value, key: Value, value: Value, bias: Value | None) -> bool
         and query.rank >= 3
         and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
         and is_static(*widths)
-        and (max(widths) <= _WIDEST_FUSED_HEAD or query.shape[-2] == 1)
+        and (max(widths) <= WIDEST_FUSED_HEAD or query.shape[-2] == 1)
         and (bias is None or (is_static(*bias.shape) and bias.shape[-1:] == key.shape[-2:-1]))
     )
 
