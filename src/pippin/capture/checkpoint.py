@@ -137,7 +137,9 @@ class Checkpoint:
                     f"{self.source} needs Python code from its own repository. If you trust it,"
                     " pass trust_remote_code=True (--trust-remote-code)."
                 ) from None
-            reason = str(error).strip().partition("\n")[0]
+            # A missing library's message goes on to say how to install it.
+            lines = str(error).strip().splitlines()
+            reason = " ".join(lines if isinstance(error, ImportError) else lines[:1])
             raise PippinError(f"Cannot load {self.source}: {reason}") from error
 
 
