@@ -39,13 +39,13 @@ class CoreMLEngine:
     name = "coreml"
 
     def __init__(self, path: Path, package: Model, compute_units: str) -> None:
-        if sys.platform != "darwin":
-            raise PippinError('Core ML runs only on a Mac. Use backend="portable" here.')
         self._path = path
         self._package = package
         self._units = coremltools.ComputeUnit[compute_units.upper()]
         self._models: dict[str, Any] = {}
         self._lock = threading.Lock()
+        if sys.platform != "darwin":
+            raise PippinError('Core ML runs only on a Mac. Use backend="portable" here.')
 
     def make_state(self, function: str, declared: Mapping[str, Feature]) -> State:
         with _explained("make a state"):

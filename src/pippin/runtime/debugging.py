@@ -1,12 +1,12 @@
 """Observers that show what happens inside a prediction."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import Tensor
 
 from pippin.errors import PippinError
-from pippin.package.program import Function, Operation
+from pippin.package.program import Model, Operation
 from pippin.runtime.features import closest
 from pippin.runtime.graph import Observer, describe_operation
 
@@ -25,12 +25,25 @@ class NonFinite(PippinError):
         )
 
 
+def require_results(package: Model, functions: Collection[str], names: Collection[str]) -> None:
+    """Refuses a name that no op computes during a prediction."""
+    known = set(_result_names(package, functions))
+    for name in names:
+        if name not in known:
+            raise PippinError(f"No op computes a result named {name!r}.{closest(name, known)}")
+
+
+def _result_names(package: Model, functions: Collection[str]) -> Iterator[str]:
+    for stage in package.stages:
+        yield from _result_names(stage, [stage.default_function])
+    for function in functions:
+        for operation in package.functions[function].block.walk():
+            if not operation.type.startswith("constexpr_"):
+                yield from (output.name for output in operation.outputs)
+
+
 class Recorder:
-    def __init__(self, function: Function, names: Collection[str] | None) -> None:
-        known = {each.name for operation in function.block.walk() for each in operation.outputs}
-        for name in names or ():
-            if name not in known:
-                raise PippinError(f"No op has a result named {name!r}.{closest(name, known)}")
+    def __init__(self) -> None:
         self.values: dict[str, Tensor] = {}
 
     def __call__(self, operation: Operation, values: tuple[Any, ...]) -> None:

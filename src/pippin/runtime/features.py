@@ -101,7 +101,7 @@ def misfit(shapes: Shapes, features: Sequence[Feature]) -> str | None:
     # Core ML pairs the lists of several enumerated inputs by position.
     lists = {each.name: each.enumerated for each in given if len(each.enumerated or ()) > 1}
     row = tuple(shapes[name] for name in lists)
-    if len(lists) > 1 and row not in (rows := list(zip(*lists.values(), strict=False))):  # type: ignore[arg-type]
+    if len(lists) > 1 and row not in (rows := list(zip(*lists.values(), strict=False))):
         return (
             f"Inputs {list(lists)} have shapes {row}, a combination that the package does not"
             f" list. It takes {abridged(map(str, rows))}."

@@ -80,7 +80,7 @@ def destination(path: Path, replace: bool) -> Path:
 
 def save_outputs(values: Mapping[str, Any], path: Path) -> None:
     """Writes a .npz, whole or not at all. A classifier's dictionary becomes two arrays."""
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, dict):
             arrays |= {name: list(value.values()), f"{name}.labels": list(value)}

@@ -208,7 +208,7 @@ def _settler(declared: TensorType) -> Callable[[Tensor], Tensor]:
 
     @lru_cache(maxsize=64)
     def check(shape: tuple[int, ...]) -> None:
-        sizes = zip(shape, declared.shape, strict=False)
+        sizes = zip(within_limit(shape), declared.shape, strict=False)
         if declared.ranked and (
             len(shape) != len(declared.shape) or any(to not in (None, size) for size, to in sizes)
         ):

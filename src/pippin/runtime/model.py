@@ -131,7 +131,9 @@ class LoadedModel:
         names: Collection[str] | None = None,
     ) -> dict[str, Tensor]:
         """The result of every op, or of those named, in order. A loop leaves its last values."""
-        recorder = debugging.Recorder(self.package.functions[self.functions[0]], names)
+        if names:
+            debugging.require_results(self.package, self.functions, names)
+        recorder = debugging.Recorder()
         self.run(inputs, state, recorder, names)
         return recorder.values
 

@@ -28,13 +28,11 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         within_limit([rows, len(weight)])
     if not x.is_floating_point():
         return F.linear(x.double(), weight.double(), None if bias is None else bias.double())
-    if rows <= _MOST_FP16_ROWS and x.is_cpu and x.dtype is weight.dtype and weight.is_contiguous():
-        if bias is None:
-            return F.linear(x.contiguous(), weight)
-        if bias.dtype is x.dtype:
-            # For a matrix the bias joins the sum. Otherwise it would be added after the rounding.
-            product = F.linear(x.reshape(rows, x.shape[-1]).contiguous(), weight, bias)
-            return product.reshape(*x.shape[:-1], len(weight))
+    alike = x.dtype is weight.dtype and (bias is None or bias.dtype is x.dtype)
+    if 0 < rows <= _MOST_FP16_ROWS and alike and x.is_cpu and weight.is_contiguous():
+        if x.ndim in (2, 3):  # At other ranks, PyTorch would add the bias after the rounding.
+            return F.linear(x.contiguous(), weight, bias)
+        return project(x.reshape(rows, x.shape[-1]), weight, bias).view(*x.shape[:-1], len(weight))
     wide = x.float()
     step = max(1, _PIECE_ELEMENTS // max(weight.shape[1], 1))
     if len(weight) < 2 * step or not x.is_cpu:

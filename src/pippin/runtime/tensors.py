@@ -14,7 +14,7 @@ from pippin.package.types import DType
 MAX_ELEMENTS = 1 << 31
 MAX_LOOP_TRIPS = 100_000
 
-_FEW = 32
+_FEW = 64
 """Up to this many values, Python is quicker than a kernel."""
 
 # PyTorch has few kernels for these, so each is held in the next signed type.

@@ -11,6 +11,7 @@ from pippin.runtime.ops.activations import per_channel
 from pippin.runtime.ops.registry import Wide, choose, op
 from pippin.runtime.ops.shapes import pad_last_axes
 from pippin.runtime.products import project
+from pippin.runtime.tensors import within_limit
 
 _CONVS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
 _TRANSPOSED = {3: F.conv_transpose1d, 4: F.conv_transpose2d, 5: F.conv_transpose3d}
@@ -55,6 +56,8 @@ def conv(
         return project(x.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
     if amounts[::2] != amounts[1::2]:
         x, amounts = pad_last_axes(x, amounts), [0] * len(amounts)
+    sizes = zip(x.shape[2:], amounts[::2], strides, strict=True)
+    within_limit([len(x), len(weight), *((size + 2 * each) // step for size, each, step in sizes)])
     # The layout carries on through later ops, and spares oneDNN from reordering at each layer.
     layout = torch.channels_last if x.ndim == 4 else torch.preserve_format
     x, weight = (each.to(torch.float32, memory_format=layout) for each in (x, weight))
@@ -98,6 +101,10 @@ def conv_transpose(
 ) -> Tensor:
     ones = [1] * (x.ndim - 2)
     strides = strides or ones
+    reach = zip(x.shape[2:], strides, _spans(weight.shape[2:], dilations or ones), strict=True)
+    within_limit(
+        [len(x), weight.shape[1] * groups, *((n - 1) * step + span for n, step, span in reach)]
+    )
     full = _TRANSPOSED[x.ndim](x, weight, None, strides, 0, 0, groups, dilations or ones)
     same = choose("pad_type", pad_type, {"custom": False, "valid": False, "same": True})
     pad = pad if pad and pad_type == "custom" else [0] * 2 * len(ones)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pippin.package.types import Target
-from pippin.runtime.ops.registry import choose, op
+from pippin.runtime.ops.registry import Wide, choose, op
 from pippin.runtime.tensors import extremes, within_limit
 
 _REDUCTIONS = {
@@ -48,6 +48,8 @@ def _flat_places(x: Tensor, indices: Tensor, first_axis: int, wrap: bool) -> Ten
 
 def _take(x: Tensor, places: Tensor, axis: int, batch_dims: int) -> Tensor:
     if places.ndim == 1 and batch_dims == 0 and len(places) <= x.shape[axis]:
+        if axis == x.ndim - 1:  # `index_select` is slow on this axis.
+            return x.gather(axis, places.expand(*x.shape[:-1], -1))
         return x.index_select(axis, places)
     shape = within_limit([*x.shape[:axis], *places.shape[batch_dims:], *x.shape[axis + 1 :]])
     if batch_dims == 0:
@@ -82,7 +84,7 @@ def _register(since: Target, wrap: bool) -> None:
     @op(since=since)
     def gather(
         x: Tensor,
-        indices: Tensor,
+        indices: Wide,
         axis: int = 0,
         batch_dims: int = 0,
         validate_indices: bool | None = None,

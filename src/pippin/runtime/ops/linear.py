@@ -46,5 +46,5 @@ def scaled_dot_product_attention(
         return F.scaled_dot_product_attention(query, key, value)
     attended = F.scaled_dot_product_attention(query, key, value, torch.atleast_2d(attn_mask))
     # A row that sees no key is a softmax of -inf alone, which is NaN. PyTorch makes it 0.
-    blind = attn_mask.amax(-1, keepdim=True) == (0 if attn_mask.dtype is torch.bool else -torch.inf)
+    blind = attn_mask.amax(-1, True) == (0 if attn_mask.dtype is torch.bool else -torch.inf)
     return attended.masked_fill_(blind, torch.nan)

@@ -232,8 +232,8 @@ def crop_resize(
     crops = x.new_empty((len(boxes), x.shape[1], target_height, target_width), dtype=torch.float32)
     for index, image in enumerate(x):
         mine = images == index
-        stacked = (each[mine].flatten(0, 1)[None] for each in (rows, columns))
-        sampled = _sample(image[None], *stacked, nearest=False, outside=0)  # type: ignore[misc]
+        down, across = (each[mine].flatten(0, 1)[None] for each in (rows, columns))
+        sampled = _sample(image[None], down, across, nearest=False, outside=0)
         crops[mine] = sampled[0].unflatten(1, (int(mine.sum()), target_height)).transpose(0, 1)
     return crops.masked_fill_(outside[:, None], pad_value)
 
@@ -257,6 +257,7 @@ def crop_resize_regions(
     else:
         boxes = regions.repeat_interleave(len(x), 0)
         images = torch.arange(len(x), device=x.device).repeat(len(regions))
-    size = (target_height, target_width)
     how = (normalized_coordinates, spatial_scale, box_coordinate_mode, sampling_mode, pad_value)
-    return crop_resize(x, boxes, images, *size, *how).unflatten(0, (len(regions), -1))
+    return crop_resize(x, boxes, images, target_height, target_width, *how).unflatten(
+        0, (len(regions), -1)
+    )
