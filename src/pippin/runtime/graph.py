@@ -32,7 +32,11 @@ from pippin.runtime.weights import Store, Weight
 Observer = Callable[[Operation, tuple[Any, ...]], None]
 
 _OPSETS = {target.opset: target for target in Target}
-_KERNEL_ERRORS = (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError, MemoryError)
+# Apart from the rules that kernels check, these are what a malformed operand makes PyTorch raise.
+_KERNEL_ERRORS = (
+    ArithmeticError, AttributeError, BufferError, LookupError, MemoryError, RuntimeError, TypeError,
+    ValueError,
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
