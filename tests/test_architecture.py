@@ -1,0 +1,50 @@
+"""Imports point one way, and importing is quiet."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pippin
+
+SOURCE = Path(pippin.__file__).parent
+# A folder may import those in later rows. The runtime and the checker come after the compiler,
+# so that they judge it independently.
+LAYERS = [
+    ["__main__"],
+    ["cli", "exporter"],
+    ["conversion"],
+    ["executorch"],
+    ["language", "partition", "compression"],
+    ["lowering", "verification"],
+    ["capture"],
+    ["generation"],
+    ["runtime", "checker"],
+    ["package"],
+    ["apple"],
+    ["errors", "progress", "quiet"],
+]
+DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+
+
+def imported_folders(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module == "pippin":
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith("pippin."):
+            yield node.module.split(".")[1]
+
+
+def test_imports_point_one_way():
+    wrong = []
+    for file in set(SOURCE.rglob("*.py")) - {SOURCE / "__init__.py"}:
+        own = file.relative_to(SOURCE).parts[0].removesuffix(".py")
+        others = set(imported_folders(file)) - {own}
+        wrong += [f"{file}: {other}" for other in others if DEPTH[other] <= DEPTH[own]]
+    assert wrong == []
+
+
+def test_importing_prints_nothing():
+    code = "import pippin; [getattr(pippin, name) for name in dir(pippin)]"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
