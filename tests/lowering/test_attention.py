@@ -6,7 +6,8 @@ from torch import nn
 from torch.export import Dim
 from torch.nn.functional import scaled_dot_product_attention as attend
 
-from tests.support.compare import assert_converts, rand
+import pippin
+from tests.support.compare import assert_converts, assert_same, rand
 
 FUSED = "scaled_dot_product_attention"
 LOWEST = torch.finfo(torch.float32).min
@@ -99,7 +100,10 @@ def test_transformer():
     assert assert_converts(model, rand(2, 5, 8), rand(2, 3, 8), kwargs=options).count(FUSED) == 3
 
 
-def test_transformer_encoder_with_padding():
-    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+def test_transformer_encoder_with_padding(tmp_path):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
     padding = torch.tensor([[False] * 5, [False, False, True, True, True]])
-    assert_converts(model, rand(2, 5, 8), None, padding, verify=True)
+    arguments = rand(2, 5, 8), None, padding
+    pippin.convert(model, arguments, path=tmp_path / "m.mlpackage")
+    # With gradients on, PyTorch computes the padded positions too.
+    assert_same(pippin.load(tmp_path / "m.mlpackage")(*arguments), model(*arguments), 2e-2)

@@ -34,7 +34,8 @@ def test_fixed_sizes(mode, shape, antialias):
     def resize(x):
         return [
             F.interpolate(x, mode=mode, align_corners=align, antialias=antialias, **target)
-            for target, align in itertools.product(TARGETS, alignments(mode))
+            # PyTorch's antialiasing repeats the first row of a result that is one pixel wide.
+            for target, align in itertools.product(TARGETS[antialias:], alignments(mode))
         ]
 
     assert_converts(resize, rand(*shape))

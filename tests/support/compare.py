@@ -40,7 +40,7 @@ def rand(*shape, scale=1.0):
 
 
 def assert_converts(module, *args, kwargs=None, others=(), precision="float32", **options):
-    """Checks the example call and then each tuple of arguments in `others`; returns the op types.
+    """Checks the example call and then each tuple or dict in `others`; returns the op types.
 
     Pippin's own verification is off for float32, so that this comparison stands alone.
     """
@@ -54,11 +54,12 @@ def assert_converts(module, *args, kwargs=None, others=(), precision="float32", 
         read_back(path)
         converted = pippin.load(path)
         for call in (args, *others):
+            call, named = ((), call) if isinstance(call, dict) else (call, kwargs)
             with torch.no_grad():
                 expected = reference(
-                    *pytree.tree_map_only(torch.Tensor, torch.clone, call), **kwargs
+                    *pytree.tree_map_only(torch.Tensor, torch.clone, call), **named
                 )
-            assert_same(converted(*call, **kwargs), expected, TOLERANCES[precision])
+            assert_same(converted(*call, **named), expected, TOLERANCES[precision])
         model = read(path)
     return [op.type for op in model.functions[model.default_function].block.walk()]
 

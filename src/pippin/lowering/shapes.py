@@ -17,6 +17,7 @@ __all__ = ["floor_divide"]
 
 # Broadcasts and other growth of constants are stored up to this size, and computed beyond it.
 MOST_GROWN_CONSTANT = 1 << 22
+_MOST_INTERLEAVED = 16
 
 
 def volume(shape: Sequence[Size]) -> Size:
@@ -50,6 +51,8 @@ def reshape(x: Value, shape: Sequence[Size]) -> Value:
         return expand(uniform, shape)
     if x.is_constant and is_static(*shape):
         return b.fold(lambda data: data.reshape(shape), x, shape=shape)
+    if (woven := _interleaved(x, shape)) is not None:
+        return woven
     if len(shape) > MAX_RANK:
         # Users of this value look through it, and leave it dead.
         (result,) = b.append(Operation("reshape", {"x": (x.operand,)}, []), [(x.dtype, shape)])
@@ -64,6 +67,24 @@ def reshape(x: Value, shape: Sequence[Size]) -> Value:
         if removed := _extra_unit_axes(x.shape, shape):
             return b.emit("squeeze", x=x, axes=removed)
     return _emit_reshape(x, shape)
+
+
+def _interleaved(x: Value, shape: Shape) -> Value | None:
+    """A broadcast axis merged into the one before it, as when key heads are repeated, is one op."""
+    inputs = x.made_by("tile")
+    if not inputs or x.unexpanded is None or x.dtype is not DType.FP32:
+        return None
+    axis, *others = (axis for axis, count in enumerate(inputs["reps"]) if count != 1)
+    copies, single = x.shape[axis], replaced(x.shape, axis)
+    if others or not axis or copies not in range(_MOST_INTERLEAVED + 1):
+        return None
+    if shape != replaced(single, axis - 1, plain(single[axis - 1] * copies)):
+        return None
+    part = reshape(x.unexpanded, single)
+    if single[axis - 1] == 1:
+        return expand(part, shape)
+    woven = x.builder.emit("concat", values=[part] * copies, axis=axis - 1, interleave=True)
+    return settle(woven, shape)
 
 
 def _emit_reshape(x: Value, shape: Shape) -> Value:

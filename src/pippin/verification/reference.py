@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,11 +15,23 @@ from pippin.capture.unchanged import Snapshot, unchanged
 from pippin.errors import Mismatch, PippinError
 from pippin.package.signature import Signature
 from pippin.runtime import LoadedModel, Observer, calling
+from pippin.runtime.plan import Ops
 from pippin.verification.agreement import Agreement, Difference, compare
 from pippin.verification.divergence import first_divergence
 from pippin.verification.ties import nudges, without_ties
 
 Outputs = dict[str, Tensor]
+
+
+@contextmanager
+def _without_fast_path() -> Iterator[None]:
+    """Export never takes `nn.TransformerEncoder`'s fast path, which zeroes padded positions."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 @dataclass(frozen=True)
@@ -43,7 +55,7 @@ class Call:
         is_narrow = any(
             p.dtype in (torch.float16, torch.bfloat16) for p in self.module.parameters()
         )
-        with torch.no_grad(), InFloat32() if is_narrow else nullcontext():
+        with torch.no_grad(), _without_fast_path(), InFloat32() if is_narrow else nullcontext():
             result = self.module(*args, **kwargs)
         as_argument = Signature(
             parameters=["result"],
@@ -70,6 +82,8 @@ class Reference:
     ) -> None:
         self._name = name
         self.trials: list[Trial] = []
+        self.ops: Ops = {}
+        """The source's custom ops, which a partitioned package leaves to its caller."""
         self._skipped = list(skipped)
         self._modules = list({call.module: None for call in calls})
         self._nudged = functools.cache(self._answers_when_nudged)

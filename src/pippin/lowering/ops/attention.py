@@ -71,12 +71,10 @@ def scaled_dot_product_attention(
 
 def repeat_heads(x: Value, heads: Size) -> Value:
     """Keys or values with each head repeated, for `heads` query heads."""
-    if x.shape[-3] in (1, heads):
-        return shapes.expand(x, (*x.shape[:-3], heads, *x.shape[-2:]))
-    if not is_static(heads, x.shape[-3]):
-        raise Unsupported("the number of heads is flexible", "Give that axis a fixed size.")
-    copies = [x] * (heads // x.shape[-3])
-    return x.builder.emit("concat", values=copies, axis=x.rank - 3, interleave=True)
+    *batch, own, length, width = x.shape
+    grouped = (*batch, own, shapes.floor_divide(heads, own), length, width)
+    repeated = shapes.expand(shapes.unsqueeze(x, -3), grouped)
+    return shapes.reshape(repeated, (*batch, heads, length, width))
 
 
 def can_fuse(query: Value, key: Value, value: Value, bias: Value | None) -> bool:
@@ -88,7 +86,7 @@ def can_fuse(query: Value, key: Value, value: Value, bias: Value | None) -> bool
         and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
         and is_static(*widths)
         and (max(widths) <= WIDEST_FUSED_HEAD or query.shape[-2] == 1)
-        and (bias is None or (is_static(*bias.shape) and bias.shape[-1:] == key.shape[-2:-1]))
+        and (bias is None or is_static(*bias.shape, query.shape[-2], key.shape[-2]))
     )
 
 
@@ -103,7 +101,9 @@ def fused_attention(
         if not (isinstance(correction, float) and math.isclose(correction, 1, rel_tol=1e-7)):
             query = query * correction
     if bias is not None:
-        bias = b.shared(("bias", bias, query.rank), lambda: shapes.with_rank(bias, query.rank))
+        # Apple's tests broadcast a mask over the batch and the heads, but not over the queries.
+        shape = (*(1,) * (query.rank - bias.rank), *bias.shape[:-2], query.shape[-2], key.shape[-2])
+        bias = b.shared(("bias", bias, shape), functools.partial(shapes.expand, bias, shape))
     return b.emit("scaled_dot_product_attention", query=query, key=key, value=value, attn_mask=bias)
 
 
@@ -133,7 +133,7 @@ def _bias(visible: Value) -> Value:
 
 def _prepare(mask: Value) -> Mask:
     b = mask.builder
-    if mask.unexpanded is not None and mask.unexpanded.shape[-1:] == mask.shape[-1:]:
+    if mask.unexpanded is not None:
         mask = mask.unexpanded
     if is_uniformly(mask, mask.dtype is DType.BOOL):
         return Mask()
@@ -159,7 +159,7 @@ def _live_rows(visible: Value) -> Value | None:
     if visible.is_constant:
         live = visible.data().any(-1, keepdim=True)
         return None if live.all() else b.constant(live.float())
-    return b.emit("reduce_max", x=b.cast(visible, DType.FP32), axes=[-1], keep_dims=True)
+    return b.emit("reduce_max", x=b.where(visible, 1.0, 0.0), axes=[-1], keep_dims=True)
 
 
 def _keep_infinities(mask: Value) -> bool:

@@ -100,16 +100,17 @@ def _by_op(kind: str, x: Value, start: list[Value], weights: Weights, reverse: b
         }
     options: dict[str, Any] = {"initial_c": start[1]} if kind == "lstm" else {}
     op_type, _, activation = kind.partition("_")
-    return b.emit_several(
+    # The ops' own "reverse" does not say in which order its results come.
+    sequence, *final = b.emit_several(
         op_type,
-        x=x,
+        x=b.emit("reverse", x=x, axes=[0]) if reverse else x,
         initial_h=start[0],
-        direction="reverse" if reverse else "forward",
         output_sequence=True,
         activation=activation or "tanh",
         **parameters,
         **options,
     )
+    return [b.emit("reverse", x=sequence, axes=[0]) if reverse else sequence, *final]
 
 
 def _output_gate_third(weight: Value) -> Value:

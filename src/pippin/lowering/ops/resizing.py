@@ -18,6 +18,9 @@ from pippin.package.types import DType
 
 aten = ops.aten
 
+# Up to this height plus width, PyTorch's `nearest` ignores a factor that copies or doubles an axis.
+_SMALL_IMAGE = 128
+
 
 class Stretch(NamedTuple):
     """How one axis changes."""
@@ -45,6 +48,13 @@ class Stretch(NamedTuple):
             return b.value(plain(self.size - 1)) / b.sizes.maximum(plain(self.count - 1), 1)
         return b.value(1 / self.scale) if self.scale else b.value(self.size) / self.count
 
+    def copying_step(self, b: Builder, align_corners: bool) -> Value:
+        """Some modes copy an axis whose size stays the same, whatever the factor."""
+        step = self.step(b, align_corners)
+        if self.is_even:
+            return step
+        return b.where(formulas.equal(b.value(self.size), self.count), 1.0, step)
+
 
 class Filter(NamedTuple):
     taps: int
@@ -58,7 +68,7 @@ def triangle(distance: Value) -> Value:
 
 def cubic(distance: Value, sharpness: float = -0.75) -> Value:
     near = (distance * (sharpness + 2) - (sharpness + 3)) * distance * distance + 1
-    far = formulas.polynomial(distance, [1, -5, 8, -4]) * sharpness
+    far = (((distance - 5) * distance + 8) * distance - 4) * sharpness
     return near * (distance < 1) + far * ((distance >= 1) & (distance < 2))
 
 
@@ -73,6 +83,12 @@ LINEAR, CUBIC = Filter(2, triangle), Filter(4, cubic)
 
 def nearest(offset: float, b: Builder, x: Value, _: Any, *scales: Any) -> Value:
     stretches = _stretches(b, x, scales)
+    counts = b.result.shape[2:]
+    if not offset and len(counts) == 2 and b.sizes.is_at_most(sum(counts), _SMALL_IMAGE):
+        stretches = [
+            each._replace(scale=None) if each.count in (each.size, 2 * each.size) else each
+            for each in stretches
+        ]
     factors = [stretch.whole_factor for stretch in stretches]
     if x.dtype is DType.FP32 and len(factors) <= 2 and all(factors):
         return _by_factors("upsample_nearest_neighbor", x, factors)
@@ -159,11 +175,11 @@ def _separable(
 
 def _taps(b: Builder, kind: Filter, align_corners: bool, stretch: Stretch) -> tuple[Value, Value]:
     """Taps beyond an edge repeat it."""
-    index, step = windows.column(b, stretch.count), stretch.step(b, align_corners)
+    index = windows.column(b, stretch.count)
+    step = (
+        stretch.step(b, align_corners) if kind is CUBIC else stretch.copying_step(b, align_corners)
+    )
     centre = index * step if align_corners else (index + 0.5) * step - 0.5
-    if kind is LINEAR and not stretch.is_even:
-        # PyTorch copies an axis whose size stays the same, whatever the factor.
-        centre += (index - centre) * formulas.equal(b.value(stretch.size), stretch.count)
     places = b.cast(b.unary("floor", centre), DType.INT32) + (
         b.iota(kind.taps) + 1 - kind.taps // 2
     )
@@ -172,7 +188,7 @@ def _taps(b: Builder, kind: Filter, align_corners: bool, stretch: Stretch) -> tu
 
 def _widened_taps(b: Builder, kind: Filter, align: bool, stretch: Stretch) -> tuple[Value, Value]:
     """To shrink, the filter widens by the step. Taps beyond an edge are left out."""
-    step = stretch.step(b, align)
+    step = stretch.copying_step(b, align)
     width = formulas.clamp(step, 1, None)
     centre = (windows.column(b, stretch.count) + 0.5) * step
     first = b.cast(b.unary("floor", centre - width * (kind.taps / 2) + 0.5), DType.INT32)

@@ -3,7 +3,6 @@
 Places and weights are values: constants when the sizes are fixed, and computed otherwise.
 """
 
-
 import torch
 
 from pippin.lowering import indices, shapes

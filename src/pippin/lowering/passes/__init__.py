@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from pippin.lowering.function import Lowered
 from pippin.lowering.passes.boundary import complete_boundary
-from pippin.lowering.passes.dead_code import remove_dead_code
 from pippin.lowering.passes.flow import users_in
+from pippin.lowering.passes.lean import make_lean
 from pippin.lowering.passes.masks import masking_operations
 from pippin.lowering.passes.naming import name_variables
 from pippin.lowering.passes.precision import with_precision
@@ -16,7 +16,7 @@ from pippin.package.program import Function, Operation
 def finish(lowered: Lowered, *, half: bool, keep: Iterable[Operation] = ()) -> Function:
     """A new function, ready to write. With `half`, fp16 but for unsafe ops and those in `keep`."""
     function = lowered.function
-    remove_dead_code(function.block)
+    make_lean(function.block, lowered.exact)
     if half:
         users = users_in(function.block)
         masking = masking_operations(function.block, users)

@@ -1,0 +1,63 @@
+"""Finds norms written by hand."""
+
+import math
+
+from pippin.lowering.passes.lean.graph import Graph, number, shape_of, small_floats
+from pippin.package.program import Operand, Operation
+
+
+def fuse_layer_norm(graph: Graph, operation: Operation) -> bool:
+    """c / sqrt(mean(c c) + epsilon), where c = x - mean(x), is `layer_norm`."""
+    found = _normalized(graph, operation)
+    if found is None:
+        return False
+    centred, mean_square, epsilon = found
+    difference = graph.producer(centred, "sub")
+    mean = difference and graph.producer(difference.operand("y"), "reduce_mean")
+    if not difference or not mean or mean.operand("x") is not difference.operand("x"):
+        return False
+    if not mean.literal("keep_dims") or _axes(mean) != _axes(mean_square):
+        return False
+    return graph.become(
+        operation, "layer_norm", x=mean.operand("x"), axes=_axes(mean), epsilon=epsilon
+    )
+
+
+def shorten_rms_norm(graph: Graph, operation: Operation) -> bool:
+    """x rsqrt(mean(x x) + e) w = x rsqrt(sum(x x) + n e) (w sqrt(n)), which has one op fewer."""
+    product = operation.type == "mul" and graph.private(operation.operand("x"), "mul")
+    found = product and _normalized(graph, product)
+    if not product or not found or (weight := small_floats(operation.operand("y"))) is None:
+        return False
+    x, mean_square, epsilon = found
+    sizes = [shape_of(x)[axis] or 0 for axis in _axes(mean_square)]
+    root = graph.private(product.operand("y"), "rsqrt")
+    if not root or graph.private(root.operand("x"), "reduce_mean") is not mean_square or 0 in sizes:
+        return False
+    graph.become(mean_square, "reduce_sum_square", x=x, axes=_axes(mean_square), keep_dims=True)
+    graph.update(root, epsilon=epsilon * math.prod(sizes))
+    graph.update(operation, y=weight * math.sqrt(math.prod(sizes)))
+    # The scale is now too small for fp16. The casts around the norm are needed anyway.
+    graph.exact.update((mean_square, root, product, operation))
+    return True
+
+
+def _normalized(graph: Graph, operation: Operation) -> tuple[Operand, Operation, float] | None:
+    """For x / sqrt(mean(x x) + epsilon): x, the op that takes the mean, and epsilon."""
+    root_type = {"mul": "rsqrt", "real_div": "sqrt"}.get(operation.type)
+    root = root_type and graph.producer(operation.operand("y"), root_type)
+    if not root:
+        return None
+    x, variance, epsilon = operation.operand("x"), root.operand("x"), root.literal("epsilon", 0.0)
+    if (added := graph.producer(variance, "add")) and (term := number(added.operand("y"))):
+        variance, epsilon = added.operand("x"), epsilon + term
+    mean = graph.producer(variance, "reduce_mean")
+    square = mean and graph.producer(mean.operand("x"), "mul", "square")
+    if not mean or not square or set(square.operands()) != {x} or not mean.literal("keep_dims"):
+        return None
+    return (x, mean, epsilon) if epsilon > 0 else None
+
+
+def _axes(reduction: Operation) -> list[int]:
+    rank = len(shape_of(reduction.operand("x")))
+    return sorted(axis % rank for axis in reduction.literal("axes", range(rank)))
