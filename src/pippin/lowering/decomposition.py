@@ -56,6 +56,8 @@ class Decomposer:
             def call(decomposition: Callable[..., Any], *variables: Any) -> Any:
                 filled = dict(enumerate(examples)) | dict(zip(varying, variables, strict=True))
                 args, kwargs = pytree.tree_unflatten(filled.values(), layout)
+                # The lists of a graph are immutable, and some decompositions write to theirs.
+                args = [list(item) if isinstance(item, list) else item for item in args]
                 result = decomposition(*args, **kwargs)
                 if result is NotImplemented:
                     raise _Declined

@@ -2,32 +2,15 @@
 
 from typing import Any
 
-import torch
 from torch import ops
 
 from pippin.lowering import shapes
 from pippin.lowering.builder import Builder
-from pippin.lowering.emitter import EAGER_SIZE
 from pippin.lowering.registry import lowers
-from pippin.lowering.value import Scalar, Size, Value, is_static
+from pippin.lowering.value import Scalar, Size, Value
 from pippin.package.types import DType
 
 aten, prims = ops.aten, ops.prims
-
-
-def positions(b: Builder, length: Size) -> Value:
-    """The integers from 0 up to `length`."""
-    if is_static(length) and length <= EAGER_SIZE:
-        return b.constant(torch.arange(length))
-    return b.emit("range_1d", start=0, end=length, step=1, sized=(length,))
-
-
-def positions_along(x: Value, dim: int) -> Value:
-    """Each entry's index on one axis, in a shape that broadcasts against `x`."""
-    if not x.rank:
-        return x.builder.value(0)
-    trailing = [1] * (x.rank - x.axis(dim) - 1)
-    return shapes.reshape(positions(x.builder, x.shape[dim]), (x.shape[dim], *trailing))
 
 
 def _filled(b: Builder, value: Value | Scalar) -> Value:
@@ -75,12 +58,12 @@ def arange(b: Builder, start: Scalar, end: Scalar, step: Scalar = 1) -> Value:
     # A float range drifts on devices, so count in integers and scale.
     (length,) = b.result.shape
     with b.exact():
-        return positions(b, length) * step + start
+        return b.iota(length) * step + start
 
 
 @lowers(prims.iota)
 def iota(b: Builder, length: Size, *, start: Size, step: Size) -> Value:
-    return positions(b, length) * step + start
+    return b.iota(length) * step + start
 
 
 @lowers(aten.item, aten._local_scalar_dense)

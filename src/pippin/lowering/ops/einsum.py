@@ -46,6 +46,11 @@ def einsum(b: Builder, equation: str, operands: list[Value], *, path: Any) -> Va
     return contract(equation, *operands)
 
 
+@lowers(aten.bilinear)
+def bilinear(b: Builder, x: Value, y: Value, weight: Value, bias: Value | None) -> Value:
+    return contract("...i,oij,...j->...o", x, weight, y) + (0 if bias is None else bias)
+
+
 def contract(equation: str, *operands: Value) -> Value:
     sources, arrow, target = equation.replace(" ", "").partition("->")
     terms = [

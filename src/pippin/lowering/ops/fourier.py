@@ -11,8 +11,8 @@ from torch import Tensor, ops
 
 from pippin.lowering import formulas, shapes
 from pippin.lowering.builder import Builder
+from pippin.lowering.indices import positions
 from pippin.lowering.ops.complex import join, on_complex, split
-from pippin.lowering.ops.creation import positions, positions_along
 from pippin.lowering.ops.products import matmul
 from pippin.lowering.registry import decomposes, lowers
 from pippin.lowering.unsupported import Unsupported
@@ -50,7 +50,7 @@ def complex_to_real(b: Builder, pair: Value, dims: list[int], norm: int, length:
     with b.exact():
         z = _over_axes(split(pair), others, norm, 1)
         z = [shapes.narrow(part, last, 0, shapes.floor_divide(length, 2) + 1) for part in z]
-        bins = positions_along(z[0], last)
+        bins = positions(z[0], last)
         counts = b.where((bins > 0) & (bins * 2 < length), 2.0, 1.0)
         return _along([part * counts for part in z], last, length, length, norm, 1)[0]
 
@@ -114,7 +114,7 @@ def _times(z: Parts, w: Parts, product: Callable[[Value, Value], Value] = operat
 def _roots(b: Builder, rows: Size, columns: Size, length: Size, sign: int) -> Parts:
     """exp(sign 2 pi i row column / length). Whole turns are dropped in integers, exactly."""
     if not is_static(rows, columns, length):
-        steps = shapes.unsqueeze(positions(b, rows), 1) * positions(b, columns)
+        steps = shapes.unsqueeze(b.iota(rows), 1) * b.iota(columns)
         angles = formulas.modulo(steps, length) / length * (sign * math.tau)
         return [b.unary("cos", angles), b.unary("sin", angles)]
 

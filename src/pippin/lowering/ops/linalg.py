@@ -8,7 +8,7 @@ from torch import Tensor, ops
 from pippin.lowering import shapes
 from pippin.lowering.builder import Builder
 from pippin.lowering.formulas import equal
-from pippin.lowering.ops.creation import positions_along
+from pippin.lowering.indices import positions
 from pippin.lowering.ops.reductions import first_extreme, reduce
 from pippin.lowering.registry import decomposes, lowers
 from pippin.lowering.unsupported import Unsupported
@@ -46,7 +46,7 @@ def _eliminate(matrix: Value, right: Value) -> Elimination:
     b, order = matrix.builder, _order(matrix)
     batch = shapes.broadcast_shapes(matrix.shape[:-2], right.shape[:-2])
     rest = shapes.concat([shapes.expand(x, (*batch, *x.shape[-2:])) for x in (matrix, right)], -1)
-    rows, pivots = positions_along(rest, -2), []
+    rows, pivots = positions(rest, -2), []
     with b.exact():
         for step in range(order):
             sizes = b.where(rows >= step, abs(_line(rest, -1, 0)), -1)
@@ -115,7 +115,7 @@ def solve_triangular(
     """By substitution, which needs no pivots."""
     if not left:
         matrix, right, upper = *(shapes.transpose(x, -2, -1) for x in (matrix, right)), not upper
-    rows, steps = positions_along(matrix, -2), range(_order(matrix))
+    rows, steps = positions(matrix, -2), range(_order(matrix))
     with b.exact():
         for step in reversed(steps) if upper else steps:
             column = _line(matrix, -1, step)
@@ -128,7 +128,7 @@ def solve_triangular(
 @lowers(aten.linalg_cholesky_ex)
 def cholesky(b: Builder, matrix: Value, *, upper: bool, check_errors: bool) -> tuple[Value, Value]:
     rest = shapes.transpose(matrix, -2, -1) if upper else matrix
-    rows, columns, pivots = positions_along(rest, -2), [], []
+    rows, columns, pivots = positions(rest, -2), [], []
     with b.exact():
         for step in range(_order(matrix)):
             column = _line(rest, -1, step)

@@ -9,7 +9,7 @@ from torch import ops
 
 from pippin.lowering import formulas, shapes
 from pippin.lowering.builder import Builder
-from pippin.lowering.ops.creation import positions_along
+from pippin.lowering.indices import positions
 from pippin.lowering.registry import lowers
 from pippin.lowering.value import Value, plain
 from pippin.package.types import DType
@@ -73,7 +73,7 @@ def first_extreme(x: Value, op_type: str, dim: int, keepdim: bool) -> tuple[Valu
     """With its index. PyTorch promises the first of equal extremes; Core ML's argmax does not."""
     extreme = reduce(x, op_type, dim, keepdim=True)
     is_extreme = formulas.equal(x, extreme) | formulas.isnan(x)
-    places = x.builder.where(is_extreme, positions_along(x, dim), plain(x.shape[dim] - 1))
+    places = x.builder.where(is_extreme, positions(x, dim), plain(x.shape[dim] - 1))
     index = reduce(places, "reduce_min", dim, keepdim)
     return shapes.reshape(extreme, index.shape), index
 

@@ -9,7 +9,7 @@ from torch import ops
 
 from pippin.lowering import formulas, shapes
 from pippin.lowering.builder import Builder
-from pippin.lowering.ops.creation import positions_along
+from pippin.lowering.indices import positions, take
 from pippin.lowering.registry import lowers
 from pippin.lowering.unsupported import Unsupported
 from pippin.lowering.value import Value
@@ -26,9 +26,8 @@ def scan(x: Value, dim: int, combine: Callable[[Value, Value], Value]) -> Value:
     if longest == math.inf:
         raise Unsupported("the axis has no known upper bound", "Bound it with torch._check.")
     for step in range(int(longest - 1).bit_length()):
-        sources = positions_along(x, dim) - (1 << step)
-        indices = shapes.reshape(formulas.clamp(sources, 0, None), (length,))
-        earlier = b.emit("gather", x=x, indices=indices, axis=dim)
+        sources = positions(x, dim) - (1 << step)
+        earlier = take(x, dim, shapes.flatten(formulas.clamp(sources, 0, None)))
         x = b.where(sources >= 0, combine(earlier, x), x)
     return x
 
@@ -36,7 +35,7 @@ def scan(x: Value, dim: int, combine: Callable[[Value, Value], Value]) -> Value:
 @lowers(aten.cumsum, promote=True)
 def cumsum(b: Builder, x: Value, dim: int) -> Value:
     (x,) = b.promote(x, at_least=DType.INT32)
-    return b.emit("cumsum", x=x, axis=dim) if x.rank else x
+    return b.emit("cumsum", x=x, axis=x.axis(dim)) if x.rank else x
 
 
 @lowers(aten.cumprod, promote=True)
@@ -53,10 +52,12 @@ def logcumsumexp(b: Builder, x: Value, dim: int) -> Value:
 
 def _running_extreme(op_type: str, b: Builder, x: Value, dim: int) -> tuple[Value, Value]:
     """The index is that of the latest entry to reach the extreme."""
+    if not x.rank:
+        return x, b.value(0)
     (x,) = b.promote(x, at_least=DType.INT32)
     with b.exact():
         extremes = scan(x, dim, functools.partial(b.elementwise, op_type))
-    reached = b.where(formulas.equal(x, extremes) | formulas.isnan(x), positions_along(x, dim), 0)
+    reached = b.where(formulas.equal(x, extremes) | formulas.isnan(x), positions(x, dim), 0)
     return extremes, scan(reached, dim, functools.partial(b.elementwise, "maximum"))
 
 

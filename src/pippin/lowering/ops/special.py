@@ -116,6 +116,18 @@ def digamma(x: Value) -> Value:
     return of_next - b.where(x < 0, pole, 1 / x)
 
 
+@lowers(aten.polygamma, promote=True)
+def polygamma(b: Builder, order: int, x: Value) -> Value:
+    if order > 1:
+        return NotImplemented
+    with b.exact():
+        if order == 0:
+            return digamma(x)
+        z, sine = abs(x), b.unary("sin", _turn(x))
+        of_next = _fitted(z, lambda z: special.polygamma(1, z + 1) * (z + 1)) / (z + 1)
+        return b.where(x < 0, math.pi**2 / (sine * sine) - of_next, of_next + 1 / (x * x))
+
+
 @_special(aten.special_i0e, prims.bessel_i0e)
 def i0e(x: Value) -> Value:
     root = x.builder.unary("sqrt", abs(x) + 1)

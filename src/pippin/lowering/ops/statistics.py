@@ -1,21 +1,25 @@
-"""Variances, norms and the softmax family."""
+"""Variances, quantiles, norms and the softmax family."""
 
 import contextlib
+import functools
 import math
 from typing import Any
 
 import numpy as np
-from torch import ops
+import torch
+from torch import Tensor, ops
 
 from pippin.lowering import formulas, shapes
 from pippin.lowering.builder import Builder
 from pippin.lowering.ops.reductions import Dims, axes_of, reduce
 from pippin.lowering.ops.transcendental import power
-from pippin.lowering.registry import lowers
+from pippin.lowering.registry import decomposes, lowers
 from pippin.lowering.value import Scalar, Size, Value, plain
 from pippin.package.types import DType
 
 aten, prims = ops.aten, ops.prims
+
+_ROUNDINGS = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
 
 
 def _count(x: Value, dims: Dims) -> Size:
@@ -45,6 +49,34 @@ def var(b: Builder, x: Value, dims: Dims, *, correction: Scalar | None, keepdim:
 @lowers(prims.var)
 def var_over(b: Builder, x: Value, dims: Dims, correction: Scalar | None) -> Value:
     return var(b, x, dims, correction=correction, keepdim=False)
+
+
+def _quantile(
+    skips_nan: bool,
+    x: Tensor,
+    q: Tensor | float,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    interpolation: str = "linear",
+) -> Tensor:
+    shape = x.sum(dim, keepdim).shape
+    levels = q if isinstance(q, Tensor) else x.new_full((), q)
+    x = x.flatten() if dim is None else torch.atleast_1d(x).movedim(dim, -1)
+    count = (~x.isnan()).sum(-1, keepdim=True)
+    ordered = x.masked_fill(x.isnan(), math.inf).sort().values
+    rank = levels.flatten() * (count - 1).clamp(min=0)
+    if interpolation in _ROUNDINGS:
+        found = ordered.gather(-1, _ROUNDINGS[interpolation](rank).long())
+    else:
+        below, above = (ordered.gather(-1, end.long()) for end in (rank.floor(), rank.ceil()))
+        found = below.lerp(above, 0.5 if interpolation == "midpoint" else rank - rank.floor())
+    found = found.masked_fill(count < (1 if skips_nan else x.shape[-1]), math.nan)
+    return found.movedim(-1, 0).reshape((*levels.shape, *shape))
+
+
+decomposes(aten.quantile)(functools.partial(_quantile, False))
+decomposes(aten.nanquantile)(functools.partial(_quantile, True))
 
 
 @lowers(aten.linalg_vector_norm, promote=True)
