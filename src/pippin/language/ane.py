@@ -73,20 +73,21 @@ class AneBuilder(LayoutBuilder):
             value.operand = self._shared.setdefault((key, self._made[key]), value.operand)
         return value
 
-    def store(self, slot: int, x: Value, offset: int = 0) -> Value:
-        slots, (_, heads, length, width) = self.slots, x.shape
-        room = self.text.context + slots.margin
-        padded_width = math.ceil(slots.width / _STATE_WIDTH) * _STATE_WIDTH
-        cache = self.update_state(
-            self.state(_STATE, (slots.total, slots.heads, room, padded_width)),
+    def store(self, slot: int, x: Value, offset: int = 0) -> None:
+        state, (_, heads, length, width) = self._cache(), x.shape
+        self.update_state(
+            state,
             x,
             begin=self._bounds([slot, 0], offset, 0),
             end=self._bounds([slot + 1, heads], offset + length, width),
-            end_mask=[False, heads == slots.heads, False, width == padded_width],
+            end_mask=[False, heads == state.shape[1], False, width == state.shape[3]],
             squeeze_mask=[False] * 4,
         )
-        end = [slot + 1, heads, room, width]
-        return self.emit("slice_by_index", x=cache, begin=[slot, 0, 0, 0], end=end)
+
+    def load(self, slot: int, like: Value) -> Value:
+        state, (_, heads, _, width) = self._cache(), like.shape
+        end = [slot + 1, heads, state.shape[2], width]
+        return self.emit("slice_by_index", x=self.current(state), begin=[slot, 0, 0, 0], end=end)
 
     def attended(self, held: Value) -> Value:
         return shapes.narrow(held, 2, 0, self.text.context)
@@ -103,6 +104,25 @@ class AneBuilder(LayoutBuilder):
     def swap_halves(self, x: Value) -> Value:
         first, second = self.emit_several("split", x=x, num_splits=2, axis=x.rank - 1)
         return shapes.concat([second, first], -1)
+
+    def embed_in_pieces(self, ids: Value, tables: list[Value]) -> Value:
+        """Looks up in each piece of a table that is tied to a split head, and keeps the one hit."""
+        total, start = self.constant(torch.tensor(0.0)), 0
+        for table in tables:
+            local = ids - start
+            rows = self.elementwise("maximum", local, 0)
+            rows = self.elementwise("minimum", rows, table.shape[0] - 1)
+            is_hit = shapes.unsqueeze(self.elementwise("equal", rows, local), -1)
+            total = total + self.emit("gather", x=table, indices=rows, axis=0) * is_hit
+            start += table.shape[0]
+        return total
+
+    def _cache(self) -> Value:
+        slots = self.slots
+        width = math.ceil(slots.width / _STATE_WIDTH) * _STATE_WIDTH
+        return self.state(
+            _STATE, (slots.total, slots.heads, self.text.context + slots.margin, width)
+        )
 
     def _bounds(self, before: list[int], offset: int, after: int) -> Value:
         parts = [self.literal(before), self.position + offset, self.literal([after])]

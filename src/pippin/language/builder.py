@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -11,7 +11,8 @@ from torch import fx
 from pippin.errors import Refused
 from pippin.language import graph
 from pippin.language.attention import ATTENTION
-from pippin.language.graph import TextGraph, shape_of
+from pippin.language.graph import TextGraph
+from pippin.language.slots import Slots
 from pippin.lowering import Lowered, Value, lowers, shapes
 from pippin.lowering.function import declare_weights, fixed_feature
 from pippin.lowering.interpreter import Interpreter
@@ -19,39 +20,6 @@ from pippin.package.interface import Feature, Interface
 from pippin.package.language_model import MASKED
 from pippin.package.program import Function, Variable
 from pippin.package.types import DType, Target
-
-
-class Slots(NamedTuple):
-    """The cache's room: each slot holds a tensor of up to (1, heads, context + margin, width)."""
-
-    first: dict[tuple[Any, ...], int]
-    """By the nodes that a call stores. Layers that share keys and values share their slots."""
-    total: int
-    heads: int
-    width: int
-    margin: int
-    """The zeros that a convolution reads before the first token."""
-
-    @classmethod
-    def for_calls(cls, calls: Sequence[fx.Node]) -> "Slots":
-        attentions = [call for call in calls if call.target is ATTENTION]
-        stored = [shape_of(tensor) for call in attentions for tensor in _stored(call)]
-        heads = max((shape[1] for shape in stored), default=1)
-        width = max((shape[3] for shape in stored), default=shape_of(calls[0])[1] if calls else 1)
-        first: dict[tuple[Any, ...], int] = {}
-        total = 0
-        for call in calls:
-            if _stored(call) not in first:
-                first[_stored(call)] = total
-                channels = shape_of(call)[1]
-                rows = channels // math.gcd(channels, width)
-                total += 2 if call.target is ATTENTION else math.ceil(rows / heads)
-        reaches = (cast(int, call.args[1]) for call in calls if call.target is not ATTENTION)
-        return cls(first, total, heads, width, max(reaches, default=0))
-
-
-def _stored(call: fx.Node) -> tuple[Any, ...]:
-    return call.args[1:3] if call.target is ATTENTION else call.args[:1]
 
 
 class LayoutBuilder(Interpreter, ABC):
@@ -68,12 +36,16 @@ class LayoutBuilder(Interpreter, ABC):
         self._inputs: list[tuple[Feature, Value]] = []
         self._windows = {n: self.constant(first) for n, first in text.masks.items() if first.any()}
         self._last_read: dict[Value, Value] = {}
-        self._held: dict[int, Value] = {}
+        self._written: set[int] = set()
         self.sizes.ranges.update(text.capture.ranges)
 
     @abstractmethod
-    def store(self, slot: int, x: Value, offset: int = 0) -> Value:
-        """Writes (1, heads, length, width) at the tokens' positions; gives the slot's contents."""
+    def store(self, slot: int, x: Value, offset: int = 0) -> None:
+        """Writes a tensor of shape (1, heads, length, width) at the tokens' positions."""
+
+    @abstractmethod
+    def load(self, slot: int, like: Value) -> Value:
+        """A slot's contents at all positions, as tall and wide as `like`."""
 
     @abstractmethod
     def attended(self, held: Value) -> Value:
@@ -118,21 +90,23 @@ class LayoutBuilder(Interpreter, ABC):
         function = Function(self.target.opset, variables, self.block, interface)
         return Lowered(function, self.exact_operations)
 
-    def update_state(self, state: Value, x: Value, **bounds: Any) -> Value:
+    def current(self, state: Value) -> Value:
+        if state not in self._last_read:
+            self._last_read[state] = self.emit("read_state", input=state)
+        return self._last_read[state]
+
+    def update_state(self, state: Value, x: Value, **bounds: Any) -> None:
         """The known-good form: update the last read, write it straight back, and read again."""
         updated = self.emit(
             "slice_update",
-            x=self._last_read[state]
-            if state in self._last_read
-            else self.emit("read_state", input=state),
+            x=self.current(state),
             update=self.emit("cast", x=x, dtype="fp16"),
             stride=[1] * state.rank,
             begin_mask=[False] * state.rank,
             **bounds,
         )
         self.write_state(state, updated)
-        self._last_read[state] = self.emit("read_state", input=state)
-        return self._last_read[state]
+        del self._last_read[state]
 
     def hiding(self, hidden: Value) -> Value:
         """An additive mask of rank 4 from a bool one."""
@@ -160,11 +134,14 @@ class LayoutBuilder(Interpreter, ABC):
         softcap: float | None,
         sinks: Value | None,
     ) -> Value:
-        slot = self.slots.first[_stored(self.node)]
-        if slot not in self._held:
-            for number, x in enumerate((key, value), slot):
-                self._held[number] = self.cast(self.attended(self.store(number, x)), DType.FP32)
-        key, value = self._held[slot], self._held[slot + 1]
+        # Reads follow both writes, so that no view of a state outlives a change to it.
+        stored = dict(enumerate((key, value), self.slots.first(self.node)))
+        for slot in sorted(stored.keys() - self._written):
+            self.store(slot, stored[slot])
+        self._written.update(stored)
+        key, value = (
+            self.cast(self.attended(self.load(*item)), DType.FP32) for item in stored.items()
+        )
         return self.attend(query, key, value, self.mask(mask_number), scale, softcap, sinks)
 
     def attend(
@@ -207,24 +184,18 @@ class LayoutBuilder(Interpreter, ABC):
         width = math.gcd(channels, self.slots.width)
         rows = channels // width
         as_heads = shapes.transpose(shapes.reshape(x, (1, rows, width, length)), 2, 3)
-        pieces = []
-        first = self.slots.first[_stored(self.node)]
-        for slot, row in enumerate(range(0, rows, self.slots.heads), first):
-            piece = shapes.narrow(as_heads, 1, row, min(row + self.slots.heads, rows))
-            pieces.append(self.cast(self.recent(self.store(slot, piece, reach), reach), DType.FP32))
+        stored = {
+            slot: shapes.narrow(as_heads, 1, row, min(row + self.slots.heads, rows))
+            for slot, row in enumerate(
+                range(0, rows, self.slots.heads), self.slots.first(self.node)
+            )
+        }
+        for slot, piece in stored.items():
+            self.store(slot, piece, reach)
+        pieces = [
+            self.cast(self.recent(self.load(*item), reach), DType.FP32) for item in stored.items()
+        ]
         return shapes.reshape(shapes.transpose(shapes.concat(pieces, 1), 2, 3), self.result.shape)
-
-    def embed_in_pieces(self, ids: Value, tables: list[Value]) -> Value:
-        """Looks up in each piece of a table that is tied to a split head, and keeps the one hit."""
-        total, start = self.constant(torch.tensor(0.0)), 0
-        for table in tables:
-            local = ids - start
-            rows = self.elementwise("maximum", local, 0)
-            rows = self.elementwise("minimum", rows, table.shape[0] - 1)
-            is_hit = shapes.unsqueeze(self.elementwise("equal", rows, local), -1)
-            total = total + self.emit("gather", x=table, indices=rows, axis=0) * is_hit
-            start += table.shape[0]
-        return total
 
 
 def _lower_by_method(op: Any, name: str) -> None:

@@ -12,11 +12,13 @@ from pippin.language.builder import LayoutBuilder
 from pippin.language.graph import TextGraph
 from pippin.language.residual import residual_sums
 from pippin.lowering import Value, shapes
+from pippin.lowering.ops.attention import WIDEST_FUSED_HEAD, fused_attention
 from pippin.package.interface import Feature
 from pippin.package.language_model import CAUSAL_MASK, INPUT_IDS
 from pippin.package.types import DType, Target
 
 _STATES = ("keyCache", "valueCache")
+_LAYER_AXIS = [True, False, False, False, False]
 
 
 class GpuBuilder(LayoutBuilder):
@@ -48,28 +50,32 @@ class GpuBuilder(LayoutBuilder):
             for start in (self.start, 0)
         )
 
-    def store(self, slot: int, x: Value, offset: int = 0) -> Value:
-        slots, (_, heads, _, width) = self.slots, x.shape
-        room = self.text.context + slots.margin
-        shape = math.ceil(slots.total / 2), 1, slots.heads, room, slots.width
-        layer, which = divmod(slot, 2)
-        common: dict[str, Any] = {"squeeze_mask": [True, False, False, False, False]}
-        whole_heads, whole_width = heads == slots.heads, width == slots.width
-        cache = self.update_state(
-            self.state(_STATES[which], shape),
+    def store(self, slot: int, x: Value, offset: int = 0) -> None:
+        (state, layer), (_, heads, _, width) = self._place(slot), x.shape
+        self.update_state(
+            state,
             x,
             begin=[layer, 0, 0, self.start + offset, 0],
             end=[layer + 1, 1, heads, self.end + offset, width],
-            end_mask=[False, True, whole_heads, False, whole_width],
-            **common,
+            end_mask=[False, True, heads == state.shape[2], False, width == state.shape[4]],
+            squeeze_mask=_LAYER_AXIS,
         )
+
+    def load(self, slot: int, like: Value) -> Value:
+        (state, layer), (_, heads, _, width) = self._place(slot), like.shape
         return self.emit(
             "slice_by_index",
-            x=cache,
+            x=self.current(state),
             begin=[layer, 0, 0, 0, 0],
-            end=[layer + 1, 1, heads, room, width],
-            **common,
+            end=[layer + 1, 1, heads, state.shape[3], width],
+            squeeze_mask=_LAYER_AXIS,
         )
+
+    def _place(self, slot: int) -> tuple[Value, int]:
+        slots, (layer, which) = self.slots, divmod(slot, 2)
+        room = self.text.context + slots.margin
+        shape = math.ceil(slots.total / 2), 1, slots.heads, room, slots.width
+        return self.state(_STATES[which], shape), layer
 
     def attended(self, held: Value) -> Value:
         return shapes.narrow(held, 2, 0, self.end)
@@ -87,17 +93,13 @@ class GpuBuilder(LayoutBuilder):
         softcap: float | None,
         sinks: Value | None,
     ) -> Value:
-        if softcap or sinks is not None:
-            return super().attend(query, key, value, mask, scale, softcap, sinks)
         _, heads, _, width = query.shape
+        if softcap or sinks is not None or width > WIDEST_FUSED_HEAD:
+            return super().attend(query, key, value, mask, scale, softcap, sinks)
         if key.shape[1] != heads:
             repeated = self.constant(torch.arange(heads) // (heads // key.shape[1]))
             key, value = (self.emit("gather", x=x, indices=repeated, axis=1) for x in (key, value))
-        if not math.isclose(factor := scale * math.sqrt(width), 1):
-            query = query * factor
-        return self.emit(
-            "scaled_dot_product_attention", query=query, key=key, value=value, attn_mask=mask
-        )
+        return fused_attention(query, key, value, mask, scale)
 
     def rms_norm(self, x: Value, weight: Value | None, epsilon: float) -> Value:
         """x / sqrt(mean(x ** 2) + e) = sqrt(n) * x / sqrt(sum(x ** 2) + n * e), in fp32."""

@@ -48,7 +48,7 @@ def scale_residual_stream(text: TextGraph) -> None:
                 term.update_arg(1, shrunk(term.args[1], term))  # type: ignore[union-attr]
             elif term not in sums:
                 total.update_arg(index, shrunk(term, total))
-        for user in total.users:
+        for user in list(total.users):
             if user.target is RMS_NORM:
                 user.update_arg(2, user.args[2] * factor**2)  # type: ignore[operator]
 

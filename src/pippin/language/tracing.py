@@ -19,6 +19,7 @@ from transformers.integrations.moe import ExpertsInterface
 from pippin.capture.checkpoint import quiet_transformers
 from pippin.capture.export import capture
 from pippin.capture.program import Weight
+from pippin.capture.quantized import plain
 from pippin.errors import Refusal, Refused
 from pippin.language import rewrites
 from pippin.language.attention import MASK, opaque_attention
@@ -45,7 +46,7 @@ def trace(model: transformers.PreTrainedModel, context: int) -> TextGraph:
     except Unsupported as problem:
         refusal = Refusal(type(model).__name__, problem.reason, cure=problem.cure)
         raise Refused([refusal], "" if problem.cure else WITHOUT_CACHE) from None
-    weights = {blank.data_ptr(): weight.detach() for weight, blank in blanks.items()}
+    weights = {blank.data_ptr(): plain(weight.detach()) for weight, blank in blanks.items()}
     for node, (name, tensor) in text.capture.weights.items():
         text.capture.weights[node] = Weight(name, weights.get(tensor.data_ptr(), tensor))
     rewrites.simplify(text)
@@ -155,7 +156,7 @@ def _require_no_recurrence(model: Any) -> None:
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     if others := sorted(kinds - _PLAIN_LAYERS):
         raise Unsupported(
-            f"its {' and '.join(others)} layers keep recurrent or other state, and a cache holds only"
+            f"its {' and '.join(others)} layers keep recurrent or other state. A cache holds only"
             " keys, values and the inputs of short convolutions"
         )
 

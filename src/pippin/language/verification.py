@@ -129,9 +129,10 @@ def _first_overflow(package: Generator, tokens: list[int]) -> str | None:
     try:
         _package_logits(package, tokens, stop_at_non_finite)
     except NonFinite as found:
+        module = found.operation.origin.module or "the model"
         layout = ' layout="gpu" and' if package.layout == "ane" else ""
         return (
-            f"The package first parts from PyTorch in {found.operation.origin.module or 'the model'},"
+            f"The package first parts from PyTorch in {module},"
             f" where `{found.operation.type}` gives inf or NaN: float16 holds nothing above 65504."
             f' Convert with{layout} precision="auto".'
         )

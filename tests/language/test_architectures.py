@@ -1,0 +1,158 @@
+"""Every way in which models differ is either right, in each layout, or refused with its reason."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import transformers as tf
+
+import pippin
+from tests.support.language import assert_matches, converted, tiny
+from tests.support.zoo import DECODER, LOCAL_GLOBAL, ZOO, randomize
+
+CAUSAL = [name for name, entry in ZOO.items() if entry.kind == "causal-lm"]
+THETA = {"rope_theta": 1e4}
+LONGROPE = THETA | {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 1.5, 2.0, 2.5],
+    "long_factor": [4.0] * 4,
+    "original_max_position_embeddings": 32,
+}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+TRAITS = {
+    "llama3 rope": (
+        "llama",
+        {
+            "rope_parameters": THETA
+            | {
+                "rope_type": "llama3",
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 16,
+            }
+        },
+    ),
+    "dynamic rope": ("llama", {"rope_parameters": THETA | {"rope_type": "dynamic", "factor": 2.0}}),
+    "partial rotary, parallel blocks": ("gpt_neox", {}),
+    "interleaved rotary": ("cohere", {}),
+    "positions from the mask": ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 32}),
+    "chunks and position-scaled queries": (
+        "llama4_text",
+        {
+            "head_dim": 8,
+            "moe_layers": [],
+            "intermediate_size_mlp": 64,
+            "attention_chunk_size": 8,
+            "floor_scale": 4,
+            "no_rope_layers": [1, 0],
+        },
+    ),
+    "latent attention": (
+        "minicpm3",
+        {
+            "num_key_value_heads": 4,
+            "kv_lora_rank": 16,
+            "q_lora_rank": 16,
+            "qk_rope_head_dim": 8,
+            "qk_nope_head_dim": 8,
+            "v_head_dim": 12,
+        },
+    ),
+    "shared keys, two head sizes": (
+        "gemma4_text",
+        {
+            "num_hidden_layers": 4,
+            "layer_types": LOCAL_GLOBAL["layer_types"] * 2,
+            "sliding_window": 8,
+            "num_kv_shared_layers": 2,
+            "head_dim": 4,
+            "global_head_dim": 8,
+            "vocab_size_per_layer_input": 128,
+            "hidden_size_per_layer_input": 8,
+        },
+    ),
+    "short convolutions": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+}
+
+
+@pytest.mark.parametrize("layout", ["gpu", "swift", "ane"])
+@pytest.mark.parametrize("name", CAUSAL)
+def test_zoo(name, layout, tmp_path):
+    model, _ = ZOO[name].build()
+    package = converted(model, tmp_path, layout=layout)
+    model.set_attn_implementation("eager")
+    assert_matches(package, model)
+
+
+@pytest.mark.parametrize("options", [{}, {"layout": "ane", "parts": 3}], ids=["gpu", "ane"])
+@pytest.mark.parametrize("trait", TRAITS)
+def test_trait(trait, options, tmp_path):
+    model_type, settings = copy.deepcopy(TRAITS[trait])
+    model = tiny(model_type, **settings)
+    assert_matches(converted(model, tmp_path, **options), model)
+
+
+@pytest.mark.parametrize("layout", ["gpu", "ane"])
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [("mixtral", EXPERTS), ("gpt_oss", EXPERTS | LOCAL_GLOBAL | {"head_dim": 8})],
+    ids=["experts", "biased experts, sinks, yarn"],
+)
+def test_mixture_of_experts(model_type, settings, layout, tmp_path):
+    model = tiny(model_type, **settings)
+    # Rounding may send a token to another expert, which verification allows for by itself.
+    assert_matches(converted(model, tmp_path, layout=layout), model, summary=np.median)
+
+
+def test_the_text_half_of_a_vision_language_checkpoint(tmp_path):
+    vision = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8}
+    config = tf.Gemma3Config(
+        text_config=DECODER | LOCAL_GLOBAL | {"head_dim": 8},
+        vision_config=vision | {"intermediate_size": 16, "image_size": 32},
+        mm_tokens_per_image=4,
+    )
+    model = tf.Gemma3ForConditionalGeneration(config).eval()
+    randomize(model, {})
+    model.save_pretrained(tmp_path / "checkpoint")
+    assert_matches(converted(tmp_path / "checkpoint", tmp_path), model)
+
+
+def test_long_rope_converts_up_to_where_it_switches(tmp_path):
+    model = tiny("phi3", rope_parameters=dict(LONGROPE), original_max_position_embeddings=32)
+    model(torch.ones(1, 40, dtype=torch.long))  # Leaves the long frequencies in place.
+    assert_matches(converted(model, tmp_path, context=32), model, count=32)
+    with pytest.raises(pippin.Refused, match=r"longrope.*context of at most 32"):
+        converted(model, tmp_path, context=33)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "reason"),
+    [
+        ("mamba", {}, "recurrent or other state"),
+        ("bloom", {}, "code of its own"),
+        ("bert", {"is_decoder": False}, "run of tokens that ends with their own|not causal"),
+        ("roberta", {"is_decoder": True}, r"cumsum in roberta\.embeddings.*between tokens"),
+    ],
+)
+def test_refused_with_the_reason(model_type, settings, reason, tmp_path):
+    with pytest.raises(pippin.Refused, match=reason):
+        converted(tiny(model_type, **settings), tmp_path, verify=False)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda x: x + x.mean(1, keepdim=True), "between tokens"),
+        (lambda x: x + x.roll(1, 1), "between tokens"),
+        (lambda x: x + torch.nn.functional.pad(x, (0, 0, 1, -1)), "between tokens"),
+        (lambda x: x * x.shape[1], "between tokens"),
+        (lambda x: x * torch.arange(x.shape[1]).flip(0)[:, None], "as the text grows"),
+    ],
+)
+def test_what_a_cache_cannot_follow_is_refused_without_verification(change, reason, tmp_path):
+    model = tiny(num_hidden_layers=1)
+    model.model.layers[0].mlp.register_forward_hook(lambda _module, _args, output: change(output))
+    with pytest.raises(pippin.Refused, match=rf"model\.layers\.0.*{reason}"):
+        converted(model, tmp_path, verify=False)

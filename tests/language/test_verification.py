@@ -1,0 +1,75 @@
+"""A package that differs from its source is mended or refused, and the message says where."""
+
+import pytest
+import torch
+
+import pippin
+from pippin import language
+from pippin.generation import from_models
+from tests.support.language import assert_matches, converted, tiny
+from tests.support.zoo import LOCAL_GLOBAL
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize("layout", ["gpu", "ane"])
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_a_mismatch_names_the_first_module(model_type, layout):
+    source = language.Source(tiny(model_type))
+    package = from_models(language.build(source, layout))
+    changed = tiny(model_type)
+    changed.model.layers[1].self_attn.o_proj.weight.mul_(-1)
+    with pytest.raises(pippin.Mismatch, match=r"first part in model\.layers\.1\.self_attn\.o_proj"):
+        language.verify(language.Source(changed), package)
+
+
+def test_routing_that_is_no_near_tie_is_a_mismatch():
+    package = from_models(language.build(language.Source(tiny("mixtral"))))
+    changed = tiny("mixtral")
+    changed.model.layers[0].mlp.gate.weight.mul_(-1)
+    with pytest.raises(pippin.Mismatch, match=r"model\.layers\.0\.mlp"):
+        language.verify(language.Source(changed), package)
+
+
+def test_verification_passes_the_sliding_window():
+    def model(window):
+        return tiny("mistral", sliding_window=window, max_position_embeddings=256)
+
+    package = from_models(language.build(language.Source(model(None))))
+    with pytest.raises(pippin.Mismatch, match=r"from position 1[01]\d"):
+        language.verify(language.Source(model(100)), package)
+
+
+@pytest.mark.parametrize("layout", ["gpu", "ane"])
+def test_a_residual_stream_that_outgrows_fp16_is_right_without_verification(layout, tmp_path):
+    model = tiny("gemma3_text", **LOCAL_GLOBAL, head_dim=8)
+    for layer in model.model.layers:
+        layer.post_attention_layernorm.weight.mul_(2e4).add_(3e4)
+        layer.post_feedforward_layernorm.weight.mul_(2e4).add_(3e4)
+    assert_matches(
+        converted(model, tmp_path, layout=layout, precision="float16", verify=False), model
+    )
+
+
+def test_other_overflows_are_mended_or_named(tmp_path):
+    model = tiny()
+    model.model.layers[1].mlp.up_proj.weight.mul_(1e3)
+    model.model.layers[1].mlp.down_proj.weight.mul_(1e3)
+    with pytest.raises(pippin.Mismatch, match=r"model\.layers\.1\.mlp\.down_proj.*float16"):
+        converted(model, tmp_path, layout="ane")
+    assert not (tmp_path / "model.mlpackage").exists()
+    assert_matches(converted(model, tmp_path), model)
+
+
+def test_the_source_model_is_left_as_it_was(tmp_path):
+    model = tiny(attention_dropout=0.5).bfloat16().train()
+    package = converted(model, tmp_path)
+    assert (model.training, model.dtype) == (True, torch.bfloat16)
+    assert model.config._attn_implementation == "eager"
+    assert_matches(package, model.float().eval())

@@ -1,0 +1,70 @@
+"""Tiny language models with real tokenizers, and the comparison that their packages must pass."""
+
+import numpy as np
+import tokenizers
+import torch
+import transformers as tf
+
+import pippin
+from tests.support.apple import read_back
+from tests.support.zoo import DECODER, randomize
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ bos_token }}{{ message.role }}: {{ message.content }}"
+    "{{ eos_token }}{% endfor %}{% if add_generation_prompt %}{{ bos_token }}assistant: {% endif %}"
+)
+
+
+def byte_tokenizer(chat_template=CHAT_TEMPLATE):
+    """One token for each byte, so that most characters span several."""
+    symbols = ["<pad>", "<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({s: i for i, s in enumerate(symbols)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return tf.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=chat_template,
+    )
+
+
+def tiny(model_type="llama", **settings):
+    """An unmodified architecture at the zoo's size, with weights that all matter."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        config = tf.AutoConfig.for_model(model_type, **DECODER | settings)
+        model = tf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+        randomize(model, {})
+    return model
+
+
+def converted(model, folder, **options):
+    path = folder / "model.mlpackage"
+    pippin.convert(model, path=path, **options)
+    read_back(path)
+    return pippin.load_lm(path)
+
+
+def random_tokens(count, vocabulary=128):
+    return np.random.default_rng(1).integers(vocabulary, size=count).tolist()
+
+
+def reference_logits(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+
+
+def token_errors(actual, expected):
+    return np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+
+
+def assert_matches(package, model, count=24, summary=np.max):
+    """One pass and token-by-token decoding both give PyTorch's logits."""
+    tokens = random_tokens(count, package.vocabulary)
+    expected = reference_logits(model, tokens)
+    session = package.session()
+    stepwise = np.concatenate([session.feed([token]) for token in tokens])
+    assert summary(token_errors(package.logits(tokens), expected)) < 0.01
+    assert summary(token_errors(stepwise, expected)) < 0.01
