@@ -65,6 +65,21 @@ def test_matches_eager(function, op_type):
     assert op_type in op_types
 
 
+def test_a_loop_converts_in_mixed_precision():
+    assert_converts(branch_in_a_loop, rand(3, 4), precision="auto")
+
+
+def test_each_call_of_a_subgraph_has_its_own_sizes():
+    @torch.compiler.nested_compile_region
+    def first_rows(x, count):
+        return x.repeat_interleave(count, 0).sum(0)
+
+    def twice(x, count):
+        return first_rows(x, count), first_rows(x, count + 1)
+
+    assert_converts(twice, rand(3, 2), torch.tensor([1, 0, 2]))
+
+
 def test_gradient_and_autocast_scopes_leave_no_trace():
     def scoped(x):
         with torch.enable_grad():

@@ -43,6 +43,7 @@ WRITES = {
     "diagonal": lambda x: changed(x, lambda y: y.diagonal(1, 1, 2).add_(1)),
     "transposed": lambda x: changed(x, lambda y: swap(y)[:, 0].neg_()),
     "split": lambda x: changed(x, lambda y: y.split([1, 3], 1)[1].exp_()),
+    "unfolded": lambda x: changed(x, lambda y: y[0].unfold(1, 2, 2)[:, :, 0].neg_()),
     "as_strided": lambda x: changed(x, lambda y: y.as_strided((3,), (7,), 2).fill_(5)),
 }
 HIGH_RANK = {
@@ -120,6 +121,7 @@ def test_a_slice_that_is_empty_at_some_sizes_never_reaches_concat():
     [
         (lambda x: x.view(1, 2, 1, 2, 1, 2), (8,), "rank 6"),
         (lambda x: x.sum(), (2, 1, 2, 1, 2, 1), "rank 6"),
+        (lambda x: changed(x, lambda y: y.unfold(0, 2, 3).neg_()), (5,), "leave gaps"),
         (lambda x: x[1:].as_strided((2,), (1,), 0), (3,), "outside the tensor"),
     ],
 )

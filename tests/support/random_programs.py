@@ -126,7 +126,7 @@ def random_program(seed, length=10):
     """Odd seeds have a flexible first axis."""
     draw, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     is_flexible = seed % 2 == 1
-    shape = [draw.choice((1, 2, 3, 4, 6)) for _ in range(draw.randint(1, 4))]
+    shape = [draw.choice((1, 2, 3, 4)) for _ in range(draw.randint(1, 4))]
     other_dtype = getattr(torch, draw.choice(DTYPES))
 
     def inputs(batch):

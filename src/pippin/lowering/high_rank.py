@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Inputs = dict[str, Any]
 Groups = list[list[int]]
 
-_ELEMENTWISE = (
+ELEMENTWISE = (
     *("abs", "acos", "asin", "atan", "atanh", "cast", "ceil", "clip", "cos", "cosh", "erf", "exp"),
     *("exp2", "floor", "identity", "inverse", "log", "logical_not", "round", "rsqrt", "sign"),
     *("sin", "sinh", "sqrt", "square", "tan", "tanh", "threshold", "clamped_relu", "elu", "gelu"),
@@ -36,7 +36,7 @@ _ALONG_ONE_AXIS = (
     "scatter_along_axis",
 )
 # How many trailing axes each op works on. It is repeated over the others, which broadcast.
-_CORE_RANKS = {"matmul": 2, "band_part": 2, "linear": 1} | dict.fromkeys(_ELEMENTWISE, 0)
+_CORE_RANKS = {"matmul": 2, "band_part": 2, "linear": 1} | dict.fromkeys(ELEMENTWISE, 0)
 _PARAMETERS = ("weight", "bias")
 
 

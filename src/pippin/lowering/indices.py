@@ -163,6 +163,13 @@ def running_count(mask: Value) -> Value:
     return b.emit("cumsum", x=b.cast(mask, DType.INT32), axis=0)
 
 
+def deal(values: Value, axis: int, mask: Value) -> Value:
+    """Gives each true position of a flat mask the next of `values` along `axis`."""
+    if values.shape[axis] == 1:
+        return values
+    return take(values, axis, mask.builder.elementwise("maximum", running_count(mask) - 1, 0))
+
+
 def true_first(mask: Value) -> Value:
     """Every position of a flat mask: the true ones in order, and then the rest."""
     b, (size,) = mask.builder, mask.shape

@@ -53,7 +53,9 @@ class Interpreter(Builder):
         origin = origin_of(node)
         op = str(node.target).removesuffix(".default")
         cure = problem.cure or _DEFAULT_CURE
-        self.refusals[node] = Refusal(op, problem.reason, origin.source, origin.module, cure)
+        self.refusals[node] = Refusal(
+            op, problem.reason, origin.source, origin.module, cure, node.name
+        )
         self.values[node] = pytree.tree_map(self._stand_in, node.meta.get("val"))
 
     def call_graph(self, module: fx.GraphModule, arguments: Iterable[Any]) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections import ChainMap
@@ -18,36 +17,13 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from pippin.lowering.unsupported import Unsupported
+from pippin.lowering import size_arithmetic
 from pippin.lowering.value import Size, Value, plain
-from pippin.package.types import MAX_RANK, DType
+from pippin.package.types import MAX_RANK
 
 if TYPE_CHECKING:
     from pippin.lowering.builder import Builder
 
-# By the names of SymPy's and PyTorch's expression classes.
-_CHAINED = {
-    "Add": "add",
-    "Mul": "mul",
-    "Max": "maximum",
-    "Min": "minimum",
-    "FloorDiv": "floor_div",
-    "CleanDiv": "floor_div",
-    "IntTrueDiv": "real_div",
-    "FloatTrueDiv": "real_div",
-    "Pow": "pow",
-    "FloatPow": "pow",
-    "PowByNatural": "pow",
-    "Equality": "equal",
-    "Unequality": "not_equal",
-    "StrictLessThan": "less",
-    "LessThan": "less_equal",
-    "StrictGreaterThan": "greater",
-    "GreaterThan": "greater_equal",
-    "And": "logical_and",
-    "Or": "logical_or",
-}
-_ROUNDED = {"floor": "floor", "FloorToInt": "floor", "ceiling": "ceil", "CeilToInt": "ceil"}
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FROM_DATA = (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT)
 
@@ -177,6 +153,9 @@ class Sizes:
         return first if self.is_at_most(second, first) else Max(first, second)
 
     def vector(self, sizes: Sequence[Size]) -> Value:
+        for size in sizes:
+            if size in self._axes and (source := self._axes[size][0]).shape == tuple(sizes):
+                return self._builder.emit("shape", x=source)
         return self._builder.emit("concat", values=list(map(self.scalar, sizes)), axis=0)
 
     def scalar(self, expression: Any) -> Value:
@@ -230,28 +209,4 @@ class Sizes:
             return b.emit("gather", x=b.emit("shape", x=value), indices=axis, axis=0)
         if expression in self._solved:
             return self.scalar(self._solved[expression])
-        kind = type(expression).__name__
-        if kind == "Add":
-            subtracted = [-term for term in expression.args if term.could_extract_minus_sign()]
-            if 0 < len(subtracted) < len(expression.args):
-                taken = sympy.Add(*subtracted)
-                return self.scalar(expression + taken) - self.scalar(taken)
-        operands = [self.scalar(argument) for argument in expression.args]
-        if kind == "Pow" and expression.exp.is_negative:
-            return 1 / self.scalar(1 / expression)
-        if kind in _CHAINED:
-            return functools.reduce(functools.partial(b.elementwise, _CHAINED[kind]), operands)
-        if kind in _ROUNDED:
-            rounded = b.emit(_ROUNDED[kind], x=b.cast(operands[0], DType.FP32))
-            return b.cast(rounded, DType.INT32)
-        if kind in ("Mod", "PythonMod"):
-            return operands[0] - operands[0] // operands[1] * operands[1]
-        if kind in ("ToFloat", "TruncToInt"):
-            return b.cast(operands[0], DType.FP32 if kind == "ToFloat" else DType.INT32)
-        if kind == "OpaqueUnaryFn_sqrt":
-            return b.emit("sqrt", x=b.cast(operands[0], DType.FP32))
-        if kind == "Not":
-            return ~operands[0]
-        raise Unsupported(
-            f"the size {expression} cannot be computed in Core ML", "Give this axis a fixed size."
-        )
+        return size_arithmetic.compute(b, expression)

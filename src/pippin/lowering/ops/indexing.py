@@ -9,12 +9,16 @@ from torch import ops
 
 from pippin.lowering import indices, shapes
 from pippin.lowering.builder import Builder
+from pippin.lowering.high_rank import ELEMENTWISE
 from pippin.lowering.registry import lowers
 from pippin.lowering.shapes import flatten, replaced, reshape
 from pippin.lowering.value import Shape, Size, Value
 from pippin.package.types import DType
 
 aten = ops.aten
+
+# An integer division could meet a zero that a mask was there to keep out.
+_SAFE_EVERYWHERE = [op_type for op_type in ELEMENTWISE if op_type not in ("floor_div", "mod")]
 
 
 @lowers(aten.embedding)
@@ -129,21 +133,48 @@ def index_put(
     mode = "add" if accumulate else "update"
     if not subscript.masks:
         written = indices.put(rows, axis, subscript.index(), values, mode)
-    elif len(subscript.parts) == 1 and not b.sizes.may_be_zero(values.shape[axis]):
-        written = put_where(rows, axis, subscript.masks[0], values, accumulate)
+    elif (
+        len(subscript.parts) == 1
+        and (spread := _spread(values, axis, *subscript.masks)) is not None
+    ):
+        mask = reshape(*subscript.masks, (rows.shape[axis],) + (1,) * (rows.rank - 1 - axis))
+        written = b.where(mask, rows + spread if accumulate else spread, rows)
     else:
         written = _put_beside_masks(b, rows, subscript, values, mode)
     return subscript.restore(written)
 
 
-def put_where(rows: Value, axis: int, mask: Value, values: Value, accumulate: bool) -> Value:
-    """Deals out `values` along `axis` to where a flat mask is true, with no size left to data."""
-    b = rows.builder
-    if values.shape[axis] != 1:
-        turn = b.elementwise("maximum", indices.running_count(mask) - 1, 0)
-        values = indices.take(values, axis, turn)
-    mask = reshape(mask, mask.shape + (1,) * (rows.rank - 1 - axis))
-    return b.cast(b.where(mask, rows + values if accumulate else values, rows), rows.dtype)
+def _spread(values: Value, axis: int, mask: Value) -> Value | None:
+    """`values` laid out along all of a flat mask, with no size left to the data."""
+    if not values.builder.sizes.may_be_zero(values.shape[axis]):
+        return indices.deal(values, axis, mask)
+    everywhere = _unselected(values, indices.true_positions(mask))
+    if everywhere is None:
+        return None
+    everywhere = shapes.with_rank(everywhere, values.rank)
+    return everywhere if everywhere.shape[axis] in (1, *mask.shape) else None
+
+
+def _unselected(value: Value, places: Value) -> Value | None:
+    """`f(x)`, if `value` is `f(x[mask])` for an elementwise `f`, as in `x[mask] += 1`."""
+    b = value.builder
+    if not any(map(b.sizes.may_be_zero, value.shape)):
+        return value
+    if value.unexpanded is not None:
+        return _unselected(value.unexpanded, places)
+    if (inputs := value.made_by("gather")) and inputs["indices"] is places:
+        return inputs["x"]
+    inputs = value.made_by(*_SAFE_EVERYWHERE)
+    if not inputs or not value.producer:
+        return None
+    operands = {
+        name: _unselected(item, places) for name, item in inputs.items() if isinstance(item, Value)
+    }
+    if any(operand is None for operand in operands.values()):
+        return None
+    if value.made_by("select"):
+        return b.where(*(operands[name] for name in ("cond", "a", "b")))  # type: ignore[arg-type]
+    return b.emit(value.producer.type, **inputs | operands)
 
 
 def _put_beside_masks(

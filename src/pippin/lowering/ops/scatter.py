@@ -6,7 +6,6 @@ from torch import ops
 
 from pippin.lowering import indices, shapes
 from pippin.lowering.builder import Builder
-from pippin.lowering.ops.indexing import put_where
 from pippin.lowering.regions import Span
 from pippin.lowering.registry import lowers
 from pippin.lowering.shapes import flatten, reshape, with_rank
@@ -125,5 +124,5 @@ def masked_scatter(b: Builder, x: Value, mask: Value, source: Value) -> Value:
         if b.sizes.may_be_zero(source.shape[0]):
             # Positions that the mask leaves alone still read an entry.
             source = shapes.concat([source, b.full((1,), 0, source.dtype)], 0)
-        x = put_where(x, 0, mask, source, accumulate=False)
+        x = b.where(mask, indices.deal(source, 0, mask), x)
     return reshape(x, shape)

@@ -90,9 +90,13 @@ def unfold_backward(
     if not shape:
         return reshape(windows, ())
     axis = dim % len(shape)
-    places = _window_places(b, windows.shape[axis], step, size)
-    updates = shapes.move_axes(windows, [len(shape)], axis + 1)
-    return indices.put(b.full(shape, 0, windows.dtype), axis, places, updates, "add")
+    if size != step or windows.shape[axis] * size != shape[axis]:
+        # PyTorch's own rewrite of such a write zeroes the gaps and adds up the overlaps.
+        raise Unsupported(
+            "it writes in place through windows that overlap or leave gaps",
+            "Clone the result of unfold before writing to it.",
+        )
+    return reshape(shapes.move_axes(windows, [len(shape)], axis + 1), shape)
 
 
 def _patch_places(b: Builder, image: Any, kernel: Any, dilation: Any, pad: Any, step: Any) -> Value:
