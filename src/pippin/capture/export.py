@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from pippin.capture.mutation import without_mutation
 from pippin.capture.program import Capture, State, Weight
+from pippin.capture.quantized import prepare_quantized
 from pippin.capture.recurrent import WholeRecurrentLayers
 from pippin.capture.signature import describe
 from pippin.capture.unchanged import unchanged
@@ -41,6 +42,8 @@ def _read(exported: ExportedProgram) -> Capture:
             arguments.append(spec.arg.value if isinstance(spec.arg, ConstantArgument) else node)
         elif spec.target in held:
             weights[node] = Weight(spec.target, held[spec.target].detach())
+
+    prepare_quantized(graph, weights)
 
     results, updates = [], {}
     for result, spec in zip(graph.output_node().args[0], specs.output_specs, strict=True):

@@ -41,7 +41,7 @@ def candidates(options: Compression, target: Target, neural_engine: bool) -> lis
         return [format for format in [options.resolve("w8a8")] if format]
     block, formats = options.block_size, list[Format]([Uniform(8)])
     if options.format in (None, DENSE, "int4", "int8"):
-        formats += [Uniform(4, size) for size in dict.fromkeys([0, block * 4, block * 2, block])]
+        formats += [Uniform(4, size, has_offsets=True) for size in (0, block * 4, block * 2, block)]
     if options.format not in ("int4", "int8"):
         formats += [Palette(bits, options.group_size) for bits in (2, 3, 4, 6)]
     return [

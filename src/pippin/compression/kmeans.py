@@ -8,7 +8,10 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-_STEPS = 40
+_STEPS = 20
+# With many clusters, the best centres are as dense as the cube root of the values' density.
+# Outliers call for other starts.
+_POWERS = (1 / 3, 0.27, 0.4)
 _SEGMENTS_PER_CLUSTER = 8
 
 
@@ -24,24 +27,30 @@ def cluster_rows(values: torch.Tensor, count: int, importance: torch.Tensor | No
     mass = pad(masses.cumsum(1, dtype=torch.float64), (1, 0))
     moment = pad((masses * ordered).cumsum(1, dtype=torch.float64), (1, 0))
 
-    centres = _spread(ordered, mass, count)
-    for _ in range(_STEPS):
-        cuts = torch.searchsorted(ordered, (centres[:, 1:] + centres[:, :-1]) / 2)
-        cuts = pad(pad(cuts, (1, 0)), (0, 1), value=ordered.shape[1])
-        within = mass.gather(1, cuts).diff()
-        centres = (moment.gather(1, cuts).diff() / within).float().where(within > 0, centres)
-    return centres.sort().values
+    def settled(centres: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Where Lloyd's steps take them, and how much of the values' energy they explain there."""
+        for _ in range(_STEPS):
+            cuts = torch.searchsorted(ordered, (centres[:, 1:] + centres[:, :-1]) / 2)
+            cuts = pad(pad(cuts, (1, 0)), (0, 1), value=ordered.shape[1])
+            within, total = mass.gather(1, cuts).diff(), moment.gather(1, cuts).diff()
+            centres = (total / within).float().where(within > 0, centres)
+        return centres.sort().values, (total**2 / within).nan_to_num(0, 0, 0).sum(1)
+
+    tries = (settled(_spread(ordered, mass, count, power)) for power in _POWERS)
+    centres, explained = map(torch.stack, zip(*tries, strict=True))
+    return centres[explained.argmax(0), torch.arange(len(values))]
 
 
-def _spread(ordered: torch.Tensor, mass: torch.Tensor, count: int) -> torch.Tensor:
-    """Start with centres as dense as the cube root of the values' density, the best for many."""
+def _spread(ordered: torch.Tensor, mass: torch.Tensor, count: int, power: float) -> torch.Tensor:
+    """Centres whose density is this power of the values' density."""
     # Knots crowd towards both ends, so that each outlier gets a segment.
     turns = torch.linspace(0, torch.pi, count * _SEGMENTS_PER_CLUSTER + 1, dtype=torch.float64)
     knots = ((1 - turns.cos()) / 2 * (ordered.shape[1] - 1)).round().long()
     places = ordered[:, knots].double()
-    shares = (mass[:, knots + 1].diff() * places.diff() ** 2) ** (1 / 3)
+    shares = mass[:, knots + 1].diff() ** power * places.diff() ** (1 - power)
     reached = pad(shares.cumsum(1), (1, 0))
     wanted = reached[:, -1:] * (torch.arange(count) + 0.5) / count
     segment = (torch.searchsorted(reached, wanted) - 1).clamp(min=0)
     along = ((wanted - reached.gather(1, segment)) / shares.gather(1, segment)).nan_to_num()
-    return places.gather(1, segment).lerp(places.gather(1, segment + 1), along).float()
+    # Each starts on a value: one in a gap between outliers would never be used.
+    return ordered.gather(1, (knots[segment] + knots.diff()[segment] * along).round().long())

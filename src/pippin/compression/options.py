@@ -103,7 +103,8 @@ class Compression:
             return None
         if name.startswith("palette"):
             return Palette(int(name.removeprefix("palette")), self.group_size)
-        return {"int8": Uniform(8), "int4": Uniform(4, self.block_size), "w8a8": W8A8()}[name]
+        int4 = Uniform(4, self.block_size, has_offsets=True)
+        return {"int8": Uniform(8), "int4": int4, "w8a8": W8A8()}[name]
 
 
 def byte_count(size: int | str) -> int:

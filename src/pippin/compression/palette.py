@@ -8,7 +8,7 @@ import torch
 
 from pippin.compression.formats import TORCH_FLOATS, Format, Grid, Rounder, divisor_from
 from pippin.compression.kmeans import cluster_rows
-from pippin.compression.storage import DerivedConstant
+from pippin.compression.storage import DerivedConstant, flattened
 from pippin.compression.weights import Weight
 from pippin.package.constant import ArrayConstant, Constant
 from pippin.package.types import DType, Target
@@ -78,7 +78,7 @@ class Palette(Format):
             return "constexpr_lut_to_dense", {"indices": codes, "lut": lut}
         return "constexpr_lut_to_dense", {
             "indices": DerivedConstant(DType.UINT8, (codes.nbytes,), codes.packed_chunks),
-            "lut": DerivedConstant(lut.dtype, (lut.size,), lambda: [lut.array().ravel()]),
+            "lut": flattened(lut),
             "shape": ArrayConstant(np.array(codes.shape, np.uint32)),
         }
 

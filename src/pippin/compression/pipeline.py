@@ -15,6 +15,7 @@ from pippin.compression.assembly import Substitution, constant_bytes, package_by
 from pippin.compression.calibration import ActivationGrid, feedback_for
 from pippin.compression.calls import CallWorkload
 from pippin.compression.encoded import Calibrated, Encoded
+from pippin.compression.exact import exact_encodings
 from pippin.compression.formats import Format
 from pippin.compression.loss import Outputs, signal_loss
 from pippin.compression.options import DENSE, Compression, byte_count
@@ -27,6 +28,7 @@ from pippin.compression.upgrade import upgraded
 from pippin.compression.weights import Weight, find_weights
 from pippin.compression.workload import Workload
 from pippin.errors import Mismatch, PippinError
+from pippin.package.constant import Constant
 from pippin.package.program import Model, Operation, tensor_type
 from pippin.progress import Steps
 
@@ -44,8 +46,10 @@ class Compressed:
         models: Sequence[Model],
         options: Compression,
         examples: Iterable[Any] = (),
+        quantized: Mapping[str, Any] | None = None,
         steps: Steps | None = None,
     ) -> None:
+        """`examples` are calls to make inputs like. `quantized` are torchao's weights, by path."""
         self._neural_engine = is_for_neural_engine(models)
         if self._neural_engine:
             options.require_neural_engine_formats()
@@ -55,12 +59,14 @@ class Compressed:
         self._steps = steps or Steps()
         self._scratch = Scratch()
         self._weights = find_weights(self._float)
-        self._plan = make_plan(self._weights, options)
+        kept = exact_encodings(self._weights, quantized or {}, self._neural_engine, self._scratch)
+        self._exact = {weight.constant: exact for weight, exact in kept.items() if exact}
+        self._plan = make_plan(self._weights, options, kept)
         self._calibrated_on = ""
         self._meant: Outputs = []
         if options.max_size is not None:
             self._fit_within(byte_count(options.max_size))
-        self._substitution = Substitution(self._encode(), self._activation_grids())
+        self._substitution = Substitution(self._encode() | self._exact, self._activation_grids())
         self.models = self._substitution.packaged(self._float)
         self.report = self._report()
 
@@ -110,7 +116,7 @@ class Compressed:
             self._calibrated_on = self._workload.calibrated_on
         return recorder
 
-    def _encode(self) -> dict[Any, Encoded]:
+    def _encode(self) -> dict[Constant, Encoded]:
         formats = self._plan.formats
         if self._options.method == "round":
             return self._rounded(formats).weights
@@ -166,7 +172,8 @@ class Compressed:
             weight: min(found, key=lambda each: each.nbytes(weight))
             for weight, found in choices.items()
         }
-        smallest = package_bytes(self._rounded(plan.formats | least).packaged(self._float))
+        trial = Substitution(self._rounded(plan.formats | least).weights | self._exact)
+        smallest = package_bytes(trial.packaged(self._float))
         if smallest > limit:
             raise PippinError(
                 f"This model cannot be made smaller than {decimal(smallest)} with these formats,"
@@ -191,7 +198,8 @@ class Compressed:
 
     def _report(self) -> CompressionReport:
         def described(weight: Weight) -> WeightReport:
-            format = self._plan.formats.get(weight)
+            encoded = self._substitution.weights.get(weight.constant)
+            format = encoded.format if encoded else None
             return WeightReport(
                 weight.name,
                 weight.constant.shape,

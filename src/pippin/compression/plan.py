@@ -1,6 +1,6 @@
 """Which format each weight gets, by the user's rules and the limits of the hardware."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pippin.compression.formats import Format
@@ -27,10 +27,17 @@ class Plan:
     """Why each of the others stays as it is."""
 
 
-def make_plan(weights: Sequence[Weight], options: Compression) -> Plan:
+def make_plan(
+    weights: Sequence[Weight], options: Compression, kept: Mapping[Weight, object]
+) -> Plan:
+    """`kept` weights were quantized before. Each has its encoding, or None if it stays dense."""
     _require_matches(weights, options)
     plan = Plan({}, [], {})
     for weight in weights:
+        if weight in kept:
+            if kept[weight] is None:
+                plan.dense[weight] = "to keep its quantized values"
+            continue
         rule = next((each for each in options.rules if _matches(each, weight)), None)
         format = options.resolve(options.format if rule is None else options.rules[rule])
         # A wildcard is too loose to say that a table is meant.

@@ -66,5 +66,9 @@ class DerivedConstant(Constant):
         return iter(self._pieces())
 
 
+def flattened(constant: Constant) -> Constant:
+    return DerivedConstant(constant.dtype, (constant.size,), lambda: [constant.array().ravel()])
+
+
 def _bytes(tensor: torch.Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from pippin.compression.formats import TORCH_FLOATS, Format, Grid, Rounder, divisor_from
-from pippin.compression.storage import DerivedConstant
+from pippin.compression.storage import flattened
 from pippin.compression.weights import Weight
 from pippin.package.constant import ArrayConstant, Constant
 from pippin.package.types import DType, Target
@@ -21,6 +21,7 @@ _CACHED_ELEMENTS = 1 << 16
 class Uniform(Format):
     block: int = 0
     """Input channels that share a scale; 0 for all of them."""
+    has_offsets: bool = False
 
     @property
     def name(self) -> str:
@@ -39,12 +40,8 @@ class Uniform(Format):
         return not self.block
 
     @property
-    def _has_offsets(self) -> bool:
-        return self.bits < 8
-
-    @property
     def _lowest(self) -> int:
-        return -self._highest - self._has_offsets
+        return -self._highest - self.has_offsets
 
     @property
     def _highest(self) -> int:
@@ -55,12 +52,12 @@ class Uniform(Format):
 
     def tables(self, weight: Weight) -> dict[str, tuple[DType, tuple[int, ...]]]:
         shape = weight.tiling(weight.outputs, self._blocks(weight))
-        offsets = {"offset": (self.code_type, shape)} if self._has_offsets else {}
+        offsets = {"offset": (self.code_type, shape)} if self.has_offsets else {}
         return {"scale": (weight.constant.dtype, shape), **offsets}
 
     def fit(self, weight: Weight, matrix: torch.Tensor, importance: torch.Tensor | None) -> Grid:
         blocks = matrix.reshape(len(matrix), self._blocks(weight), -1)
-        if importance is None or not self._has_offsets:
+        if importance is None or not self.has_offsets:
             scale, offset = self._spanning(*_bounds(blocks))
         else:
             weighting = importance.reshape(blocks.shape[1:]) / importance.mean()
@@ -68,7 +65,7 @@ class Uniform(Format):
             searched = [self._search(part, weighting) for part in parts]
             scale, offset = map(torch.cat, zip(*searched, strict=True))
         grid = {"scale": scale.clamp(min=LEAST_SCALE).to(TORCH_FLOATS[weight.constant.dtype])}
-        return grid | ({"offset": offset.to(torch.int8)} if self._has_offsets else {})
+        return grid | ({"offset": offset.to(torch.int8)} if self.has_offsets else {})
 
     def encode(self, matrix: torch.Tensor, grid: Grid) -> torch.Tensor:
         scale, offset = _columns(grid)
@@ -96,11 +93,11 @@ class Uniform(Format):
     ) -> tuple[str, dict[str, Constant]]:
         if weight.target >= Target.IOS18:
             return "constexpr_blockwise_shift_scale", {"data": codes, **tables}
-        scale = tables["scale"]
+        zeros = ArrayConstant(np.zeros(weight.outputs, np.int8))
         return "constexpr_affine_dequantize", {
             "quantized_data": codes,
-            "scale": DerivedConstant(scale.dtype, (scale.size,), lambda: [scale.array().ravel()]),
-            "zero_point": ArrayConstant(np.zeros(scale.size, np.int8)),
+            "scale": flattened(tables["scale"]),
+            "zero_point": flattened(tables.get("offset", zeros)),
             "axis": ArrayConstant(weight.axes.rows[-1], DType.INT32),
         }
 
@@ -111,7 +108,7 @@ class Uniform(Format):
         self, low: torch.Tensor, high: torch.Tensor, factor: float = 1.0
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The scale and offset whose values cover the middle `factor` of each range."""
-        if not self._has_offsets:
+        if not self.has_offsets:
             return torch.maximum(-low, high) / self._highest, torch.zeros_like(low)
         scale = ((high - low) * (factor / (self._highest - self._lowest))).clamp_(min=LEAST_SCALE)
         middle = (self._lowest + self._highest - (high + low) / scale) / 2

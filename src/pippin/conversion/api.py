@@ -15,6 +15,7 @@ from pippin.errors import Refusal, Refused
 from pippin.package.atomic import output_path, staged
 from pippin.package.language_model import Layout
 from pippin.package.layout import PathLike
+from pippin.partition import Split, log_refusals
 from pippin.progress import Steps
 
 
@@ -28,6 +29,7 @@ def convert(
     sizes: SizeChoices | None = None,
     precision: Precision = "auto",
     target: TargetName = "ios18",
+    fallback: bool | None = None,
     verify: bool = True,
     compress: Request = None,
     max_size: int | str | None = None,
@@ -56,6 +58,8 @@ def convert(
         sizes: The values of those Dims by name: lists to combine, or a list of combinations.
         precision: "auto" is float16 wherever that is safe.
         target: The oldest OS that must load the package.
+        fallback: Whether calls that Core ML cannot run go to the CPU. By default they do only for
+            a `path` that ends in .pte, which gets an ExecuTorch program.
         verify: Whether to run the saved package against PyTorch.
         compress: A weight format such as "int4", or a `Compression` for rules and more.
         max_size: The most that the package may take, such as "80MB". Formats are chosen to fit.
@@ -81,6 +85,7 @@ def convert(
         sizes=sizes,
         precision=precision,
         target=parse_target(target),
+        fallback=fallback,
         verify=verify,
         compression=Compression.of(compress, max_size=max_size, calibration=calibration),
         layout=layout,
@@ -100,12 +105,13 @@ def convert(
     with staged(destination, local_paths(model)) as folder:
         with steps.step("Capturing and lowering"):
             job = job_for(model, args, kwargs, options)
+        if split := job.split():
+            log_refusals(split.refusals)
         compression = None
-        models, verification = save(job, None if options.compression else folder, options, steps)
-        if options.compression:
-            models, compression = save_compressed(
-                models, options.compression, job.examples(), folder, verify, steps
-            )
+        request = options.compression or (Compression("none") if job.quantized_weights() else None)
+        models, verification = save(job, None if request else folder, options, steps)
+        if request:
+            models, compression = save_compressed(models, request, folder, verify, steps, job)
         findings = checked(models)
         size = folder_size(folder)
     return Report.of(
@@ -115,6 +121,7 @@ def convert(
         started,
         compression=compression,
         verification=verification,
+        split=split,
         kept_in_float32=job.kept_in_float32(),
         findings=findings,
     )
@@ -129,10 +136,22 @@ def explain(
     **options: Any,
 ) -> list[Refusal]:
     """Every call that `convert` would refuse, given the same options. Nothing is written."""
+    whole = Options(target=parse_target(target), **options | {"fallback": False})
     try:
-        checked(
-            job_for(model, args, kwargs, Options(target=parse_target(target), **options)).models()
-        )
+        checked(job_for(model, args, kwargs, whole).models())
     except Refused as refused:
         return refused.refusals
     return []
+
+
+def split(
+    model: Any,
+    args: Any = (),
+    kwargs: dict[str, Any] | None = None,
+    *,
+    target: TargetName = "ios18",
+    **options: Any,
+) -> Split | None:
+    """How `fallback=True` would share a model with the CPU. None if it converts whole."""
+    shared = Options(target=parse_target(target), **options | {"fallback": True})
+    return job_for(model, args, kwargs, shared).split()

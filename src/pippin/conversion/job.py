@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from pippin.compression.calls import Call
 from pippin.package.program import Model
+from pippin.partition import Split
 
 
 class Verification(Protocol):
@@ -33,6 +34,10 @@ class Job(ABC):
     def quantized_weights(self) -> dict[str, Any]:
         """Those that torchao has quantized, by path."""
         return {}
+
+    def split(self) -> Split | None:
+        """How the model is shared with the CPU, if it is."""
+        return None
 
     def kept_in_float32(self) -> list[str]:
         return []

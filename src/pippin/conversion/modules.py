@@ -1,10 +1,12 @@
 """Converts PyTorch modules and exported programs."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 from pippin.capture.entries import Entry, capture_entries
+from pippin.capture.quantized import quantized_weights
 from pippin.compression.calls import Call
 from pippin.conversion import sizes as named_sizes
 from pippin.conversion.draft import Draft
@@ -17,6 +19,8 @@ from pippin.package.signature import Signatures
 from pippin.verification import reference
 from pippin.verification.calls import CallMaker, range_ends
 from pippin.verification.reference import Reference
+
+FALLBACK_ADVICE = "Or pass fallback=True (--fallback) to run these calls on the CPU."
 
 
 class ModuleJob(Draft):
@@ -58,7 +62,7 @@ class ModuleJob(Draft):
             except Refused as refused:
                 refusals += refused.refusals
         if refusals:
-            raise Refused(refusals)
+            raise Refused(refusals, FALLBACK_ADVICE)
         return functions
 
     def describe(self, model: Model) -> None:
@@ -68,6 +72,10 @@ class ModuleJob(Draft):
     def examples(self) -> list[Call]:
         first = {call.entry: call for call in reversed(self._calls()[0])}
         return [Call(entry, call.inputs()) for entry, call in first.items()]
+
+    def quantized_weights(self) -> dict[str, Any]:
+        sources = (getattr(each.model, "__self__", each.model) for each in self._entries.values())
+        return {name: held for each in sources for name, held in quantized_weights(each).items()}
 
     def make_reference(self) -> Reference:
         return Reference(*self._calls())

@@ -1,0 +1,153 @@
+"""Size, loss and time of compression, beside coremltools. Prints one line of JSON for each case.
+
+    python -m benchmarks.compression FOLDER SOURCE [CASE ...]
+
+A case is `pippin:FORMAT`, `round:FORMAT`, `inputs:FORMAT` (calibrated on real inputs), `fit:SIZE`
+or `coremltools:FORMAT`. Packages stay in FOLDER, and coremltools' are made only once. Every package
+runs on the portable runtime, and is compared with PyTorch in float32 on inputs that no case
+calibrates on. Times are from checkpoint to package, without verification.
+"""
+
+import json
+import sys
+import time
+from importlib.resources import files
+from pathlib import Path
+
+import torch
+import transformers
+from sklearn.datasets import load_sample_images
+
+import pippin
+from benchmarks import peer_llm
+from benchmarks.convert import EXAMPLES, with_coremltools
+from pippin.apple import coremltools
+from pippin.compression.loss import language_loss, signal_loss
+from pippin.compression.texts import as_language_model
+from pippin.conversion.report import folder_size
+from pippin.generation import from_models
+from pippin.package.reader import read
+
+CASES = [
+    f"{maker}:{format}"
+    for format in ("int4", "palette4", "int8")
+    for maker in ("coremltools", "round", "pippin")
+]
+PASSAGE = files("pippin.compression").joinpath("passage.txt").read_text("utf-8")
+WINDOW = 128
+
+
+def windows(source, text, overlap=1):
+    ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(source)(text).input_ids)
+    return ids.unfold(0, WINDOW, WINDOW // overlap)
+
+
+def crops(picture, count):
+    """Squares of a photograph, scaled as ImageNet models expect."""
+    random = torch.Generator().manual_seed(0)
+    pixels = (torch.tensor(picture).permute(2, 0, 1)[None] / 255 - 0.45) / 0.225
+    for _ in range(count):
+        side, top, left = (torch.rand(3, generator=random) * torch.tensor([120, 100, 310])).int()
+        square = pixels[..., top:, left:][..., : 200 + side, : 200 + side]
+        yield {"pixel_values": torch.nn.functional.interpolate(square, 224, mode="bilinear")}
+
+
+class LanguageSubject:
+    example = calibration = None
+
+    def __init__(self, source):
+        self.source, self.texts = source, windows(source, PASSAGE)
+        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        self.expected = model(self.texts).logits
+
+    def convert_with_coremltools(self, path):
+        peer_llm.convert(self.source, str(path), int4=False)
+
+    def loss(self, path):
+        package = from_models(as_language_model([read(path)]))
+        found = [torch.from_numpy(package.logits(text)) for text in self.texts]
+        loss = language_loss(self.texts.tolist(), self.expected, found)
+        return {"kl": round(loss.kl, 4), "top1": round(loss.top1, 3)}
+
+
+class SignalSubject:
+    def __init__(self, source):
+        (name,) = transformers.AutoConfig.from_pretrained(source).architectures
+        self.model = getattr(transformers, name).from_pretrained(source)
+        if "pixel_values" in EXAMPLES[source]:
+            temple, flower = load_sample_images().images
+            self.calibration, self.calls = list(crops(flower, 16)), list(crops(temple, 8))
+        else:
+            self.calibration, self.calls = (
+                [
+                    {
+                        "input_ids": ids[None].int(),
+                        "attention_mask": torch.ones_like(ids)[None].int(),
+                    }
+                    for ids in windows(source, text)[:16]
+                ]
+                for text in (transformers.GenerationConfig.__doc__, PASSAGE)
+            )
+        self.example = self.calibration[0]
+        self.expected = [{"first": self.model(**call)[0]} for call in self.calls]
+
+    def convert_with_coremltools(self, path):
+        with_coremltools(self.model, self.example, path, "trace")
+
+    def loss(self, path):
+        package = pippin.load(path, "portable")
+        names = [feature.name for feature in package.interface.inputs]
+        results = (package.run(dict(zip(names, call.values(), strict=True))) for call in self.calls)
+        found = [{"first": next(iter(result.values()))} for result in results]
+        return {"sqnr_db": round(signal_loss(self.expected, found).sqnr, 1)}
+
+
+def compress_with_coremltools(subject, format, path):
+    floats = path.with_name("coremltools-float.mlpackage")
+    if not floats.exists():
+        subject.convert_with_coremltools(floats)
+    optimize = coremltools.optimize.coreml
+    if format.startswith("palette"):
+        apply = optimize.palettize_weights
+        config = optimize.OpPalettizerConfig(
+            "kmeans", int(format[-1]), granularity="per_grouped_channel", group_size=16
+        )
+    else:
+        apply = optimize.linear_quantize_weights
+        granularity = "per_block" if format == "int4" else "per_channel"
+        config = optimize.OpLinearQuantizerConfig(dtype=format, granularity=granularity)
+    package = coremltools.models.MLModel(str(floats), skip_model_load=True)
+    apply(package, optimize.OptimizationConfig(config)).save(str(path))
+
+
+def run(case, source, subject, folder):
+    maker, format = case.split(":")
+    path, figures = folder / f"{maker}-{format}.mlpackage", {"source": source, "case": case}
+    if maker != "coremltools":
+        options = {
+            "pippin": {"format": format},
+            "round": {"format": format, "method": "round"},
+            "inputs": {"format": format, "calibration": subject.calibration},
+            "fit": {"max_size": format},
+        }[maker]
+        start = time.perf_counter(), time.process_time()
+        request = pippin.Compression(**options)
+        pippin.convert(source, kwargs=subject.example, path=path, compress=request, verify=False)
+        figures["seconds"] = round(time.perf_counter() - start[0], 1)
+        figures["cpu_seconds"] = round(time.process_time() - start[1], 1)
+    elif not path.exists():
+        compress_with_coremltools(subject, format, path)
+    return figures | {"mb": round(folder_size(path) / 1e6, 2)} | subject.loss(path)
+
+
+@torch.no_grad()
+def main(folder, source, *cases):
+    folder = Path(folder, source.rpartition("/")[2])
+    folder.mkdir(parents=True, exist_ok=True)
+    subject = (SignalSubject if source in EXAMPLES else LanguageSubject)(source)
+    for case in cases or CASES:
+        print(json.dumps(run(case, source, subject, folder)), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

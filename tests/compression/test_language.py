@@ -1,0 +1,103 @@
+"""Compression of language models."""
+
+import pytest
+import torch
+
+import pippin
+from pippin import Compression
+from pippin.compression.loss import language_loss
+from pippin.package.metadata import KEY
+from pippin.package.reader import read
+from pippin.package.writer import write
+from tests.compression.helpers import byte_tokenizer, formats, operations, tiny_llama
+from tests.support.apple import read_back
+
+
+@pytest.fixture(scope="module")
+def floats(tmp_path_factory):
+    path = tmp_path_factory.mktemp("floats") / "m.mlpackage"
+    return pippin.convert(tiny_llama(), path=path, tokenizer=byte_tokenizer()).path
+
+
+def kl(expected, found):
+    wanted, got = (torch.as_tensor(each).log_softmax(-1) for each in (expected, found))
+    return (wanted.exp() * (wanted - got)).sum(-1).mean().item()
+
+
+def test_int4_stores_the_tied_table_once_and_reports_the_real_loss(floats, tmp_path):
+    report = pippin.compress(floats, tmp_path / "m", "int4")
+    read_back(report.path)
+    tables = [
+        op for op in operations(report.path, "constexpr") if op.outputs[0].tensor.shape[0] == 256
+    ]
+    assert len(tables) == 1
+    assert [each.reason for each in report.compression.weights if each.reason] == [
+        "computed table"
+    ] * 2
+    assert not [finding for finding in report.findings if finding.level == "error"]
+
+    ids = torch.randint(256, (128,), generator=torch.Generator().manual_seed(0))
+    logits = [pippin.load_lm(path).logits(ids) for path in (floats, report.path)]
+    assert report.compression.loss.kl == pytest.approx(kl(*logits), rel=0.4)
+    assert report.compression.calibrated_on == "text that the model sampled"
+    assert report.compression.measured_on == "a fixed passage"
+
+
+def test_calibrating_on_given_text_lowers_the_loss(floats, tmp_path, cli):
+    text = tmp_path / "text.txt"
+    text.write_text(pippin.convert.__doc__)
+    arguments = ["compress", floats, "-o", tmp_path / "m", "--compress", "int4", "--json"]
+    plain = cli(*arguments, "--method", "round").json["compression"]
+    calibrated = cli(*arguments, "--calibration", text).json["compression"]
+    assert calibrated["calibrated_on"] == "the text given"
+    assert calibrated["loss"]["kl"] < 0.75 * plain["loss"]["kl"]
+
+
+def test_another_converters_stateful_model_takes_w8a8(floats, tmp_path):
+    model = read(floats)
+    del model.user_metadata[KEY]
+    model.attachments = {}
+    write(model, tmp_path / "plain.mlpackage")
+    report = pippin.compress(tmp_path / "plain.mlpackage", tmp_path / "m", "w8a8")
+    read_back(report.path)
+    assert report.compression.quantized_activations > 10
+    assert report.compression.loss.kl < 0.05
+    assert report.compression.measured_on == "other text that it sampled"
+    assert KEY not in read(report.path).user_metadata
+
+
+def test_a_split_neural_engine_model_gets_only_its_formats(tmp_path):
+    options = {"path": tmp_path / "m", "layout": "ane", "context": 128, "parts": 2}
+    with pytest.raises(pippin.PippinError, match="Use palette4"):
+        pippin.convert(tiny_llama(), compress="int4", **options)
+    request = Compression("palette4", rules={"lm_head": "palette8"})
+    report = pippin.convert(tiny_llama(), compress=request, **options)
+    read_back(report.path)
+    assert set(formats(report).values()) == {"palette4", "palette8", "none"}
+    assert "N-WEIGHTS" not in {finding.rule for finding in report.findings}
+    with pytest.raises(pippin.PippinError, match="Use palette4"):
+        pippin.compress(report.path, tmp_path / "again", "int4")
+
+
+def test_max_size_counts_the_whole_package(floats, tmp_path):
+    report = pippin.compress(floats, tmp_path / "m", max_size="130kB")
+    assert 115_000 < report.size_bytes <= 130_000
+
+
+def test_the_measures_by_hand():
+    wanted = torch.tensor([[0.5, 0.25, 0.25], [0.1, 0.8, 0.1], [1, 1, 1]]).log()
+    got = torch.tensor([[0.25, 0.5, 0.25], [0.1, 0.8, 0.1], [1, 1, 1]]).log()
+    loss = language_loss([[2, 0, 1]], [wanted], [got])
+    assert loss.kl == pytest.approx(0.25 * 0.693147 / 2, rel=1e-4)
+    assert (loss.top1, loss.tokens) == (0.5, 2)
+    assert (loss.perplexity, loss.float_perplexity) == pytest.approx((0.2**-0.5, 0.4**-0.5))
+
+
+@pytest.mark.hub
+@pytest.mark.sweep
+@pytest.mark.parametrize(("name", "most"), [("int4", 0.16), ("int8", 0.01)])
+def test_smollm2(name, most, tmp_path):
+    report = pippin.convert(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", path=tmp_path / "m", compress=name
+    )
+    assert report.compression.loss.kl < most
