@@ -97,7 +97,10 @@ class Decomposer:
         try:
             graph = trace(function)
             if any(map(_mutates, graph.graph.nodes)):
-                graph = trace(torch.func.functionalize(function))
+                # Of the graph: a composite kernel that is called directly escapes the transform.
+                graph = trace(torch.func.functionalize(graph))
+            if any(map(_mutates, graph.graph.nodes)):
+                raise Unsupported("it writes to one of its arguments")
         except _Declined:
             return None
         except Unsupported:
