@@ -36,6 +36,9 @@ def to(b: Builder, x: Value, *_: Any) -> Value:
             return x
         if wanted not in (torch.int32, torch.int64) or x.dtype is DType.INT32:
             return b.fold(lambda data: data.to(wanted), x, shape=x.shape, dtype=b.result.dtype)
+    if b.result.dtype is DType.INT32 and _is_logarithm(x):
+        # Position buckets cast log(0), whose result is undefined, and then discard it.
+        x = b.where(formulas.isinf(x), 0, x)
     if not is_rounded or x.dtype is DType.BOOL:
         return b.cast(x, b.result.dtype)
     if wanted == torch.float16:
@@ -43,6 +46,13 @@ def to(b: Builder, x: Value, *_: Any) -> Value:
     if wanted != torch.bfloat16:
         raise Unsupported(f"Core ML has no {wanted}", "Use float16, or pass compress=.")
     return _round_to_bfloat16(b.cast(x, DType.FP32))
+
+
+def _is_logarithm(x: Value) -> bool:
+    """Or one that is scaled and shifted."""
+    while inputs := x.made_by("mul", "real_div", "add", "sub"):
+        x = inputs["x"]
+    return x.made_by("log") is not None
 
 
 @functools.lru_cache(maxsize=1)
