@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 class PippinError(Exception):
@@ -24,6 +24,8 @@ class Refusal:
     module: str = ""
     """The path of the module that made the call."""
     cure: str = ""
+    call: str = field(default="", compare=False)
+    """The name of the node in the captured graph."""
 
     @property
     def place(self) -> str:

@@ -11,7 +11,9 @@ from pippin.cli.output import JsonFlag, emit
 
 def convert(
     source: options.Source,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The .mlpackage to write.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The .mlpackage or .pte to write.")
+    ],
     precision: Annotated[
         Literal["auto", "float16", "float32"],
         typer.Option(help="auto is float16 wherever that is safe."),
@@ -25,6 +27,10 @@ def convert(
     author: Annotated[str, typer.Option(help="Shown in Xcode.")] = "",
     license: Annotated[str, typer.Option(help="Shown in Xcode.")] = "",
     description: Annotated[str, typer.Option(help="Shown in Xcode.")] = "",
+    fallback: Annotated[
+        bool | None,
+        typer.Option(help="Run on the CPU what Core ML cannot. The default only for a .pte."),
+    ] = None,
     verify: Annotated[bool, typer.Option(help="Run the saved package against PyTorch.")] = True,
     compress: options.Compress = None,
     rules: options.Rules = None,
@@ -47,6 +53,7 @@ def convert(
         sizes=chosen_sizes,
         precision=precision,
         target=target,
+        fallback=fallback,
         verify=verify,
         compress=options.compression(
             compress, rules, method, block_size, group_size, max_size, calibration

@@ -1,10 +1,12 @@
 """`pippin explain`."""
 
+from typing import Any
+
 import typer
 
 from pippin.cli import options
 from pippin.cli.output import JsonFlag, emit
-from pippin.errors import Refused
+from pippin.errors import PippinError, Refused
 
 
 def explain(
@@ -20,19 +22,23 @@ def explain(
     """List the calls of a model that cannot be converted, and why. Writes nothing."""
     from pippin import conversion
 
-    refusals = conversion.explain(
-        source,
-        target=target,
-        sizes=options.parse_sizes(sizes),
-        layout=layout,
-        context=context,
-        trust_remote_code=trust_remote_code,
-        allow_pickle=allow_pickle,
-    )
-    emit(
-        {"refusals": refusals},
-        str(Refused(refusals)) if refusals else "Every call converts.",
-        as_json,
-    )
+    choices: dict[str, Any] = {
+        "target": target,
+        "sizes": options.parse_sizes(sizes),
+        "layout": layout,
+        "context": context,
+        "trust_remote_code": trust_remote_code,
+        "allow_pickle": allow_pickle,
+    }
+    refusals, split = conversion.explain(source, **choices), None
+    text = str(Refused(refusals)) if refusals else "Every call converts."
+    if refusals:
+        try:
+            split = conversion.split(source, **choices)
+        except PippinError as error:
+            text += f"\n\n--fallback would not help. {error}"
+    if split:
+        text += f"\n\nWith --fallback: {split}.\n{split.listing()}"
+    emit({"refusals": refusals, "split": split}, text, as_json)
     if refusals:
         raise typer.Exit(1)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from itertools import starmap
 from pathlib import Path
 from textwrap import fill, indent
 from typing import TYPE_CHECKING, Annotated
@@ -13,6 +14,7 @@ from pippin.errors import PippinError
 
 if TYPE_CHECKING:
     from pippin.package.interface import Feature
+    from pippin.package.plan import Route
     from pippin.package.program import Model
     from pippin.package.summary import FunctionSummary, Summary
 
@@ -28,6 +30,7 @@ def inspect(
     as_json: JsonFlag = False,
 ) -> None:
     """Show a package's functions, ops, weight formats and metadata."""
+    from pippin.package.plan import Plan
     from pippin.package.reader import read_parts
     from pippin.package.summary import summarize
     from pippin.package.text import program_text
@@ -43,7 +46,8 @@ def inspect(
             reports[-1]["mil"] = program_text(model)
             texts.append(f"// {path}\n{reports[-1]['mil']}")
         else:
-            texts.append("\n\n".join([str(path), *_sections(summary)]))
+            routes = plan.routes.items() if (plan := Plan.read(model)) else ()
+            texts.append("\n\n".join([str(path), *starmap(_route, routes), *_sections(summary)]))
     emit(reports[0] if len(reports) == 1 else {"parts": reports}, "\n\n".join(texts), as_json)
 
 
@@ -77,6 +81,18 @@ def _sections(summary: "Summary") -> Iterator[str]:
     }.items():
         if entries:
             yield _titled(title, ((key, _shortened(value)) for key, value in entries.items()))
+
+
+def _route(name: str, route: "Route") -> str:
+    lines = [f"Plan of {name}: this package is not the whole model"]
+    for number, step in enumerate(route.steps, 1):
+        roles = {"input": step.inputs, "output": step.outputs}
+        rows = [(role, each, str(route.values[each])) for role in roles for each in roles[role]]
+        title = f"Function {step.function}" if step.kind == "segment" else "Gap, on the CPU"
+        lines.append(indent(_titled(f"{number}. {title}", rows), _INDENT))
+        for call in step.calls if step.kind == "gap" else ():
+            lines.append(f"{_INDENT * 2}{call}" + (f"  # {call.reason}" if call.reason else ""))
+    return "\n".join(lines)
 
 
 def _choices(summary: "Summary") -> Iterator[tuple[str, str]]:

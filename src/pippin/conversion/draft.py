@@ -47,7 +47,7 @@ class Draft(Job):
 
     def verify(self, models: list[Model]) -> Agreement:
         is_loose = self._options.precision != "float32" or self.computes_in_half
-        package = from_model(models[0])
+        package = from_model(models[0], ops=self.reference.ops)
         agreement = self.reference.judge(package, HALF_TOLERANCE if is_loose else FULL_TOLERANCE)
         if agreement.matches:
             return agreement
@@ -63,7 +63,8 @@ class Draft(Job):
     def mend(self) -> bool:
         if self._options.precision != "auto":
             return False
-        is_sound = self.reference.judge(from_model(self._build(None)), HALF_TOLERANCE).matches
+        full = from_model(self._build(None), ops=self.reference.ops)
+        is_sound = self.reference.judge(full, HALF_TOLERANCE).matches
         self._kept = calls_to_keep(self._build, self.reference) if is_sound else None
         return True
 

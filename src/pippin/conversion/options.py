@@ -26,6 +26,7 @@ class Options:
     precision: Precision = "auto"
     target: Target = Target.IOS18
     verify: bool = True
+    fallback: bool | None = None
     compression: Compression | None = None
     layout: Layout | None = None
     context: int | None = None

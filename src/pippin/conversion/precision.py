@@ -30,7 +30,8 @@ def calls_to_keep(build: Build, reference: Reference) -> set[Origin] | None:
     out_of_range = _out_of_range(full, reference)
 
     def suffices(calls: Collection[Origin], tolerance: float = _SEARCH_TOLERANCE) -> bool:
-        return reference.judge(from_model(build(calls)), tolerance, stop_early=True).matches
+        package = from_model(build(calls), ops=reference.ops)
+        return reference.judge(package, tolerance, stop_early=True).matches
 
     if out_of_range and suffices(out_of_range, HALF_TOLERANCE):
         return out_of_range
@@ -70,7 +71,7 @@ def _out_of_range(full: Model, reference: Reference) -> set[Origin]:
         pairs = zip(operation.outputs, values, strict=False)
         unfit.update(variable for variable, value in pairs if _is_unfit(value))
 
-    reference.observe(from_model(full), observe)
+    reference.observe(from_model(full, ops=reference.ops), observe)
     given = {
         name
         for call, _ in reference.trials

@@ -13,6 +13,7 @@ from pippin.conversion.job import Verification
 from pippin.package.language_model import LanguageModel
 from pippin.package.metadata import ComputeUnits, Loading
 from pippin.package.program import Model
+from pippin.partition import Split
 
 _SWIFT_UNITS = {
     "all": ".all",
@@ -39,6 +40,8 @@ class Report:
     usage: str
     verification: Verification | None = None
     compression: CompressionReport | None = None
+    split: Split | None = None
+    """How the model is shared with the CPU, if it is."""
     kept_in_float32: list[str] = field(default_factory=list)
     """The calls that `precision="auto"` found unsafe in float16."""
     findings: list[Finding] = field(default_factory=list)
@@ -71,6 +74,7 @@ class Report:
         lines = {
             "Verified": verified,
             **(self.compression.lines() if self.compression else {}),
+            "Split": str(self.split or ""),
             "Functions": ", ".join(self.functions) if len(self.functions) > 1 else "",
             "In float32": "; ".join(kept),
             "Warnings": f"{', '.join(rules)} (see `pippin check`)" if rules else "",

@@ -21,6 +21,7 @@ from pippin.package.signature import Signature, Signatures, leaves
 from pippin.quiet import quietly
 from pippin.runtime import LoadedModel, calling, features, from_model
 from pippin.runtime.model import entry_of
+from pippin.runtime.plan import Ops
 from pippin.verification.agreement import HALF_TOLERANCE
 from pippin.verification.calls import Example, given_call
 from pippin.verification.reference import Call, Reference
@@ -35,6 +36,7 @@ def verify(
     *,
     inputs: Mapping[str, Any] | None = None,
     tolerance: float = HALF_TOLERANCE,
+    ops: Ops | None = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
 ) -> Verification:
@@ -45,6 +47,7 @@ def verify(
         args, kwargs: The call to try. By default, the source's own example and one like it.
         inputs: The call to try, as `predict` takes it.
         tolerance: The relative error allowed in each output. Language models have their own.
+        ops: The custom ops of a partitioned package, as `load` takes them.
     """
     parts = read_with_origins(path)
     options = Options(trust_remote_code=trust_remote_code, allow_pickle=allow_pickle)
@@ -58,9 +61,9 @@ def verify(
 
         return language.verify(source, from_models(parts))
 
-    package = from_model(parts[0])
+    package = from_model(parts[0], ops=ops)
     if len(source) == 1 and "main" in source:
-        source = {entry_of(parts[0].default_function): source["main"]}
+        source = {entry_of(package.package.default_function): source["main"]}
     is_own_call = inputs is not None or kwargs or not isinstance(args, tuple | list) or args
     calls = []
     for name, entry in source.items():

@@ -30,7 +30,7 @@ class Section(pydantic.BaseModel):
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             where = ".".join(map(str, (cls.key, *first["loc"])))
-            raise _damaged(f"{where}: {first['msg']}") from None
+            raise damaged(f"{where}: {first['msg']}") from None
 
     def store(self, model: Model) -> None:
         sections = stored_sections(model) | {self.key: self.model_dump(mode="json")}
@@ -51,9 +51,9 @@ def stored_sections(model: Model) -> dict[str, Any]:
     try:
         sections = pydantic_core.from_json(model.user_metadata[KEY])
     except ValueError:
-        raise _damaged("it is not JSON, or is nested too deeply") from None
+        raise damaged("it is not JSON, or is nested too deeply") from None
     if not isinstance(sections, dict) or not isinstance(sections.get("format"), int):
-        raise _damaged("it has no format version")
+        raise damaged("it has no format version")
     if sections["format"] > FORMAT:
         raise PippinError(
             f"This package has metadata format {sections['format']}, and this Pippin reads up to"
@@ -62,5 +62,5 @@ def stored_sections(model: Model) -> dict[str, Any]:
     return sections
 
 
-def _damaged(detail: str) -> PippinError:
+def damaged(detail: str) -> PippinError:
     return PippinError(f"Pippin's metadata in this package is damaged ({detail}). Convert again.")

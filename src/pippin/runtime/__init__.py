@@ -15,6 +15,7 @@ from pippin.runtime.calling import Record
 from pippin.runtime.debugging import NonFinite
 from pippin.runtime.graph import Observer
 from pippin.runtime.model import LoadedModel
+from pippin.runtime.plan import Ops, with_plan
 from pippin.runtime.portable import PortableEngine
 from pippin.runtime.state import State
 
@@ -39,6 +40,7 @@ def load(
     compute_units: ComputeUnits | None = None,
     device: str | torch.device = "cpu",
     keep_bytes: int = 3 << 30,
+    ops: Ops | None = None,
 ) -> LoadedModel:
     """Opens a package for prediction. Its weights are mapped, and none of its code is run.
 
@@ -50,6 +52,7 @@ def load(
         device: The PyTorch device of the portable runtime.
         keep_bytes: How much of the compressed weights the portable runtime keeps decoded. The rest
             are decoded at each use.
+        ops: For a partitioned package, the function to call for each custom op, by name.
     """
     if backend == "auto":
         backend = os.environ.get("PIPPIN_BACKEND", backend)  # type: ignore[assignment]
@@ -62,13 +65,15 @@ def load(
     if backend == "auto":
         backend = "coreml" if sys.platform == "darwin" and str(device) == "cpu" else "portable"
     if backend == "portable":
-        return from_model(package, function, device, keep_bytes)
+        return from_model(package, function, device, keep_bytes, ops)
     from pippin.runtime.coreml import CoreMLEngine  # Importing coremltools takes seconds.
 
     units = units or (Loading.read(package) or Loading()).compute_units
     engine = CoreMLEngine(layout.locate(path), package, units)
-    model = LoadedModel(package, engine, function)
-    engine.native(model.functions[0])  # So that a package which Core ML refuses fails here.
+    model = LoadedModel(*with_plan(package, engine, ops), function)
+    # So that a package which Core ML refuses fails here.
+    first = model.functions[0]
+    engine.native(first if first in package.functions else package.default_function)
     return model
 
 
@@ -77,13 +82,15 @@ def from_model(
     function: str | None = None,
     device: str | torch.device = "cpu",
     keep_bytes: int = 1 << 30,
+    ops: Ops | None = None,
 ) -> LoadedModel:
     """Runs a model that is in memory, on the portable runtime.
 
     Weights that are not mapped from a file are kept up to `keep_bytes`, and past that are asked
     for again at each use.
     """
-    return LoadedModel(model, PortableEngine(model, _device(device), keep_bytes), function)
+    engine = PortableEngine(model, _device(device), keep_bytes)
+    return LoadedModel(*with_plan(model, engine, ops), function)
 
 
 def _device(name: str | torch.device) -> torch.device:

@@ -1,0 +1,123 @@
+"""`fallback=True`: a package of Core ML segments, with a plan for the calls between them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+
+import sympy
+import torch
+from torch import nn
+
+from pippin.capture.export import capture
+from pippin.capture.program import Capture
+from pippin.conversion import sizes as named_sizes
+from pippin.conversion.modules import ModuleJob
+from pippin.conversion.options import Options
+from pippin.errors import PippinError, Refused
+from pippin.lowering import Lowered, lower
+from pippin.package.names import Names
+from pippin.package.plan import Plan, Route
+from pippin.package.program import Model
+from pippin.package.types import Target
+from pippin.partition import Partition, Split, partition
+from pippin.partition.routes import PlanHost, RouteWriter
+from pippin.runtime.model import VARIANT_MARK
+from pippin.runtime.pure_ops import is_built_in
+from pippin.verification.reference import Reference
+
+Sizes = Mapping[sympy.Symbol, int]
+
+
+class FallbackJob(ModuleJob):
+    """A model that converts whole still gives an ordinary package."""
+
+    def _lower(self, options: Options) -> dict[str, Lowered]:
+        self._routes: dict[str, Route] = {}
+        self._split: Split | None = None
+        self._attachments: dict[str, bytes] = {}
+        try:
+            return super()._lower(options)
+        except Refused:
+            options.forbid(
+                ("images", "labels"), "a partitioned package takes and gives only arrays"
+            )
+        if options.target < Target.IOS18:
+            raise PippinError(
+                "Segments are functions of the package, which Core ML has only from ios18. Pass"
+                ' target="ios18", or write a .pte file.'
+            )
+        variants = {name: (each, sizes) for name, each, sizes in self._variants()}
+        cuts = _partition_all(variants, options.target, ())
+        if shared := _held_unalike(cuts.values()):
+            cuts = _partition_all(variants, options.target, shared)
+
+        functions: dict[str, Lowered] = {}
+        names = Names(variants)
+        for name, cut in cuts.items():
+            stem = name.replace(VARIANT_MARK, "_")
+            own = {
+                names.claim(f"{stem}_segment{number}"): segment.lowered
+                for number, segment in enumerate(cut.segments, 1)
+            }
+            writer = RouteWriter(cut, list(own), variants[name][1])
+            self._routes[name] = writer.route
+            self._attachments |= writer.attachments
+            functions |= own
+        if options.compression and options.verify and self._custom_ops():
+            raise PippinError(
+                "Compression cannot be measured across a custom op. Pass verify=False."
+            )
+        self._split = Split.of(cuts)
+        return functions or {"unused": _placeholder(options.target)}
+
+    def split(self) -> Split | None:
+        return self._split
+
+    def describe(self, model: Model) -> None:
+        super().describe(model)
+        if self._routes:
+            Plan(routes=self._routes).store(model)
+            model.attachments.update(self._attachments)
+
+    def make_reference(self) -> Reference:
+        reference = super().make_reference()
+        reference.ops = self._custom_ops()
+        return reference
+
+    def _variants(self) -> Iterator[tuple[str, Capture, Sizes]]:
+        for name, each in self.captures.items():
+            rows = self._rows.get(name) or [{}]
+            for row in rows:
+                variant = named_sizes.variant_name(name, row) if len(rows) > 1 else name
+                yield variant, each, named_sizes.by_symbol(row, each)
+
+    def _custom_ops(self) -> dict[str, torch._ops.OpOverload]:
+        planned = {call.op for route in self._routes.values() for call in route.calls()}
+        targets = (node.target for each in self.captures.values() for node in each.graph.nodes)
+        return {str(op): op for op in targets if str(op) in planned and not is_built_in(str(op))}
+
+
+def _partition_all(
+    variants: Mapping[str, tuple[Capture, Sizes]], target: Target, host_states: Collection[str]
+) -> dict[str, Partition]:
+    return {
+        name: partition(each, target, sizes, host=PlanHost(), host_states=host_states)
+        for name, (each, sizes) in variants.items()
+    }
+
+
+def _held_unalike(cuts: Collection[Partition]) -> set[str]:
+    """Functions can share a state only if they declare the same ones. Failing that, all states."""
+    company = defaultdict(set)
+    for cut in cuts:
+        for state in cut.host_states:
+            company[state.name].add(frozenset[str]())
+        for segment in cut.segments:
+            names = frozenset(state.name for state in segment.states)
+            for name in names:
+                company[name].add(names)
+    return set(company) if any(len(found) > 1 for found in company.values()) else set()
+
+
+def _placeholder(target: Target) -> Lowered:
+    """A package needs a function, even where every call is on the CPU."""
+    return lower(capture(nn.Identity(), (torch.zeros(1),)), target)

@@ -1,0 +1,56 @@
+"""What the values of a captured graph are, as far as moving them is concerned."""
+
+import math
+from collections.abc import Container, Iterable
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from pippin.capture.program import Capture, shape_at
+from pippin.package.types import MAX_RANK
+from pippin.partition.sizes import is_number
+
+
+def elements(*nodes: fx.Node) -> int:
+    """A flexible size counts as 1, as it does in the checker's arithmetic."""
+    return sum(math.prod(shape_at(node, {})) for node in nodes if "val" in node.meta)
+
+
+def smallest_sizes(capture: Capture) -> dict:
+    return {size: max(1, int(capture.ranges[size].lower)) for size in capture.example_sizes()}
+
+
+def why_not_a_feature(node: fx.Node, smallest: dict) -> str | None:
+    """What keeps a value from entering or leaving Core ML, if anything does."""
+    example = node.meta.get("val")
+    if not isinstance(example, Tensor):
+        return "is a number, not a tensor" if is_number(node) else "is not one tensor"
+    if example.ndim + example.is_complex() > MAX_RANK:
+        return f"has more than {MAX_RANK} axes"
+    if free_unbacked_symbols(list(example.shape)):
+        return "has a size that depends on the data"
+    return "can be empty" if min(shape_at(node, smallest), default=1) <= 0 else None
+
+
+def ancestors(roots: Iterable[fx.Node], within: Container[fx.Node] | None = None) -> set[fx.Node]:
+    """The roots and all that they are computed from; or as much of both as lies `within`."""
+    found: set[fx.Node] = set()
+    waiting = list(roots)
+    while waiting:
+        node = waiting.pop()
+        if node not in found and (within is None or node in within):
+            found.add(node)
+            waiting += node.all_input_nodes
+    return found
+
+
+def constant_nodes(capture: Capture, excluded: Container[fx.Node]) -> set[fx.Node]:
+    """The weights, and the calls whose results follow from the weights alone."""
+    constants = set(capture.weights)
+    for node in capture.graph.nodes:
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        is_candidate = node.op in ("call_function", "get_attr") and node not in excluded
+        if is_candidate and not is_random and constants.issuperset(node.all_input_nodes):
+            constants.add(node)
+    return constants
