@@ -111,6 +111,7 @@ SIZED_BY_DATA = {
     "written_back": lambda x, i, j, m: written(x, x > 0, x[x > 0].flip(0)),
     "nothing_written": lambda x, i, j, m: written(x, x > 9, x[x > 9].cumsum(0)),
     "unique": lambda x, i, j, m: x.round().unique(return_inverse=True, return_counts=True),
+    "unique_rows": lambda x, i, j, m: (x[..., :2] > 0).unique(dim=1, return_inverse=True),
     "unique_consecutive": lambda x, i, j, m: x.round().unique_consecutive(return_counts=True),
     "repeat_interleave": lambda x, i, j, m: x[:, :3].repeat_interleave(j, 1),
     "bincount": lambda x, i, j, m: j.bincount(minlength=2),

@@ -46,7 +46,7 @@ def lower(
             b.refuse(state.before, problem)
     b.run(capture.graph, [*capture.outputs.values(), *(state.after for state in capture.states)])
     for node in (*capture.inputs.values(), *capture.outputs.values()):
-        _require_feature_rank(b, node)
+        _require_feature_shape(b, node)
     if b.refusals:
         raise Refused(b.refusals.values())
 
@@ -108,10 +108,16 @@ def declare_weights(b: Interpreter, capture: Capture) -> None:
             b.values[node] = by_storage[key]
 
 
-def _require_feature_rank(b: Interpreter, node: fx.Node) -> None:
-    value = b.values[node]
-    if isinstance(value, Value) and value.rank > MAX_RANK and node not in b.refusals:
-        b.refuse(node, too_many_axes(value.shape, "an input or output"))
+def _require_feature_shape(b: Interpreter, node: fx.Node) -> None:
+    example = node.meta.get("val")
+    if not hasattr(example, "shape") or node in b.refusals:
+        return
+    shape = b.expected(example).shape
+    if len(shape) > MAX_RANK:
+        b.refuse(node, too_many_axes(shape, "an input or output"))
+    elif 0 in shape and not is_static(*shape):
+        reason = "an input or output is always empty, and has a flexible size too"
+        b.refuse(node, Unsupported(reason, "Leave it out."))
 
 
 def _as_feature(b: Interpreter, result: Value | sympy.Basic) -> Value:

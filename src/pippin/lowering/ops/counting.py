@@ -6,18 +6,21 @@ Such a size needs no special type in Core ML, but it keeps what follows off the 
 
 from typing import Any
 
-from torch import ops
+from torch import Tensor, ops
 
 from pippin.lowering import indices, shapes
 from pippin.lowering.builder import Builder
+from pippin.lowering.ops.reductions import reduce
 from pippin.lowering.ops.sorting import order_of, run_starts, search
-from pippin.lowering.registry import lowers
+from pippin.lowering.registry import decomposes, lowers
 from pippin.lowering.shapes import flatten, reshape
 from pippin.lowering.unsupported import Unsupported
-from pippin.lowering.value import Scalar, Size, Value
+from pippin.lowering.value import Scalar, Size, Value, plain
 from pippin.package.types import DType
 
 aten = ops.aten
+
+_MOST_COMPARISONS = 1 << 24
 
 
 def _length(b: Builder, axis: int, computed: Any) -> Size:
@@ -28,10 +31,6 @@ def _length(b: Builder, axis: int, computed: Any) -> Size:
     return size
 
 
-def _extreme(op_type: str, x: Value) -> Value:
-    return x.builder.emit(op_type, x=flatten(x), axes=[0], keep_dims=False)
-
-
 def _tally(length: Size, places: Value, weights: Value) -> Value:
     zeros = places.builder.full((length,), 0, weights.dtype)
     return indices.put(zeros, 0, places, weights, "add")
@@ -39,13 +38,13 @@ def _tally(length: Size, places: Value, weights: Value) -> Value:
 
 @lowers(aten.one_hot)
 def one_hot(b: Builder, x: Value, classes: Size) -> Value:
-    classes = _length(b, -1, lambda: _extreme("reduce_max", x) + 1)
+    classes = _length(b, -1, lambda: reduce(x, "reduce_max") + 1)
     return b.elementwise("equal", shapes.unsqueeze(x, -1), b.iota(classes))
 
 
 @lowers(aten.bincount)
 def bincount(b: Builder, x: Value, weights: Value | None, least: Size) -> Value:
-    length = _length(b, 0, lambda: b.elementwise("maximum", _extreme("reduce_max", x) + 1, least))
+    length = _length(b, 0, lambda: b.elementwise("maximum", reduce(x, "reduce_max") + 1, least))
     return _tally(length, x, b.value(1) if weights is None else weights)
 
 
@@ -55,7 +54,7 @@ def histc(b: Builder, x: Value, bins: int, least: Scalar, most: Scalar) -> Value
         x = b.cast(flatten(x), DType.FP32)
         low, high = b.value(least), b.value(most)
         if least == most:
-            low, high = _extreme("reduce_min", x), _extreme("reduce_max", x)
+            low, high = reduce(x, "reduce_min"), reduce(x, "reduce_max")
             is_point = low >= high
             low, high = low - is_point, high + is_point
         is_inside = (x >= low) & (x <= high)
@@ -73,8 +72,6 @@ def repeat_interleave(b: Builder, repeats: Value, *, output_size: Size | None) -
 
 @lowers(aten.nonzero)
 def nonzero(b: Builder, x: Value) -> Value:
-    if not x.rank:
-        raise Unsupported("its result has no columns", "Give the tensor an axis first.")
     found = b.emit("non_zero", x=b.cast(x, DType.BOOL))
     b.sizes.allow_zero(found.shape[0])
     return found
@@ -99,31 +96,65 @@ def masked_select(b: Builder, x: Value, mask: Value) -> Value:
 
 
 def _runs(b: Builder, x: Value) -> list[Value]:
-    """Of each run of equal entries: its value; then each entry's run; then each run's length."""
+    """For runs of equal rows: the row of each run, the run of each row, and each run's length."""
     starts = run_starts(x, 0)
+    if x.rank > 1:
+        starts = indices.count(flatten(starts, 1), 1) > 0
     firsts = indices.true_positions(starts | (b.iota(x.shape[0]) < 1))
     runs = indices.running_count(starts)
     return [indices.take(x, 0, firsts), runs, _tally(firsts.shape[0], runs, b.value(1))]
 
 
-def _asked_for(b: Builder, found: list[Value], shape: Any) -> list[Value]:
-    values, runs, counts = found
-    return [values, reshape(runs, shape), counts][: len(b.results)]
+def _row_order(b: Builder, x: Value) -> Value:
+    """Sorts rows as words are sorted: by the first column in which two differ."""
+    (rows,) = b.promote(x, at_least=DType.INT32)
+    if x.rank == 1:
+        return order_of(rows, 0)
+    rows = flatten(rows, 1)
+    count, width = rows.shape
+    if b.sizes.bounds(plain(count * count * width))[1] > _MOST_COMPARISONS:
+        raise Unsupported("it has too many rows to compare in pairs", "Find them on the host.")
+    is_less = shapes.unsqueeze(rows, 1) < rows
+    first_less = reduce(b.where(is_less, b.iota(width), width), "reduce_min", [2])
+    return order_of(indices.count(first_less > shapes.transpose(first_less, 0, 1), 1), 0)
+
+
+def _unique(b: Builder, x: Value, dim: int | None, *, sorts: bool) -> list[Value]:
+    if dim is not None and dim < 0:
+        raise Unsupported("export gets its shape wrong for a negative dim", "Count dim from 0.")
+    rows = flatten(x) if dim is None else shapes.move_axes(shapes.with_rank(x, 1), [dim], 0)
+    if sorts:
+        order = _row_order(b, rows)
+        values, runs, counts = _runs(b, indices.take(rows, 0, order))
+        runs = indices.put(runs, 0, order, runs)
+    else:
+        values, runs, counts = _runs(b, rows)
+    if dim is None:
+        return [values, reshape(runs, x.shape), counts]
+    return [shapes.restore_axes(values, [dim], 0), runs, counts]
 
 
 @lowers(aten.unique_consecutive)
-def unique_consecutive(b: Builder, x: Value, _inverse: bool, _counts: bool, dim: Any) -> Any:
-    if dim is not None and x.rank > 1:
-        return NotImplemented
-    return _asked_for(b, _runs(b, flatten(x)), x.shape)
+def unique_consecutive(b: Builder, x: Value, _inverse: bool, _counts: bool, dim: int | None) -> Any:
+    return _unique(b, x, dim, sorts=False)
 
 
 @lowers(aten._unique2, aten._unique)
 def unique(b: Builder, x: Value, *_: bool) -> list[Value]:
-    (flat,) = b.promote(flatten(x), at_least=DType.INT32)
-    order = order_of(flat, 0)
-    values, runs, counts = _runs(b, indices.take(flat, 0, order))
-    return _asked_for(b, [values, indices.put(runs, 0, order, runs), counts], x.shape)
+    return _unique(b, x, None, sorts=True)
+
+
+@lowers(aten.unique_dim)
+def unique_rows(b: Builder, x: Value, dim: int, *_: bool) -> list[Value]:
+    return _unique(b, x, dim, sorts=True)
+
+
+@decomposes(aten.embedding_renorm)
+def embedding_renorm(table: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    """`max_norm` shortens the rows that are about to be read."""
+    rows = table[ids]
+    norms = rows.norm(norm_type, -1, keepdim=True)
+    return table.index_put([ids], rows.where(norms <= max_norm, rows * max_norm / (norms + 1e-7)))
 
 
 @lowers(aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)

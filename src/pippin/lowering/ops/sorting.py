@@ -6,6 +6,7 @@ from torch import ops
 
 from pippin.lowering import indices, shapes
 from pippin.lowering.builder import Builder
+from pippin.lowering.ops.reductions import reduce
 from pippin.lowering.registry import lowers
 from pippin.lowering.shapes import flatten, reshape, with_rank
 from pippin.lowering.unsupported import Unsupported
@@ -133,7 +134,7 @@ def mode(b: Builder, x: Value, dim: int, keepdim: bool) -> list[Value]:
     lengths = indices.put_along(b.full(data.shape, 0, DType.INT32), axis, runs, b.value(1), "add")
 
     def greatest(values: Value) -> Value:
-        return b.emit("reduce_max", x=values, axes=[axis], keep_dims=True)
+        return reduce(values, "reduce_max", [axis], keepdim=True)
 
     size, places = data.shape[axis], indices.positions(data, axis)
     chosen = size - greatest(b.where(lengths >= greatest(lengths), size - places, 0))

@@ -1,5 +1,6 @@
 """Diagonals, triangles, sliding windows and raw strides."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -176,12 +177,15 @@ def _addresses(shape: Any, strides: Any, offset: int) -> torch.Tensor:
     return addresses
 
 
+def _dense_strides(shape: Sequence[Size]) -> list[Size]:
+    return [shapes.volume(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
 def _is_whole_storage(b: Builder, example: torch.Tensor, x: Value) -> bool:
     def same(number: Any, expected: Size) -> bool:
         return plain(b.sizes.resolve(number) - expected) == 0
 
-    strides = (shapes.volume(x.shape[axis + 1 :]) for axis in range(x.rank))
-    triples = zip(x.shape, example.stride(), strides, strict=True)
+    triples = zip(x.shape, example.stride(), _dense_strides(x.shape), strict=True)
     stored = example.untyped_storage().nbytes()
     return same(stored, shapes.volume(x.shape) * example.element_size()) and all(
         size == 1 or same(stride, dense) for size, stride, dense in triples
@@ -191,6 +195,11 @@ def _is_whole_storage(b: Builder, example: torch.Tensor, x: Value) -> bool:
 @lowers(aten.as_strided, aten.as_strided_copy, prims.as_strided, fold=False)
 def as_strided(b: Builder, x: Value, shape: Any, strides: Any, offset: Size | None) -> Value:
     return indices.take(flatten(x), 0, _strided_places(b, x, shape, strides, offset))
+
+
+@lowers(aten.resize.default, fold=False)
+def resize(b: Builder, x: Value, shape: list[Size]) -> Value:
+    return as_strided(b, x, shape, _dense_strides(shape), None)
 
 
 @lowers(aten.as_strided_scatter, prims.as_strided_scatter, fold=False)
