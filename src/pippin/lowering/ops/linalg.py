@@ -140,7 +140,8 @@ def cholesky(b: Builder, matrix: Value, *, upper: bool, check_errors: bool) -> t
     return shapes.transpose(factor, -2, -1) if upper else factor, info
 
 
-@decomposes(aten.cholesky)
+# Later releases of PyTorch no longer have this op.
+@decomposes(*([aten.cholesky] if hasattr(aten, "cholesky") else []))
 def old_cholesky(matrix: Tensor, upper: bool = False) -> Tensor:
     return torch.linalg.cholesky_ex(matrix, upper=upper).L
 
