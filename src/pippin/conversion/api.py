@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from pippin.compression import Compression
@@ -101,6 +102,10 @@ def convert(
         trust_remote_code=trust_remote_code,
         allow_pickle=allow_pickle,
     )
+    if Path(path).suffix == ".pte":
+        from pippin.executorch import converting  # It needs the extra, and is slow to import.
+
+        return converting.convert(model, args, kwargs, path, options, steps)
     destination = output_path(path)
     with staged(destination, local_paths(model)) as folder:
         with steps.step("Capturing and lowering"):

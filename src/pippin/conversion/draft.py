@@ -13,7 +13,7 @@ from pippin.errors import PippinError
 from pippin.lowering import Lowered, finish
 from pippin.package.program import Model, Origin
 from pippin.package.types import Target
-from pippin.runtime import from_model
+from pippin.runtime import LoadedModel, from_model
 from pippin.verification.agreement import FULL_TOLERANCE, HALF_TOLERANCE, Agreement
 from pippin.verification.reference import Reference
 
@@ -46,8 +46,10 @@ class Draft(Job):
         return [self._build(self._kept)]
 
     def verify(self, models: list[Model]) -> Agreement:
+        return self.judge(from_model(models[0], ops=self.reference.ops))
+
+    def judge(self, package: LoadedModel) -> Agreement:
         is_loose = self._options.precision != "float32" or self.computes_in_half
-        package = from_model(models[0], ops=self.reference.ops)
         agreement = self.reference.judge(package, HALF_TOLERANCE if is_loose else FULL_TOLERANCE)
         if agreement.matches:
             return agreement

@@ -1,7 +1,8 @@
 """`fallback=True`: a package of Core ML segments, with a plan for the calls between them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 import sympy
 import torch
@@ -62,7 +63,8 @@ class FallbackJob(ModuleJob):
             self._routes[name] = writer.route
             self._attachments |= writer.attachments
             functions |= own
-        if options.compression and options.verify and self._custom_ops():
+        planned = (call.op for route in self._routes.values() for call in route.calls())
+        if options.compression and options.verify and not all(map(is_built_in, planned)):
             raise PippinError(
                 "Compression cannot be measured across a custom op. Pass verify=False."
             )
@@ -80,7 +82,7 @@ class FallbackJob(ModuleJob):
 
     def make_reference(self) -> Reference:
         reference = super().make_reference()
-        reference.ops = self._custom_ops()
+        reference.ops = custom_ops(self.captures.values())
         return reference
 
     def _variants(self) -> Iterator[tuple[str, Capture, Sizes]]:
@@ -90,10 +92,12 @@ class FallbackJob(ModuleJob):
                 variant = named_sizes.variant_name(name, row) if len(rows) > 1 else name
                 yield variant, each, named_sizes.by_symbol(row, each)
 
-    def _custom_ops(self) -> dict[str, torch._ops.OpOverload]:
-        planned = {call.op for route in self._routes.values() for call in route.calls()}
-        targets = (node.target for each in self.captures.values() for node in each.graph.nodes)
-        return {str(op): op for op in targets if str(op) in planned and not is_built_in(str(op))}
+
+def custom_ops(captures: Iterable[Capture]) -> dict[str, Any]:
+    """The source's own ops, as `load` takes them."""
+    targets = (node.target for each in captures for node in each.graph.nodes)
+    ops = (op.overloadpacket for op in targets if isinstance(op, torch._ops.OpOverload))
+    return {str(op): op for op in ops if not is_built_in(str(op))}
 
 
 def _partition_all(

@@ -66,6 +66,12 @@ class Signatures(Section):
     functions: dict[str, Signature]
 
 
+def ends(*trees: Tree) -> list[Tree]:
+    """Leaves and fixed values alike, in the order of PyTorch's own flattening."""
+    groups = (ends(*tree.children) if isinstance(tree, Branch) else [tree] for tree in trees)
+    return [end for group in groups for end in group]
+
+
 def leaves(tree: Tree) -> Iterator[Leaf]:
     if isinstance(tree, Leaf):
         yield tree

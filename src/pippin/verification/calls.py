@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from pippin.capture.program import Capture, shape_at, size_at
-from pippin.package.signature import Branch, Leaf, Signature, Tree
+from pippin.package.signature import Leaf, Signature, ends
 from pippin.verification.reference import Call
 from pippin.verification.samples import varied, with_zero_indices
 
@@ -40,8 +40,8 @@ class CallMaker:
             entry, module, capture.signature, example, f"{self._prefix}the example"
         )
         self._leaves, self._layout = pytree.tree_flatten(example)
-        ends = [end for tree in capture.signature.arguments.values() for end in _ends(tree)]
-        self._features = {end.feature: at for at, end in enumerate(ends) if isinstance(end, Leaf)}
+        flat = ends(*capture.signature.arguments.values())
+        self._features = {end.feature: at for at, end in enumerate(flat) if isinstance(end, Leaf)}
         self._made = 0
         self.skipped: list[str] = []
 
@@ -84,14 +84,5 @@ def range_ends(capture: Capture) -> list[Sizes]:
     # Where one size may not pass another, only the corner with both large is a valid input.
     corner = {symbol: int(capture.ranges[symbol].upper) for symbol in example}
     corners = [corner] if math.prod(corner.values()) <= 1 << 12 else []
-    ends = [example, smallest, *largest, *corners]
-    return [sizes for index, sizes in enumerate(ends) if sizes not in ends[:index]]
-
-
-def _ends(tree: Tree) -> list[Tree]:
-    """Tensors and fixed values alike, in the order of PyTorch's own flattening."""
-    return (
-        [end for child in tree.children for end in _ends(child)]
-        if isinstance(tree, Branch)
-        else [tree]
-    )
+    tried = [example, smallest, *largest, *corners]
+    return [sizes for index, sizes in enumerate(tried) if sizes not in tried[:index]]

@@ -1,0 +1,44 @@
+"""What ExecuTorch and its Core ML delegate ask of a partition."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import fx
+
+from pippin.capture.program import Capture, State
+from pippin.executorch.kernels import has_kernel
+from pippin.partition import Host
+
+# The delegate copies these to and from the dtypes of the features, and fails on any other.
+_PASSED = {
+    *(torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.float32, torch.float64),
+}
+
+
+class DelegateHost(Host):
+    takes_graph_as_is = True
+
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+
+    def can_run(self, call: fx.Node) -> bool:
+        return has_kernel(call.target)
+
+    def why_not_passed(self, tensor: fx.Node) -> str | None:
+        dtype = tensor.meta["val"].dtype
+        return None if dtype in _PASSED else f"is {dtype}, which the delegate does not take"
+
+    def calls_around(self, state: State) -> list[fx.Node] | None:
+        """A delegate cannot both keep a value and hand it out, nor keep one that it never reads."""
+        if state.after in self._capture.outputs.values() or not state.before.users:
+            return None
+        return [*state.before.users, state.after, *state.after.users]
+
+    def other_groups(self) -> Iterator[tuple[list[fx.Node], str]]:
+        """ExecuTorch copies a weight for its users in other segments, but not within lists."""
+        for weight, (name, _) in self._capture.weights.items():
+            users = [user for user in weight.users if user.op != "output"]
+            direct = (weight in (*user.args, *user.kwargs.values()) for user in users)
+            if len(users) > 1 and not all(direct):
+                yield users, f"ExecuTorch cannot share {name} with a segment"

@@ -1,0 +1,57 @@
+"""Which ops ExecuTorch can run on the CPU."""
+
+import functools
+import re
+from importlib.resources import files
+from typing import Any
+
+import torch
+from executorch.exir.operator.convert import to_out_variant
+from executorch.exir.tracer import _default_decomposition_table
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._ops import OpOverload
+from torch.fx.experimental.proxy_tensor import make_fx
+
+# Its runtime has these built in, or it rewrites them to ops on dim orders.
+_BUILT_IN = {"_local_scalar_dense", "sym_size.int", "sym_numel", "empty.memory_format"}
+
+
+@functools.cache
+def _portable_kernels() -> set[str]:
+    listing = (files("executorch") / "kernels" / "portable" / "functions.yaml").read_text("utf-8")
+    names = {*re.findall(r"^- op: (\S+)", listing, re.MULTILINE), *_BUILT_IN}
+    return {f"aten::{name}" for name in names}
+
+
+@functools.cache
+def has_kernel(op: Any) -> bool:
+    if not isinstance(op, OpOverload) or op.is_view or not op._schema.returns:
+        return True  # ExecuTorch rewrites these itself.
+    try:
+        forms = [op, to_out_variant(op)[0]]
+    except (AssertionError, RuntimeError):
+        forms = [op]
+    return any(form.name() in _portable_kernels() for form in forms)
+
+
+def ops_without_kernels(call: fx.Node) -> list[OpOverload]:
+    """Among those that ExecuTorch will decompose a call of the ATen dialect into."""
+    if not isinstance(op := call.target, OpOverload) or has_kernel(op):
+        return []
+    sources = call.all_input_nodes
+    examples = [source.meta["val"] for source in sources]
+
+    def run(*given: Any) -> Any:
+        by_node = dict(zip(sources, given, strict=True))
+        args, kwargs = fx.map_arg((call.args, call.kwargs), by_node.__getitem__)
+        return op(*args, **kwargs)
+
+    if (mode := detect_fake_mode([*examples, call.meta.get("val")])) is None:
+        return []
+    table = dict(_default_decomposition_table().items())
+    fresh_sizes = mode.shape_env.ignore_fresh_unbacked_symbols()
+    with mode, fresh_sizes, enable_python_dispatcher(), torch.no_grad():
+        traced = make_fx(run, table)(*examples)
+    return [node.target for node in traced.graph.nodes if not has_kernel(node.target)]
