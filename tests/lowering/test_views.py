@@ -61,7 +61,7 @@ HIGH_RANK = {
     "layer_norm": lambda x: F.layer_norm(six(x), (3, 2), torch.ones(3, 2) * 2).flatten(1),
     "pad": lambda x: F.pad(six(x), (1, 0, 0, 0, 0, 2)).flatten(1),
     "index": lambda x: six(x)[:, :, (x[0, :2, :2] > 0).long()].flatten(1),
-    "zeros": lambda x: torch.zeros_like(six(x)).flatten(1),
+    "zeros": lambda x: [torch.zeros_like(six(x)).flatten(axis) for axis in (0, 0, 1)],
 }
 EMPTY = {
     "joined": lambda x: torch.cat([x[:, :0], x, torch.empty(0)], 1),

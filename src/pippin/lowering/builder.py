@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from pippin.lowering.constants import INT32, TORCH_DTYPES, logical_dtype
-from pippin.lowering.emitter import Emitter
-from pippin.lowering.shapes import MOST_GROWN_CONSTANT, broadcast_shapes, expand, settle
+from pippin.lowering.emitter import EAGER_SIZE, Emitter
+from pippin.lowering.shapes import MOST_GROWN_CONSTANT, broadcast_shapes, expand, settle, volume
 from pippin.lowering.value import Scalar, Shape, Size, Value, is_static
 from pippin.package.types import DType
 
@@ -60,6 +60,11 @@ class Builder(Emitter):
     @property
     def result(self) -> Expected:
         return self.results[0]
+
+    @property
+    def source_dtype(self) -> torch.dtype:
+        """PyTorch's dtype of the call's first tensor."""
+        return self.node.all_input_nodes[0].meta["val"].dtype
 
     def value(self, item: Value | Scalar) -> Value:
         return item if isinstance(item, Value) else self.literal(item)
@@ -132,9 +137,14 @@ class Builder(Emitter):
         # Apple's definition takes the result's shape from `a` and `b` alone.
         needed = broadcast_shapes(condition.shape, a.shape, b.shape)
         if broadcast_shapes(a.shape, b.shape) != needed:
-            b = expand(b, needed)
-        selected = self.emit("select", cond=condition, a=a, b=b)
-        return expand(settle(selected, broadcast_shapes(condition.shape, a.shape, b.shape)), shape)
+            b = self._spread(b, needed)
+        return expand(settle(self.emit("select", cond=condition, a=a, b=b), needed), shape)
+
+    def _spread(self, x: Value, shape: Shape) -> Value:
+        """Like `expand`, but one number is not stored many thousands of times."""
+        if x.is_constant and not x.rank and is_static(*shape) and volume(shape) > EAGER_SIZE:
+            return self.emit("fill", shape=shape, value=x, sized=shape)
+        return expand(x, shape)
 
     def _binary(self, op_type: str, x: Value, y: Value) -> Value:
         shape = broadcast_shapes(x.shape, y.shape)
@@ -155,7 +165,7 @@ class Builder(Emitter):
                 outcome = self._binary(op_type, x, y)
                 return other if outcome.dtype is x.dtype and is_uniformly(outcome, 0) else outcome
         foldable = x.is_constant and y.is_constant and op_type in _IN_PYTORCH
-        if foldable and torch.Size(shape).numel() <= MOST_GROWN_CONSTANT:
+        if foldable and volume(shape) <= MOST_GROWN_CONSTANT:
             dtype = DType.BOOL if op_type.startswith(_PREDICATES) else x.dtype
             wide = torch.int64 if x.dtype is DType.INT32 else TORCH_DTYPES[x.dtype]
             return self.fold(
@@ -171,13 +181,13 @@ class Builder(Emitter):
 def is_uniformly(x: Value, number: Any) -> bool:
     """Whether `x` is a constant, small enough to look at, that holds nothing but `number`."""
     x = _smallest(x)
-    if not x.is_constant or torch.Size(x.shape).numel() > MOST_GROWN_CONSTANT:
+    if not x.is_constant or volume(x.shape) > MOST_GROWN_CONSTANT:
         return False
     return bool((x.data() == number).all())
 
 
 def _is_beyond_int32(x: Value) -> bool:
-    is_integer = x.is_constant and x.dtype is DType.INT32 and set(x.shape) <= {1}
+    is_integer = x.is_constant and x.dtype is DType.INT32 and volume(x.shape) == 1
     return is_integer and not INT32.min <= int(x.data()) <= INT32.max
 
 

@@ -66,7 +66,7 @@ def emit(b: Builder, op_type: str, inputs: Inputs, sized: Sequence[Size] | None)
         return [_REWRITES[op_type](b, **inputs)]
     if sized is not None and (op_type == "fill" or op_type.startswith("random_")):
         flat = [volume(sized)]
-        return [reshape(b.emit(op_type, **inputs | {"shape": flat}, sized=flat), sized)]
+        return [shapes.seen_as(b.emit(op_type, **inputs | {"shape": flat}, sized=flat), sized)]
     found = [value.shape for item in inputs.values() for value in tensors_in(item)]
     raise too_many_axes(max(tuple(sized or ()), *found, key=len))
 

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from pippin.capture.origins import origin_of
 from pippin.errors import Refusal
 from pippin.lowering.builder import Builder, Expected
-from pippin.lowering.constants import logical_dtype
+from pippin.lowering.constants import TorchConstant, logical_dtype
 from pippin.lowering.decomposition import Decomposer
 from pippin.lowering.folding import fold
 from pippin.lowering.integers import as_integer
@@ -42,9 +42,9 @@ class Interpreter(Builder):
             if node not in self.values:
                 self.origin = origin_of(node)
                 try:
-                    value = self.values[node] = self._evaluate(node, self.values)
-                    if node in results and isinstance(value, Value) and value.is_constant:
-                        value.operand.require_fit()  # type: ignore[union-attr]
+                    self.values[node] = self._evaluate(node, self.values)
+                    if node in results:
+                        self._require_returnable(node)
                 except Unsupported as problem:
                     self.refuse(node, problem)
 
@@ -78,6 +78,16 @@ class Interpreter(Builder):
         if example.is_complex():
             return Expected(example.dtype.to_real(), (*shape, 2))
         return Expected(example.dtype, shape)
+
+    def _require_returnable(self, node: fx.Node) -> None:
+        """No op reads a constant result, so nothing else has checked it."""
+        constant = getattr(self.values[node], "operand", None)
+        if isinstance(constant, TorchConstant):
+            constant.require_fit()
+            if not constant.size and not is_static(*self.expected(node.meta["val"]).shape):
+                raise Unsupported(
+                    "its result is empty and has a flexible size", "Do not return it."
+                )
 
     def _evaluate(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         if node.op == "get_attr":

@@ -54,10 +54,7 @@ def reshape(x: Value, shape: Sequence[Size]) -> Value:
     if (woven := _interleaved(x, shape)) is not None:
         return woven
     if len(shape) > MAX_RANK:
-        # Users of this value look through it, and leave it dead.
-        (result,) = b.append(Operation("reshape", {"x": (x.operand,)}, []), [(x.dtype, shape)])
-        result.inputs = {"x": x}
-        return result
+        return seen_as(x, shape)
 
     flexible = sum(not is_static(size) for size in shape)
     if (flexible > 1 or not x.rank or not shape) and x.rank <= MAX_RANK:
@@ -85,6 +82,13 @@ def _interleaved(x: Value, shape: Shape) -> Value | None:
         return expand(part, shape)
     woven = x.builder.emit("concat", values=[part] * copies, axis=axis - 1, interleave=True)
     return settle(woven, shape)
+
+
+def seen_as(x: Value, shape: Sequence[Size]) -> Value:
+    """A reshape to a rank that Core ML lacks. Its users look through it, and leave it dead."""
+    (result,) = x.builder.append(Operation("reshape", {"x": (x.operand,)}, []), [(x.dtype, shape)])
+    result.inputs = {"x": x}
+    return result
 
 
 def _emit_reshape(x: Value, shape: Shape) -> Value:

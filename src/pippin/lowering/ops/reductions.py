@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torch import ops
 
@@ -19,6 +19,11 @@ aten, prims = ops.aten, ops.prims
 Dims: TypeAlias = int | Sequence[int] | None
 
 _OF_NOTHING = {"reduce_prod": 1, "reduce_mean": math.nan, "reduce_max": 0, "reduce_min": 1}
+_ON_CONSTANTS: dict[str, Any] = {
+    "reduce_sum": aten.sum,
+    "reduce_max": aten.amax,
+    "reduce_min": aten.amin,
+}
 _REDUCTIONS = {
     "reduce_sum": (aten.sum, prims.sum),
     "reduce_prod": (aten.prod, prims.prod),
@@ -38,10 +43,12 @@ def reduce(x: Value, op_type: str, dims: Dims = None, keepdim: bool = False) -> 
     """A MIL reduction on any dtype and rank. Bools count as 0 and 1."""
     b, axes = x.builder, axes_of(x, dims)
     (x,) = b.promote(x, at_least=DType.INT32)
+    kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    shape = [size for axis, size in enumerate(kept) if keepdim or axis not in axes]
     if 0 in x.shape:
-        kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        shape = [size for axis, size in enumerate(kept) if keepdim or axis not in axes]
         return b.full(shape, _OF_NOTHING.get(op_type, 0), x.dtype)
+    if x.is_constant and axes and op_type in _ON_CONSTANTS:
+        return b.fold(lambda data: _ON_CONSTANTS[op_type](data, axes, keepdim), x, shape=shape)
     return b.emit(op_type, x=x, axes=axes, keep_dims=keepdim) if axes else x
 
 
@@ -80,7 +87,7 @@ def first_extreme(x: Value, op_type: str, dim: int, keepdim: bool) -> tuple[Valu
 
 def _extreme(op_type: str, b: Builder, x: Value, dim: int | None, keepdim: bool) -> list[Value]:
     if dim is None or not x.rank:
-        x, dim = shapes.reshape(x, [math.prod(x.shape)]), 0
+        x, dim = shapes.flatten(x), 0
     found = first_extreme(x, op_type, dim, keepdim and bool(b.result.shape))
     return [shapes.reshape(result, b.result.shape) for result in found]
 
