@@ -42,7 +42,7 @@ def test_a_chat_keeps_its_cache_and_answers_as_if_from_scratch(lm):
 
 def test_a_full_context_leaves_the_chat_usable(lm):
     chat = lm.chat()
-    with pytest.raises(pippin.PippinError, match="context is full.*holds 128"):
+    with pytest.raises(pippin.PippinError, match=r"context is full.*holds 128"):
         chat.send("x" * 200)
     assert chat.send("Hi", 8) == lm.generate("Hi", 8, chat=True)
 
@@ -112,6 +112,12 @@ def test_without_a_tokenizer_it_takes_token_ids(tmp_path):
     assert len(list(lm.stream([5, 6], 3).token_ids())) == 3
     with pytest.raises(pippin.PippinError, match="no tokenizer"):
         lm.generate("Hello")
+
+
+def test_a_tokenizer_from_a_folder_of_its_own(source, lm, tmp_path):
+    byte_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    other = converted(source, tmp_path, tokenizer=tmp_path / "tokenizer", verify=False)
+    assert other.generate("Hi", 4, chat=True) == lm.generate("Hi", 4, chat=True)
 
 
 def test_other_packages_are_not_language_models(tmp_path):

@@ -128,7 +128,7 @@ def test_a_model_over_the_limits_is_cut_between_layers(tmp_path, monkeypatch):
     assert len(paths) == 3
     outputs = [shapes_of(read(path).functions["decode"].interface.outputs) for path in paths]
     assert outputs[:2] == [{"hidden1": ("fp16", (1, 1, 32))}, {"hidden2": ("fp16", (1, 1, 32))}]
-    with pytest.raises(pippin.PippinError, match="in 3 parts.*folder"):
+    with pytest.raises(pippin.PippinError, match=r"in 3 parts.*folder"):
         pippin.load_lm(paths[1])
 
 

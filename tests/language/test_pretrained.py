@@ -34,11 +34,14 @@ def test_matches_transformers(name, options, most_kl, tmp_path):
     tokenizer = tf.AutoTokenizer.from_pretrained(name)
     model = tf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
-    prompt = tokenizer(PROMPT, return_tensors="pt")
-    new = model.generate(**prompt, max_new_tokens=20, do_sample=False)[
-        0, prompt.input_ids.shape[1] :
-    ]
-    assert package.generate(PROMPT, 20) == tokenizer.decode(new, skip_special_tokens=True)
+    reply = package.stream(PROMPT, 20)
+    text, prompt = "".join(reply), tokenizer.encode(PROMPT)
+    assert text == tokenizer.decode(reply.tokens)
+    with torch.no_grad():
+        scores = model(torch.tensor([prompt + reply.tokens[:-1]])).logits[0, len(prompt) - 1 :]
+    best, chosen = scores.amax(-1), scores[range(20), reply.tokens]
+    # A near-tie is one within two steps of fp16, in which the logits are given.
+    assert (best - chosen <= best.abs() * 2**-10).all()
 
     tokens = tokenizer.encode(inspect.getdoc(json))[:512]
     with torch.no_grad():

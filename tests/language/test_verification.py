@@ -64,7 +64,18 @@ def test_other_overflows_are_mended_or_named(tmp_path):
     with pytest.raises(pippin.Mismatch, match=r"model\.layers\.1\.mlp\.down_proj.*float16"):
         converted(model, tmp_path, layout="ane")
     assert not (tmp_path / "model.mlpackage").exists()
-    assert_matches(converted(model, tmp_path), model)
+    report = pippin.convert(model, path=tmp_path / "model.mlpackage")
+    assert_matches(pippin.load_lm(report.path), model)
+    assert "model.layers.1.mlp.down_proj" in report.kept_in_float32
+    assert not any(module.startswith("model.layers.0") for module in report.kept_in_float32)
+
+
+def test_a_compressed_package_is_told_from_another_model(tmp_path):
+    package = converted(tiny(), tmp_path, compress="int4", verify=False)
+    assert language.verify(language.Source(tiny()), package).worst_error > 0.05
+    for other in (tiny("qwen2"), tiny(vocab_size=100)):
+        with pytest.raises(pippin.Mismatch):
+            language.verify(language.Source(other), package)
 
 
 def test_the_source_model_is_left_as_it_was(tmp_path):

@@ -1,9 +1,9 @@
 """A transformers checkpoint, on the Hub or in a folder, loaded without reading its weights."""
 
 import json
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from transformers.modeling_utils import str_to_torch_dtype
 
 from pippin.capture.mapping import JoinOnDisk, map_file
 from pippin.errors import PippinError
+from pippin.quiet import quietly
 
 _SAFE_WEIGHTS = "model.safetensors"
 _PICKLED_WEIGHTS = "pytorch_model.bin"
@@ -25,21 +26,30 @@ class Checkpoint:
     """Files are downloaded when they are first needed, all from one revision."""
 
     def __init__(
-        self, source: str | Path, *, trust_remote_code: bool = False, allow_pickle: bool = False
+        self,
+        source: str | Path,
+        *,
+        holding: str = "config.json",
+        trust_remote_code: bool = False,
+        allow_pickle: bool = False,
     ) -> None:
+        """`holding` is a file that the source must have."""
         self.source = str(source)
         self.hub_id = None if Path(source).exists() else self.source
         self._allow_pickle = allow_pickle
         self._options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
-        config_file = self.file("config.json")
-        if config_file is None:
+        found = self.file(holding)
+        if found is None:
             raise PippinError(
-                f"{source} has no config.json, so it is not a transformers model."
+                f"{source} has no {holding}, so transformers did not write it."
                 " Give a Hub id, or a folder written by save_pretrained()."
             )
         if self.hub_id:
-            self._options["revision"] = config_file.parent.name
-        self.config = self.load(transformers.AutoConfig)
+            self._options["revision"] = found.parent.name
+
+    @cached_property
+    def config(self) -> Any:
+        return self.load(transformers.AutoConfig)
 
     def file(self, name: str) -> Path | None:
         """The local path of one of the checkpoint's files, if it has that file."""
@@ -51,7 +61,10 @@ class Checkpoint:
         except hub_errors.RemoteEntryNotFoundError:
             return None
         except (OSError, hub_errors.HFValidationError) as error:
-            if isinstance(error, hub_errors.LocalEntryNotFoundError) and name != "config.json":
+            if (
+                isinstance(error, hub_errors.LocalEntryNotFoundError)
+                and "revision" in self._options
+            ):
                 return None  # Offline, with only the cache to go by.
             raise PippinError(_explain_hub_error(self.hub_id, error)) from None
 
@@ -127,7 +140,7 @@ class Checkpoint:
     @contextmanager
     def _loading(self) -> Iterator[None]:
         try:
-            with quiet_transformers():
+            with quietly(), _without_progress_bars():
                 yield
         except PippinError:
             raise
@@ -144,17 +157,14 @@ class Checkpoint:
 
 
 @contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Hold back transformers' advice and its own progress bars."""
-    log = transformers.utils.logging
-    verbosity = log.get_verbosity()
-    log.set_verbosity(logging.ERROR)
-    hook = log.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+def _without_progress_bars() -> Iterator[None]:
+    """transformers' own, for loading. The Hub still shows its downloads."""
+    set_hook = transformers.utils.logging.set_tqdm_hook
+    before = set_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
         yield
     finally:
-        log.set_tqdm_hook(hook)
-        log.set_verbosity(verbosity)
+        set_hook(before)
 
 
 class _Uncast(torch.Tensor):

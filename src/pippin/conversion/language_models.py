@@ -1,13 +1,16 @@
 """Converts causal language models."""
 
+from collections.abc import Container
+from contextlib import suppress
 from typing import Any
 
 from pippin import language
 from pippin.capture.quantized import quantized_weights
 from pippin.conversion.job import Job
 from pippin.conversion.options import Options
+from pippin.errors import Mismatch
 from pippin.generation import from_models
-from pippin.package.program import Model
+from pippin.package.program import Model, Origin
 
 
 class LanguageJob(Job):
@@ -18,8 +21,8 @@ class LanguageJob(Job):
         )
         self._source = source
         self._options = options
-        self._is_half = options.precision != "float32"
-        self._models = self._build()
+        self._kept: list[str] = []
+        self._models = self._build(half=options.precision != "float32")
 
     def models(self) -> list[Model]:
         return self._models
@@ -30,23 +33,30 @@ class LanguageJob(Job):
     def mend(self) -> bool:
         if self._options.precision != "auto" or self._options.layout == "ane":
             return False
-        self._is_half = False
-        self._models = self._build()
+        exact = self._build(half=False)
+        if calls := language.overflowing_calls(self._source, from_models(exact)):
+            mixed = self._build(half=True, keep=calls)
+            with suppress(Mismatch):
+                self.verify(mixed)
+                self._models, self._kept = mixed, sorted({call.module for call in calls} - {""})
+                return True
+        self._models, self._kept = exact, ["everything"]
         return True
 
     def quantized_weights(self) -> dict[str, Any]:
         return quantized_weights(self._source.model)
 
     def kept_in_float32(self) -> list[str]:
-        return ["everything"] if self._options.precision == "auto" and not self._is_half else []
+        return self._kept
 
-    def _build(self) -> list[Model]:
+    def _build(self, *, half: bool, keep: Container[Origin] = ()) -> list[Model]:
         options = self._options
         return language.build(
             self._source,
             options.layout or "gpu",
             options.context,
-            half=self._is_half,
+            half=half,
+            keep=keep,
             target=options.target,
             parts=options.parts,
             weight_bits=options.compression.most_bits if options.compression else 16,

@@ -35,11 +35,11 @@ class Driver(ABC):
     """The cache is indexed by position, so feeding an earlier position again rewinds it."""
 
     def __init__(self, parts: Sequence[LoadedModel], context: int) -> None:
-        self._parts = parts
+        self.parts = parts
         self._context = context
 
     def make_state(self) -> States:
-        return [part.make_state() if part.interface.states else None for part in self._parts]
+        return [part.make_state() if part.interface.states else None for part in self.parts]
 
     def feed(
         self, tokens: Sequence[int], position: int, state: States, observer: Observer | None = None
@@ -60,7 +60,7 @@ class GpuDriver(Driver):
     def _next_call(self, tokens: Sequence[int], position: int) -> Call:
         ids = np.array([tokens[:_CHUNK]], np.int32)
         inputs = {INPUT_IDS: ids, CAUSAL_MASK: self._mask(position, ids.size)}
-        return Call(self._parts, inputs, ids.size)
+        return Call(self.parts, inputs, ids.size)
 
     def _mask(self, position: int, count: int) -> np.ndarray:
         return _causal_mask(position, count, position + count)
@@ -75,11 +75,11 @@ class SwiftDriver(GpuDriver):
 class AneDriver(Driver):
     @cached_property
     def _prefill(self) -> list[LoadedModel]:
-        return [part.entry(PREFILL) for part in self._parts]
+        return [part.entry(PREFILL) for part in self.parts]
 
     @cached_property
     def _decode(self) -> list[LoadedModel]:
-        return [part.entry(DECODE) for part in self._parts]
+        return [part.entry(DECODE) for part in self.parts]
 
     def _next_call(self, tokens: Sequence[int], position: int) -> Call:
         parts, block = self._prefill, self._prefill[0].interface.inputs[0].shape[-1]

@@ -50,7 +50,7 @@ class Text:
                 " chat, or convert an instruction-tuned model."
             )
         try:
-            (rendered,), _ = render_jinja_template(
+            rendered, _ = render_jinja_template(
                 [list(map(dict, messages))],
                 chat_template=self._attachments[CHAT_TEMPLATE_FILE].decode(),
                 add_generation_prompt=True,
@@ -58,7 +58,7 @@ class Text:
             )
         except Exception as error:  # A template can raise anything that an expression can.
             raise PippinError(f"The chat template refuses these messages: {error}") from None
-        return self.encode(rendered, add_special_tokens=False)
+        return self.encode(rendered[0], add_special_tokens=False)
 
     def decode(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Text as its tokens arrive, in whole characters. Spacing depends on what it is `after`."""

@@ -2,6 +2,6 @@
 
 from pippin.language.build import build
 from pippin.language.source import Source, is_language_model
-from pippin.language.verification import Agreement, verify
+from pippin.language.verification import Agreement, overflowing_calls, verify
 
-__all__ = ["Agreement", "Source", "build", "is_language_model", "verify"]
+__all__ = ["Agreement", "Source", "build", "is_language_model", "overflowing_calls", "verify"]

@@ -1,6 +1,6 @@
 """From a causal language model to the packages of a layout, still in memory."""
 
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import get_args
 
 from pippin.errors import PippinError
@@ -16,7 +16,7 @@ from pippin.lowering import finish
 from pippin.package.constant import Constant
 from pippin.package.language_model import DECODE, LOGITS, PREFILL, LanguageModel, Layout
 from pippin.package.metadata import Loading
-from pippin.package.program import Model
+from pippin.package.program import Model, Origin
 from pippin.package.types import Target
 
 PREFILL_BLOCK = 64
@@ -30,13 +30,15 @@ def build(
     context: int | None = None,
     *,
     half: bool = True,
+    keep: Container[Origin] = (),
     target: Target = Target.IOS18,
     parts: int | None = None,
     weight_bits: float = 16,
 ) -> list[Model]:
     """One model, or for a large one in the `ane` layout its parts in order.
 
-    `weight_bits` is what a weight will take once compressed, which decides how many parts fit.
+    With `half`, the calls in `keep` stay in fp32. `weight_bits` is what a weight will take once
+    compressed, which decides how many parts fit.
     """
     context = source.context(context)
     _require_possible(layout, context, half, target, parts)
@@ -47,7 +49,8 @@ def build(
     else:
         builder = (SwiftBuilder if layout == "swift" else GpuBuilder)(text, target)
         lowered = builder.lower({LOGITS: text.outputs[0]})
-        models = [Model(target, {"main": finish(lowered, half=half)})]
+        kept = [op for op in lowered.function.block.walk() if op.origin in keep]
+        models = [Model(target, {"main": finish(lowered, half=half, keep=kept)})]
 
     models[0].attachments = source.attachments()
     for number, model in enumerate(models, 1):

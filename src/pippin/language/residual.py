@@ -43,9 +43,10 @@ def scale_residual_stream(text: TextGraph) -> None:
         return text.call(before, aten.mul.Tensor, node, factor, example=node.meta["val"])
 
     for total in sums:
+        term: Any
         for index, term in enumerate(total.args):
             if term in normed:
-                term.update_arg(1, shrunk(term.args[1], term))  # type: ignore[union-attr]
+                term.update_arg(1, shrunk(term.args[1], term))
             elif term not in sums:
                 total.update_arg(index, shrunk(term, total))
         for user in list(total.users):

@@ -48,10 +48,17 @@ class Source:
             checkpoint: Checkpoint | None = source
         else:
             model, checkpoint = source, _origin(source)
+        if any(weight.is_meta for weight in model.parameters()):
+            raise PippinError(
+                "This model's weights are on the meta device, so it has no values for them. Give"
+                " its Hub id or folder, which Pippin reads without loading it whole."
+            )
         if tokenizer is None and checkpoint and any(map(checkpoint.file, _TOKENIZER_FILES)):
             tokenizer = checkpoint.load(transformers.AutoTokenizer)
         elif isinstance(tokenizer, str | Path):
-            tokenizer = Checkpoint(tokenizer).load(transformers.AutoTokenizer)
+            tokenizer = Checkpoint(tokenizer, holding=_TOKENIZER_FILES[0]).load(
+                transformers.AutoTokenizer
+            )
         if tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):
             raise PippinError(
                 f"{type(tokenizer).__name__} exists only as Python code, which a package cannot"

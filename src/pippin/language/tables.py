@@ -84,7 +84,7 @@ class Evaluator:
                 return self.value(source)
             return torch.empty(list(map(self._number, shape_of(source))), dtype=like.dtype)
 
-        args, kwargs = fx.map_arg((node.args, node.kwargs), argument)  # type: ignore[misc]
+        args, kwargs = fx.map_arg((node.args, node.kwargs), argument)
         with torch.no_grad(), InFloat32():
             result = node.target(*args, **kwargs)  # type: ignore[operator]
         return result.zero_() if operator_of(node) in _UNINITIALIZED else result

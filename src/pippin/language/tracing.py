@@ -16,7 +16,6 @@ import transformers
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
-from pippin.capture.checkpoint import quiet_transformers
 from pippin.capture.export import capture
 from pippin.capture.program import Weight
 from pippin.capture.quantized import plain
@@ -29,6 +28,7 @@ from pippin.language.masks import first_visible
 from pippin.language.mixing import WITHOUT_CACHE, require_tokenwise
 from pippin.language.tables import tabulate_positions
 from pippin.lowering import Unsupported
+from pippin.quiet import quietly
 
 _NAME = "pippin"
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention", "conv"}
@@ -41,12 +41,12 @@ def trace(model: transformers.PreTrainedModel, context: int) -> TextGraph:
     # Tracing sees float32 weights of the right shapes, which take no memory.
     blanks = {weight: _blank(weight) for weight in model.parameters()}
     try:
-        with quiet_transformers():
+        with quietly():
             text = _capture(private_copy(model, blanks, _NAME).float(), context)
     except Unsupported as problem:
         refusal = Refusal(type(model).__name__, problem.reason, cure=problem.cure)
         raise Refused([refusal], "" if problem.cure else WITHOUT_CACHE) from None
-    weights = {blank.data_ptr(): plain(weight.detach()) for weight, blank in blanks.items()}
+    weights = {blank.data_ptr(): plain(weight.detach()).cpu() for weight, blank in blanks.items()}
     for node, (name, tensor) in text.capture.weights.items():
         text.capture.weights[node] = Weight(name, weights.get(tensor.data_ptr(), tensor))
     rewrites.simplify(text)
@@ -71,7 +71,7 @@ def _capture(model: Any, context: int) -> TextGraph:
 
 def private_copy(model: Any, weights: Mapping[Any, Tensor], implementation: str) -> Any:
     """The model with `weights` for its parameters, and all else copied: the user's is untouched."""
-    model = copy.deepcopy(model, {id(old): new for old, new in weights.items()}).eval()
+    model = copy.deepcopy(model, {id(old): new for old, new in weights.items()}).eval().cpu()
     for module in model.modules():
         if isinstance(config := getattr(module, "config", None), transformers.PreTrainedConfig):
             config._attn_implementation = config._experts_implementation = implementation

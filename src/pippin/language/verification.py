@@ -7,24 +7,30 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from pippin.capture.checkpoint import quiet_transformers
 from pippin.capture.mapping import InFloat32
+from pippin.capture.quantized import plain
 from pippin.errors import Mismatch
 from pippin.generation import Generator
 from pippin.language.build import PREFILL_BLOCK
 from pippin.language.routing import SameRouting
 from pippin.language.source import Source
 from pippin.language.tracing import private_copy
+from pippin.package.program import Operand, Operation, Origin
+from pippin.quiet import quietly
 from pippin.runtime import NonFinite, Observer
 from pippin.runtime.debugging import stop_at_non_finite
 from pippin.verification.divergence import first_divergence
 
 # Of a token's logits about their mean. Rounding to fp16 gives up to about 0.01.
 _TOLERANCE = 0.05
+# Compression is meant to lose something. Past this, the logits are those of another model.
+_COMPRESSED_TOLERANCE = 1.0
 _ROWS = PREFILL_BLOCK + 8
 _DECODE_STEPS = 3
+# Half of fp16's range, to leave room for other texts.
+_LARGEST_SAFE = 2**15
 _TEXT = (
     "The orchard lies on a slope above the river, where the frost drains away on spring nights."
     " Its oldest tree was planted in 1874, and still bears about 200 apples a year. How does a"
@@ -50,26 +56,33 @@ class Agreement:
         )
 
 
-def verify(source: Source, package: Generator, *, is_lossy: bool = False) -> Agreement:
-    """Raises `Mismatch` unless prefill and decode both match.
-
-    The package must be on the portable runtime. A lossy one, with compressed weights, is
-    measured and need only be finite.
-    """
-    tokens = _tokens(source, package)
-    reference = private_copy(source.model, {w: w for w in source.model.parameters()}, "eager")
+def verify(source: Source, package: Generator) -> Agreement:
+    """Raises `Mismatch` unless prefill and decode both match. Needs the portable runtime."""
+    tolerance = _COMPRESSED_TOLERANCE if _is_compressed(package) else _TOLERANCE
+    vocabulary = source.model.get_input_embeddings().weight.shape[0]
+    tokens = _tokens(source, package, min(vocabulary, package.vocabulary))
+    weights = {
+        weight: nn.Parameter(plain(weight.detach()).cpu(), False)
+        for weight in source.model.parameters()
+    }
+    reference = private_copy(source.model, weights, "eager")
     expected = _reference_logits(reference, tokens)
     actual = _package_logits(package, tokens)
+    if actual.shape != expected.shape:
+        raise Mismatch(
+            f"The package has a vocabulary of {package.vocabulary} tokens, and the model one of"
+            f" {expected.shape[-1]}. It was made from another model."
+        )
     errors = _relative_errors(actual, expected)
     if not errors.isfinite().all() and (overflow := _first_overflow(package, tokens)):
         raise Mismatch(overflow)
-    if not is_lossy and not errors.max() <= _TOLERANCE:
+    if not errors.max() <= tolerance:
         routing = SameRouting()
         _package_logits(package, tokens, routing.observe, routing.end_run)
         with routing:
             expected = _reference_logits(reference, tokens)
         errors = _relative_errors(actual, expected)
-        if (wrong := ~(errors <= _TOLERANCE)).any():
+        if (wrong := ~(errors <= tolerance)).any():
             position = len(tokens) - len(errors) + int(wrong.nonzero()[0])
             raise Mismatch(
                 f"The package's logits differ from PyTorch's by up to {errors.max():.0%}, for"
@@ -85,7 +98,29 @@ def verify(source: Source, package: Generator, *, is_lossy: bool = False) -> Agr
     )
 
 
-def _tokens(source: Source, package: Generator) -> list[int]:
+def overflowing_calls(source: Source, exact: Generator) -> set[Origin]:
+    """The calls that make or use values too large for fp16, found by running a float32 package."""
+    large: set[Operand] = set()
+    calls: set[Origin] = set()
+
+    def observe(operation: Operation, values: tuple[Any, ...]) -> None:
+        # A norm's sum of squares is in fp32 already, and a state cannot be.
+        if operation.type not in ("reduce_sum_square", "read_state", "slice_update"):
+            for output, value in zip(operation.outputs, values, strict=False):
+                if value.is_floating_point() and value.abs().max() > _LARGEST_SAFE:
+                    large.add(output)
+        if not large.isdisjoint((*operation.outputs, *operation.operands())):
+            calls.add(operation.origin)
+
+    _package_logits(exact, _tokens(source, exact, exact.vocabulary), observe)
+    return calls
+
+
+def _is_compressed(package: Generator) -> bool:
+    return any(part.package.is_compressed for part in package.driver.parts)
+
+
+def _tokens(source: Source, package: Generator, vocabulary: int) -> list[int]:
     """Enough to fill a prefill block, and to pass any window that the context exceeds."""
     config = source.model.config.get_text_config()
     windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
@@ -93,16 +128,16 @@ def _tokens(source: Source, package: Generator) -> list[int]:
     length = min(max([_ROWS, *passed]), package.context)
     if package.text.has_tokenizer:
         encoded = package.text.encode(_TEXT * (1 + length // 50))
-        if len(encoded) >= length and max(encoded) < package.vocabulary:
+        if len(encoded) >= length and max(encoded) < vocabulary:
             return encoded[:length]
     random = torch.Generator().manual_seed(0)
-    return torch.randint(package.vocabulary, (length,), generator=random).tolist()
+    return torch.randint(vocabulary, (length,), generator=random).tolist()
 
 
 def _reference_logits(model: Any, tokens: list[int]) -> Tensor:
     can_skip = "logits_to_keep" in inspect.signature(model.forward).parameters
     options = {"logits_to_keep": _ROWS} if can_skip else {}
-    with torch.no_grad(), quiet_transformers(), InFloat32():
+    with torch.no_grad(), quietly(), InFloat32():
         output = model(
             input_ids=torch.tensor([tokens]), use_cache=False, return_dict=True, **options
         )
@@ -130,11 +165,10 @@ def _first_overflow(package: Generator, tokens: list[int]) -> str | None:
         _package_logits(package, tokens, stop_at_non_finite)
     except NonFinite as found:
         module = found.operation.origin.module or "the model"
-        layout = ' layout="gpu" and' if package.layout == "ane" else ""
         return (
             f"The package first parts from PyTorch in {module},"
             f" where `{found.operation.type}` gives inf or NaN: float16 holds nothing above 65504."
-            f' Convert with{layout} precision="auto".'
+            ' precision="auto" avoids that, except in the cache and in the ane layout.'
         )
     return None
 
