@@ -20,6 +20,8 @@ TENSORS = {
 @each(
     arithmetic=lambda z, w, x: (z * w, z / w, z + x, x - z, z * 2j + 1, 1 / z, x * 1j, z / 2, -z),
     functions=lambda z: (z.abs(), z.angle(), z.exp(), z.log(), z.sqrt(), z**2, z**1.5, z.sgn()),
+    waves=lambda z: (z.sin(), z.cos()),
+    real_results=lambda z, x: (torch.ones_like(z, dtype=x.dtype), z.new_zeros(2, dtype=x.dtype)),
     parts=lambda z, x: (z.real, z.imag, z.conj().imag, torch.polar(x, x), torch.complex(x, -x)),
     conjugates=lambda z, w: (z.conj() * w, z @ z.mH, w.vdot(w), z.conj()[1].resolve_conj()),
     moves=lambda z, x: (z.T.flip(0), torch.cat([z, x]), z[1, ::2], z[:, [2, 0]], *z.chunk(2, -1)),

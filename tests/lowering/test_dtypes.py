@@ -21,7 +21,7 @@ TENSORS = {
     uint8=lambda u: (u + u, u - 3, u * u, -u, ~u, u << 3, u**2, (u + 100) // 3, (u + 200).float()),
     int8=lambda i: (i + i, i.abs(), i * 3, i // -1, i >> 1, i[:, None] @ i[None]),
     promoted=lambda u, i: (u + i, u.sum(), u.cumsum(0, dtype=torch.uint8), u.short() * 300),
-    compared=lambda u: (u == 300, u > -1, u - 1 < u),
+    compared=lambda u: (u == 300, u > -1, u - 1 < u, u > u.sum(), u[3] > u.sum(), u[3] > -1),
     narrowed=lambda n: (n.byte(), n.char(), n.short(), n.int(), n.bool()),
     reinterpreted=lambda u, i: (u.view(torch.int8), i.view(torch.uint8)),
     bitwise=lambda n, wide: (n & wide, n | wide, n ^ wide, ~wide, n & 255, n & 12, 5 | n, n & -4),

@@ -41,6 +41,7 @@ TENSORS = {
     signs=lambda x, odd: (x.signbit(), x.copysign(-x), odd.fmax(x), odd.nan_to_num(1, 2, 3)),
     quadrants=lambda x, odd: (x[:, None].atan2(x), odd[:, None].atan2(odd), odd.angle()),
     logaddexp=lambda odd: (odd[:7, None].logaddexp(odd[:7]), odd[:2].hypot(odd[:2])),
+    in_place_inside_a_kernel=lambda x, y: torch.hinge_embedding_loss(x, y.sign(), 2.0, 0),
     gcd=lambda m, n: (m.gcd(n), n.lcm(n + 1)),
 )
 def test_matches_pytorch(call):

@@ -25,6 +25,8 @@ TENSORS = {
     vectors=lambda v, m, x: (v @ v, m @ v, v @ x.mT, v @ WEIGHT, v.outer(v)),
     integers=lambda n: (n @ n.T, nn.functional.linear(n, n, n[:, 0])),
     added=lambda m, x, v: (m.baddbmm(x @ x.mT, x, beta=2, alpha=-1), v[:3].addmv(m, v, alpha=3)),
+    bilinear=lambda m, x, v: nn.functional.bilinear(m[:, :3], m, x, v[:2]),
+    zeroth_power=lambda a: linalg.matrix_power(a, 0) + a,
     summed=lambda m, x: m.addbmm(x @ x.mT, x),
     unread_bias=lambda m: torch.addmm(m[:, :3] * math.nan, m, WEIGHT, beta=0),
     empty=lambda m: m[:, :0] @ m[:0],

@@ -46,6 +46,7 @@ TENSORS = {
     norms=lambda x: [linalg.vector_norm(x, p, -1) for p in (0, 1, 2, 3, 0.5, -1, INF, -INF)],
     first_of_ties=lambda ties, n: (*ties.max(1), *ties.min(0), ties.argmax(), n.argmin(-1, True)),
     masks=lambda masked: (masked.logsumexp(1), masked.log_softmax(1), masked.logcumsumexp(1)),
+    quantiles=lambda x, ties: (x.quantile(0.3, 1), ties[:3].nanquantile(tensor([0.5, 1]), 1, True)),
     scans=lambda x, n, ties: (x.cumprod(1), n.cumprod(1), *ties.cummax(1), *n.cummin(-1)),
 )
 def test_matches_pytorch(call):
@@ -71,6 +72,10 @@ def test_flexible_axes():
 def test_stable_in_half_precision(call):
     x = tensor([[40.0, 1.0, -3.0], [-60.0, 0.5, 70.0]])
     assert "reduce_log_sum_exp" not in assert_converts(call, x, precision="float16")
+
+
+def test_argmax_stores_nothing_the_size_of_its_input():
+    assert "fill" in assert_converts(lambda logits: logits.argmax(-1), rand(64, 1000))
 
 
 def test_more_terms_than_half_precision_can_count():

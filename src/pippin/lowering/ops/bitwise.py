@@ -38,9 +38,9 @@ def _bitwise(logical: str, b: Builder, first: Value | Scalar, second: Value | Sc
 
 def _common_bits(x: Value, y: Value) -> Value:
     b = x.builder
-    if y.is_constant and not y.rank and 0 <= (mask := int(y.data())) < INT32.max:  # noqa: SIM102
-        if mask & (mask + 1) == 0:
-            return formulas.modulo(x, mask + 1)
+    mask = int(y.data()) if y.is_constant and not y.rank else -1
+    if 0 <= mask < INT32.max and (mask + 1).bit_count() == 1:
+        return formulas.modulo(x, mask + 1)
     shape = shapes.broadcast_shapes(x.shape, y.shape)
     powers = b.constant(_POWERS)
 

@@ -1,6 +1,5 @@
 """Changes of dtype. A cast that loses digits in PyTorch loses them here too."""
 
-import functools
 import math
 from typing import Any
 
@@ -20,7 +19,7 @@ aten, prims = ops.aten, ops.prims
 
 @lowers(aten.to, aten._to_copy, aten.type_as, prims.convert_element_type, fold=False)
 def to(b: Builder, x: Value, *_: Any) -> Value:
-    source, wanted = b.node.all_input_nodes[0].meta["val"].dtype, b.result.torch_dtype
+    source, wanted = b.source_dtype, b.result.torch_dtype
     if wanted == torch.bfloat16 and _holds_bfloat16(b.node.graph):
         # In such a model bfloat16 is a way to store weights, and all is computed in fp32.
         wanted = torch.float32
@@ -31,7 +30,7 @@ def to(b: Builder, x: Value, *_: Any) -> Value:
     is_rounded = wanted.is_floating_point and wanted.itemsize < 4
     if x.is_constant:
         # A weight that only widens stays the same constant, and so is stored once.
-        is_weight = x.dtype is DType.FP32 and math.prod(x.shape) > EAGER_SIZE
+        is_weight = x.dtype is DType.FP32 and shapes.volume(x.shape) > EAGER_SIZE
         if is_weight and wanted == torch.float32:
             return x
         if wanted not in (torch.int32, torch.int64) or x.dtype is DType.INT32:
@@ -55,7 +54,6 @@ def _is_logarithm(x: Value) -> bool:
     return x.made_by("log") is not None
 
 
-@functools.lru_cache(maxsize=1)
 def _holds_bfloat16(graph: fx.Graph) -> bool:
     examples = (node.meta.get("val") for node in graph.find_nodes(op="placeholder"))
     return any(getattr(example, "dtype", None) == torch.bfloat16 for example in examples)
@@ -72,7 +70,7 @@ def _round_to_bfloat16(x: Value) -> Value:
 
 @lowers(aten.view.dtype, aten.view_copy.dtype, prims.view_of_dtype)
 def reinterpret(b: Builder, x: Value, _: Any) -> Value:
-    source, wanted = b.node.all_input_nodes[0].meta["val"].dtype, b.result.torch_dtype
+    source, wanted = b.source_dtype, b.result.torch_dtype
     are_integers = b.result.dtype is DType.INT32 and x.dtype is not DType.FP32
     if source == wanted or (are_integers and source.itemsize == wanted.itemsize):
         return x

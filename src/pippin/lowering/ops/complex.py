@@ -24,9 +24,7 @@ on_complex = functools.partial(decomposes, pairs=True)
 def join(real: Value, imaginary: Value) -> Value:
     b, shape = real.builder, shapes.broadcast_shapes(real.shape, imaginary.shape)
     both = [b.full(shape, part, DType.FP32) for part in (real, imaginary)]
-    if all(part.is_constant for part in both):
-        return b.fold(lambda *data: torch.stack(data, -1), *both, shape=(*shape, 2))
-    pair = b.emit("stack", values=both, axis=len(shape))
+    pair = shapes.stack(both, len(shape))
     pair.parts = both
     return pair
 
@@ -101,7 +99,11 @@ def _partwise(op: Any, *args: Any, **kwargs: Any) -> Any:
         return pytree.tree_map(lambda z: parts(z)[which], item) if is_data else item
 
     calls = ({name: part(which, name, item) for name, item in given.items()} for which in range(2))
-    return pytree.tree_map(_pair, *(op(**call) for call in calls))
+    return pytree.tree_map(_like, op(**given), *(op(**call) for call in calls))
+
+
+def _like(example: Tensor, real: Tensor, imaginary: Tensor) -> Tensor:
+    return _pair(real, imaginary) if example.is_complex() else real
 
 
 def _bilinear(product: Callable[[Any, Any], Tensor], x: Any, y: Any) -> Tensor:
@@ -161,6 +163,11 @@ def _exp(z: Tensor) -> Tensor:
     return torch.polar(real.exp(), imaginary)
 
 
+def _sin(z: Tensor) -> Tensor:
+    real, imaginary = parts(z)
+    return _pair(real.sin() * imaginary.cosh(), real.cos() * imaginary.sinh())
+
+
 def _power(z: Any, exponent: Any) -> Tensor:
     if isinstance(exponent, int | float) and exponent in (1, 2, 3):
         return functools.reduce(torch.mul, [z] * int(exponent))
@@ -183,13 +190,15 @@ _IDENTITIES: dict[tuple[Any, ...], Callable[..., Tensor]] = {
     (aten.imag,): lambda z: parts(z)[1],
     (aten._conj, aten._conj_physical, aten.conj_physical, prims.conj): _conjugate,
     (aten.resolve_conj, aten.resolve_neg): torch.clone,
-    (aten._neg_view,): torch.neg,
+    (aten._neg_view, prims.neg): torch.neg,
     (aten.polar,): lambda size, angle: _pair(size * angle.cos(), size * angle.sin()),
     (aten.abs,): lambda z: torch.hypot(*parts(z)),
     (aten.angle,): lambda z: torch.atan2(*reversed(parts(z))),
     (aten.sgn,): lambda z: z / torch.where(z == 0, 1, z.abs()),
     (aten.reciprocal,): lambda z: div(1, z),
     (aten.exp,): _exp,
+    (aten.cos,): lambda z: (_exp(z * 1j) + _exp(z * -1j)) / 2,
+    (aten.sin,): _sin,
     (aten.log,): _log,
     (aten.pow,): _power,
     (aten.sqrt,): lambda z: torch.polar(z.abs().sqrt(), z.angle() / 2),

@@ -3,8 +3,8 @@
 import functools
 from typing import Any
 
-import torch
 from torch import ops
+from torch.fx import Node
 
 from pippin.lowering import formulas
 from pippin.lowering.builder import Builder
@@ -31,9 +31,10 @@ _COMPARISONS = {
     "greater": (aten.gt, prims.gt),
     "greater_equal": (aten.ge, prims.ge),
 }
-_ON_BOOLS = {"add": "logical_or", "maximum": "logical_or"} | dict.fromkeys(
-    ("mul", "minimum"), "logical_and"
-)
+_ON_BOOLS = {
+    **dict.fromkeys(("add", "maximum"), "logical_or"),
+    **dict.fromkeys(("mul", "minimum"), "logical_and"),
+}
 
 
 def binary(op_type: str, b: Builder, x: Value | Scalar, y: Value | Scalar) -> Value:
@@ -44,9 +45,9 @@ def binary(op_type: str, b: Builder, x: Value | Scalar, y: Value | Scalar) -> Va
 
 def compare(op_type: str, b: Builder, x: Value, y: Value | Scalar) -> Value:
     """PyTorch compares in the operands' common type, so a number beside uint8 wraps first."""
-    examples = torch.fx.node.map_arg(b.node.args, lambda node: node.meta["val"])
-    if isinstance(y, int) and not isinstance(y, bool):
-        y = wrap(b.value(y), examples[0].dtype)
+    y = b.value(y)
+    if y.dtype is DType.INT32 and not y.rank and (x.rank or not isinstance(b.node.args[1], Node)):
+        y = wrap(y, b.source_dtype)
     return b.elementwise(op_type, x, y)
 
 
