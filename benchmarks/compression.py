@@ -117,7 +117,13 @@ def compress_with_coremltools(subject, format, path):
         granularity = "per_block" if format == "int4" else "per_channel"
         config = optimize.OpLinearQuantizerConfig(dtype=format, granularity=granularity)
     package = coremltools.models.MLModel(str(floats), skip_model_load=True)
-    apply(package, optimize.OptimizationConfig(config)).save(str(path))
+    configs = optimize.OptimizationConfig(config)
+    if format.startswith("palette"):
+        # It would leave these dense, and its package would then be far larger than ours.
+        for name, weight in optimize.get_weights_metadata(package).items():
+            if len(weight.val) % 16:
+                configs.set_op_name(name, optimize.OpPalettizerConfig("kmeans", int(format[-1])))
+    apply(package, configs).save(str(path))
 
 
 def run(case, source, subject, folder):

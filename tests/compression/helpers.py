@@ -1,5 +1,7 @@
 """Small models, and views of what a package holds."""
 
+from itertools import pairwise
+
 import numpy as np
 import torch
 import transformers
@@ -13,7 +15,7 @@ from tests.support.zoo import randomize
 
 def mlp(*widths):
     torch.manual_seed(0)
-    layers = [nn.Linear(*pair) for pair in zip(widths, widths[1:], strict=False)]
+    layers = [nn.Linear(*pair) for pair in pairwise(widths)]
     return nn.Sequential(*(each for layer in layers for each in (layer, nn.ReLU())))[:-1].eval()
 
 

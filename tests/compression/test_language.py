@@ -84,6 +84,11 @@ def test_max_size_counts_the_whole_package(floats, tmp_path):
     assert 115_000 < report.size_bytes <= 130_000
 
 
+def test_a_size_that_the_floats_meet_changes_nothing(floats, tmp_path):
+    report = pippin.compress(floats, tmp_path / "m", Compression(max_size="1MB", method="round"))
+    assert set(formats(report).values()) == {"none"}
+
+
 def test_the_measures_by_hand():
     wanted = torch.tensor([[0.5, 0.25, 0.25], [0.1, 0.8, 0.1], [1, 1, 1]]).log()
     got = torch.tensor([[0.25, 0.5, 0.25], [0.1, 0.8, 0.1], [1, 1, 1]]).log()

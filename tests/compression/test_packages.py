@@ -41,6 +41,13 @@ def test_the_command_takes_rules_and_files_of_inputs(floats, tmp_path, cli):
     assert report["calibrated_on"] == "4 of the inputs given"
 
 
+def test_verify_measures_a_compressed_package_and_still_tells_another_model(floats, tmp_path):
+    path, args = pippin.compress(floats, tmp_path / "m", "int4").path, (torch.randn(16, 64),)
+    assert 0.02 < pippin.verify(path, mlp(64, 128, 64), args).worst.error < 0.2
+    with pytest.raises(pippin.Mismatch):
+        pippin.verify(path, mlp(64, 96, 64), args)
+
+
 def test_equal_requests_give_equal_files(floats, tmp_path):
     paths = [pippin.compress(floats, tmp_path / name, "palette4").path for name in "ab"]
     assert len({next(path.rglob("weight.bin")).read_bytes() for path in paths}) == 1
@@ -98,5 +105,5 @@ def test_an_op_that_a_newer_opset_redefines_is_refused():
     sketch = Sketch(Target.IOS16)
     x = sketch.input("fp32[2, 3, 4]")
     model = sketch.returning(sketch.reshape("fp32[2, 12]", x=x, shape=[0, -1]))
-    with pytest.raises(pippin.PippinError, match="reshape op .* would mean something else"):
+    with pytest.raises(pippin.PippinError, match=r"reshape op .* would mean something else"):
         upgraded(model, Target.IOS18)

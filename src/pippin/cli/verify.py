@@ -19,7 +19,10 @@ def verify(
             metavar="[NAME=]FILE...", help="Your own inputs, as `pippin run` takes them."
         ),
     ] = None,
-    tolerance: Annotated[float, typer.Option(min=0, help="The relative error allowed.")] = 1e-2,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(min=0, help="The relative error allowed.  [default: 0.01; compressed, 0.5]"),
+    ] = None,
     trust_remote_code: options.TrustRemoteCode = False,
     allow_pickle: options.AllowPickle = False,
     as_json: JsonFlag = False,

@@ -6,28 +6,33 @@ and from one format to another, harm is taken to follow the error in each layer'
 
 import heapq
 import re
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
 
 import torch
+from rich.filesize import decimal
 
+from pippin.compression.assembly import Substitution, package_bytes
+from pippin.compression.encoded import Encoded
+from pippin.compression.encoder import Encoder
 from pippin.compression.formats import Format
-from pippin.compression.options import DENSE, Compression
+from pippin.compression.options import DENSE, Compression, byte_count
 from pippin.compression.palette import Palette
-from pippin.compression.plan import suited
-from pippin.compression.uniform import Uniform
+from pippin.compression.plan import Plan, is_for_neural_engine, suited
+from pippin.compression.uniform import W8A8, Uniform
 from pippin.compression.weights import Weight
-from pippin.package.types import Target
+from pippin.errors import PippinError
+from pippin.package.constant import Constant
+from pippin.package.program import Model
 from pippin.progress import Steps
 
+_LEAST_HARM, _MOST_HARM = 1e-9, 1e3
 _MOST_GROUPS = 24
 _TRIAL_ELEMENTS = 1 << 16
 
 Choice = Format | None
-Harm = Callable[[Mapping[Weight, Format]], float]
-"""Measures the model with only these weights compressed."""
 
 
 class Rung(NamedTuple):
@@ -36,54 +41,86 @@ class Rung(NamedTuple):
     format: Choice
 
 
-def candidates(options: Compression, target: Target, neural_engine: bool) -> list[Format]:
+def fit_within(
+    options: Compression,
+    plan: Plan,
+    exact: Mapping[Constant, Encoded],
+    encoder: Encoder,
+    steps: Steps,
+) -> None:
+    """Gives the plan's free weights the formats that fill `max_size`."""
+    models, limit = encoder.models, byte_count(options.max_size)
+    formats = _candidates(options, models)
+    choices = {weight: _choices(weight, formats) for weight in plan.free}
+    least = {weight: found[0] for weight, found in choices.items() if found}
+    trial = Substitution({**encoder.rounded(plan.formats | least), **exact})
+    if (smallest := package_bytes(trial.packaged(models))) > limit:
+        raise PippinError(
+            f"This model cannot be made smaller than {decimal(smallest)} with these formats, and"
+            f" max_size is {decimal(limit)}. Allow more."
+        )
+
+    # Each part of a split model has its own copy of a tied weight.
+    copies = Counter(constant for model in models for constant in model.constants())
+    ladders = {}
+    groups = _groups(list(least))
+    for group in steps.each("Measuring sensitivity", groups, len(groups)):
+        for weight, costs in _costs({each: choices[each] for each in group}, encoder).items():
+            ladders[weight] = [
+                Rung(_nbytes(weight, format) * copies[weight.constant], cost, format)
+                for format, cost in costs.items()
+            ]
+    chosen = _climb(ladders, limit - smallest)
+    for weight in plan.free:
+        if format := chosen.get(weight):
+            plan.formats[weight] = format
+        else:
+            plan.dense[weight] = "fits as it is"
+
+
+def _candidates(options: Compression, models: Sequence[Model]) -> list[Format]:
     if options.format == "w8a8":
-        return [format for format in [options.resolve("w8a8")] if format]
-    block, formats = options.block_size, list[Format]([Uniform(8)])
+        return [W8A8()]
+    formats: list[Format] = [Uniform(8)]
     if options.format in (None, DENSE, "int4", "int8"):
-        formats += [Uniform(4, size, has_offsets=True) for size in (0, block * 4, block * 2, block)]
+        formats += [Uniform(4, options.block_size * times, True) for times in (0, 4, 2, 1)]
     if options.format not in ("int4", "int8"):
         formats += [Palette(bits, options.group_size) for bits in (2, 3, 4, 6)]
     return [
         format
         for format in formats
-        if format.first_target <= target and (format.suits_neural_engine or not neural_engine)
+        if format.first_target <= models[0].target
+        and (format.suits_neural_engine or not is_for_neural_engine(models))
     ]
 
 
-def choices(weight: Weight, formats: Sequence[Format]) -> list[Format]:
-    return list(dict.fromkeys(filter(None, (suited(format, weight) for format in formats))))
+def _choices(weight: Weight, formats: Sequence[Format]) -> list[Format]:
+    """Smallest first."""
+    fitting = dict.fromkeys(filter(None, (suited(format, weight) for format in formats)))
+    return sorted(fitting, key=lambda format: format.nbytes(weight))
 
 
-def nbytes(weight: Weight, format: Choice) -> int:
+def _nbytes(weight: Weight, format: Choice) -> int:
     return format.nbytes(weight) if format else weight.constant.nbytes
 
 
-def allocate(
-    options: Mapping[Weight, Sequence[Format]],
-    copies: Mapping[Weight, int],
-    room: int,
-    importance: Callable[[Weight], torch.Tensor],
-    harm: Harm,
-    steps: Steps,
-) -> dict[Weight, Choice]:
-    """A choice among its `options`, or none, for each weight, within `room` bytes in all."""
+def _costs(
+    group: Mapping[Weight, Sequence[Format]], encoder: Encoder
+) -> dict[Weight, dict[Choice, float]]:
+    """The harm that each choice is expected to do, from one trial of the whole group."""
     errors = {
-        weight: _relative_errors(weight, formats, importance(weight))
-        for weight, formats in options.items()
+        weight: _relative_errors(weight, formats, encoder.importance(weight))
+        for weight, formats in group.items()
     }
-    ladders = {}
-    groups = _groups(list(options))
-    for group in steps.each("Measuring sensitivity", groups, len(groups)):
-        probes = {weight: min(options[weight], key=_unlike_int4) for weight in group}
-        predicted = sum(errors[weight][format] for weight, format in probes.items())
-        sensitivity = max(harm(probes), 1e-12) / (predicted or 1)
-        for weight in group:
-            ladders[weight] = [
-                Rung(nbytes(weight, format) * copies[weight], error * sensitivity, format)
-                for format, error in errors[weight].items()
-            ]
-    return _climb(ladders, room)
+    probes = {weight: min(formats, key=_unlike_int4) for weight, formats in group.items()}
+    workload, trial = encoder.workload, Substitution(encoder.encoded(probes))
+    harm = workload.loss(workload.outputs(trial.meant(encoder.models), brief=True)).harm
+    predicted = sum(errors[weight][format] for weight, format in probes.items())
+    sensitivity = max(_LEAST_HARM, min(_MOST_HARM, harm)) / (predicted or 1)
+    return {
+        weight: {format: error * sensitivity for format, error in found.items()}
+        for weight, found in errors.items()
+    }
 
 
 def _unlike_int4(format: Format) -> tuple[int, int]:
@@ -99,7 +136,7 @@ def _groups(weights: list[Weight]) -> list[list[Weight]]:
     groups = list(roles.values())
     if len(groups) > _MOST_GROUPS:
         groups = [weights]
-    while len(groups) < _MOST_GROUPS and len(largest := max(groups, key=len)) > 1:
+    while 0 < len(groups) < _MOST_GROUPS and len(largest := max(groups, key=len)) > 1:
         groups.remove(largest)
         groups += [largest[: len(largest) // 2], largest[len(largest) // 2 :]]
     return groups
@@ -120,9 +157,8 @@ def _relative_errors(
 
 
 def _climb(ladders: Mapping[Weight, list[Rung]], room: int) -> dict[Weight, Choice]:
-    """From the smallest of all, keep taking the step that saves the most cost per byte."""
+    """From the smallest of all, spend `room` on the steps that save the most cost per byte."""
     standing = {weight: min(rungs, key=lambda rung: rung[:2]) for weight, rungs in ladders.items()}
-    room -= sum(rung.nbytes for rung in standing.values())
     steps: list[tuple[float, int, Weight, Rung]] = []
     order = count()
 

@@ -54,10 +54,10 @@ class CallWorkload(Workload):
         elif not self._examples:
             entries = dict.fromkeys(map(entry_of, models[0].functions))
             self._examples = [_made_up(loaded.entry(entry), entry) for entry in entries]
-            self.measured_on, self.headroom = "random inputs", None
+            self.measured_on, self.headroom = "made-up inputs", None
             # Noise can stand in for a picture or a sound, but ones cannot for tokens.
             values = (value for call in self._examples for value in call.inputs.values())
-            self.calibrated_on = "random inputs" * all(each.is_floating_point() for each in values)
+            self.calibrated_on = "made-up inputs" * all(each.is_floating_point() for each in values)
         else:
             self.headroom = 2.0
             if any(_varies(value) for call in self._examples for value in call.inputs.values()):
@@ -84,9 +84,12 @@ class CallWorkload(Workload):
             )
         held = min(len(calls) // _HELD_OUT_SHARE or len(calls) > 1, _MOST_CALLS)
         self._given, self._kept = calls[: len(calls) - held], calls[len(calls) - held :]
+        if held:
+            entries = {call.entry for call in self._kept}
+            self._kept += [call for call in self._examples if call.entry not in entries]
         self._examples = self._examples or calls
         self.calibrated_on = f"{len(self._given)} of the inputs given"
-        self.measured_on = f"{held:d} other of them" if held else "random inputs like it"
+        self.measured_on = f"the {held:d} held out" if held else "random inputs like it"
 
     @cached_property
     def _held_out(self) -> list[Call]:
@@ -110,7 +113,13 @@ def _run(
     loaded = runtime.from_model(models[0])
     state = loaded.make_state()
     for entry, inputs in calls:
-        results = loaded.entry(entry).run(inputs, state, observer)
+        try:
+            results = loaded.entry(entry).run(inputs, state, observer)
+        except PippinError as error:
+            raise PippinError(
+                f"{error} Compression runs the model to calibrate and measure it. Give inputs that"
+                ' it takes as calibration, or use the method "round" without verification.'
+            ) from None
         tensors = {
             name: torch.tensor(list(value.values())) if isinstance(value, Mapping) else value
             for name, value in results.items()

@@ -52,9 +52,10 @@ class Exact(Encoded):
 
 
 def exact_encodings(
-    weights: list[Weight], quantized: Mapping[str, Any], neural_engine: bool, scratch: Scratch
+    weights: list[Weight], quantized: Mapping[str, Any], neural_engine: bool
 ) -> dict[Weight, Exact | None]:
     """For each weight that was quantized: its encoding, or None if it has to stay dense."""
+    scratch = Scratch()
 
     def encoding(weight: Weight, source: Any) -> Exact | None:
         if source.shape != (weight.rows, weight.columns) or weight.columns != weight.inputs:

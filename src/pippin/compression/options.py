@@ -107,7 +107,7 @@ class Compression:
         return {"int8": Uniform(8), "int4": int4, "w8a8": W8A8()}[name]
 
 
-def byte_count(size: int | str) -> int:
+def byte_count(size: object) -> int:
     try:
         count = int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(size))
     except pydantic.ValidationError:

@@ -27,6 +27,8 @@ from pippin.verification.calls import Example, given_call
 from pippin.verification.reference import Call, Reference
 from pippin.verification.samples import varied
 
+_COMPRESSED_TOLERANCE = 0.5
+
 
 def verify(
     path: PathLike,
@@ -35,7 +37,7 @@ def verify(
     kwargs: dict[str, Any] | None = None,
     *,
     inputs: Mapping[str, Any] | None = None,
-    tolerance: float = HALF_TOLERANCE,
+    tolerance: float | None = None,
     ops: Ops | None = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
@@ -46,7 +48,8 @@ def verify(
         model: The source, as `convert` takes it.
         args, kwargs: The call to try. By default, the source's own example and one like it.
         inputs: The call to try, as `predict` takes it.
-        tolerance: The relative error allowed in each output. Language models have their own.
+        tolerance: The relative error allowed in each output. By default 0.01; with compressed
+            weights, 0.5, so that their loss is measured. Language models have their own.
         ops: The custom ops of a partitioned package, as `load` takes them.
     """
     parts = read_with_origins(path)
@@ -82,6 +85,8 @@ def verify(
         )
         calls += [call] if is_own_call else [call, _like(call, example)]
     reference = Reference(calls)
+    if tolerance is None:
+        tolerance = _COMPRESSED_TOLERANCE if parts[0].is_compressed else HALF_TOLERANCE
     agreement = reference.judge(package, tolerance)
     if not agreement.matches:
         advice = "If this is the right source, convert again with these inputs as the example."

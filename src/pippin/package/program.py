@@ -122,6 +122,12 @@ class Model:
     stages: list["Model"] = field(default_factory=list)
     """The models of a pipeline, in order. Its one function then has only an interface."""
 
+    @property
+    def is_compressed(self) -> bool:
+        types = (op.type for function in self.functions.values() for op in function.block.walk())
+        decodes = (kind.startswith("constexpr_") and kind != "constexpr_cast" for kind in types)
+        return any(decodes) or any(stage.is_compressed for stage in self.stages)
+
     def constants(self) -> list[Constant]:
         """Every constant of every function and stage, once each."""
         found = [constant for stage in self.stages for constant in stage.constants()]
