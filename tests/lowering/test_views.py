@@ -96,6 +96,11 @@ def test_an_update_within_an_update_is_one_op():
     assert assert_converts(write, rand(2, 3, 8), rand(3, 2)) == ["reshape", "slice_update"]
 
 
+def test_a_slice_within_one_part_of_a_join_skips_the_join():
+    op_types = assert_converts(lambda x, y: torch.cat([x, y])[4:].exp(), rand(3), rand(4))
+    assert op_types == ["slice_by_index", "exp"]
+
+
 def test_bounds_counted_from_the_end_compute_no_sizes():
     op_types = assert_converts(
         lambda x: (x[:, -1], x[:, 1:-1]),

@@ -7,7 +7,7 @@ so the reshape itself is never used.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pippin.lowering import shapes
@@ -78,7 +78,7 @@ def too_many_axes(shape: Shape, subject: str = "a tensor") -> Unsupported:
     )
 
 
-def _groups(shape: Sequence[Size], kind: Callable[[int], Hashable]) -> Groups:
+def _groups(shape: Sequence[Size], kind: Callable[[int], object]) -> Groups:
     """Runs of neighbouring axes of one kind. Axes of size 1 are left out."""
     axes = [axis for axis, size in enumerate(shape) if size != 1]
     return [list(run) for _, run in itertools.groupby(axes, kind)]
@@ -106,7 +106,7 @@ def _batched(b: Builder, op_type: str, inputs: Inputs) -> Value:
                 name: shapes.expand(x, replaced(x.shape, axis, batch[axis]))
                 for name, x in operands.items()
             }
-    merged = {
+    merged: Inputs = {
         name: reshape(x, _merged(x.shape, grouped()) + x.shape[split:])
         for name, x in operands.items()
     }
@@ -135,8 +135,9 @@ def _reduce(b: Builder, op_type: str, inputs: Inputs) -> Value:
         shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
     first, last = axes[0], axes[0] + len(axes) - 1
     rows = shapes.around(shapes.flatten(shapes.move_axes(x, axes, first), first, last), first)
-    where = {"axis": 1} if "axis" in inputs else {"axes": [1]}
-    return reshape(b.emit(op_type, **inputs | where | {"x": rows, "keep_dims": True}), shape)
+    merged: Inputs = {"axis": 1} if "axis" in inputs else {"axes": [1]}
+    merged |= {"x": rows, "keep_dims": True}
+    return reshape(b.emit(op_type, **inputs | merged), shape)
 
 
 def _transpose(b: Builder, x: Value, perm: Sequence[int]) -> Value:

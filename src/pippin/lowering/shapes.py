@@ -262,7 +262,7 @@ def window(x: Value, region: Region) -> Value:
         return x
     if (inputs := x.made_by("slice_update")) and x.region == region:
         return inputs["update"]
-    if outer := _in_source(x, region, x.shape):
+    if outer := _in_source(x, region, x.shape) or _in_one_part(x, region):
         return reshape(window(*outer), shape)
     sliced = b.emit("slice_by_index", x=x, **regions.parameters(region, x.shape, from_end=True))
     sliced.region = region
@@ -274,6 +274,21 @@ def _in_source(x: Value, region: Region, shape: Shape) -> tuple[Value, Region] |
     inputs = x.made_by("slice_by_index")
     combined = regions.nested(x.region, region, shape) if inputs and x.region else None
     return (inputs["x"], combined) if inputs and combined else None
+
+
+def _in_one_part(x: Value, region: Region) -> tuple[Value, Region] | None:
+    """If `x` is a concatenation: the part that holds all of `region`, and where in it that is."""
+    inputs = x.made_by("concat")
+    if not inputs or inputs.get("interleave") or not inputs["values"][0].rank:
+        return None
+    axis, offset = x.axis(inputs["axis"]), 0
+    for part in inputs["values"]:
+        start, stop = (plain(bound - offset) for bound in region[axis][:2])
+        room = plain(part.shape[axis] - stop)
+        if is_static(start, room) and min(start, room) >= 0:
+            return part, (*region[:axis], Span(start, stop, region[axis].step), *region[axis + 1 :])
+        offset += part.shape[axis]
+    return None
 
 
 def update(x: Value, axis: int, start: Size, stop: Size, part: Value, step: int = 1) -> Value:

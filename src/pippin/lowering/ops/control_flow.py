@@ -6,8 +6,6 @@ from typing import Any, cast
 import sympy
 import torch
 from torch import fx
-from torch._higher_order_ops import cond as _cond  # noqa: F401
-from torch._higher_order_ops import wrap as _wrap  # noqa: F401
 
 from pippin.lowering import indices, shapes
 from pippin.lowering.builder import Builder, Expected
@@ -21,23 +19,11 @@ from pippin.package.types import MAX_RANK, DType
 higher_order = torch.ops.higher_order
 
 
-@lowers(higher_order.wrap_with_set_grad_enabled)
-def with_gradients(b: Interpreter, _enabled: bool, body: fx.GraphModule, *arguments: Any) -> Any:
-    return b.call_graph(body, arguments)
-
-
-@lowers(higher_order.wrap_with_autocast)
-def with_autocast(
-    b: Interpreter,
-    device: str,
-    _dtype: torch.dtype | None,
-    enabled: bool,
-    _cache: bool | None,
-    body: fx.GraphModule,
-    *arguments: Any,
-) -> Any:
-    """Autocast trades precision for speed, which `precision` decides here."""
-    return b.call_graph(body, arguments)
+@lowers(higher_order.wrap_with_set_grad_enabled, higher_order.wrap_with_autocast)
+def scope(b: Interpreter, *arguments: Any) -> Any:
+    """Settings, a graph and its arguments. Autocast is ignored: `precision` decides that."""
+    body = next(index for index, item in enumerate(arguments) if isinstance(item, fx.GraphModule))
+    return b.call_graph(arguments[body], arguments[body + 1 :])
 
 
 @lowers(higher_order.invoke_subgraph)

@@ -1,7 +1,7 @@
 """Reading by index, and PyTorch's advanced indexing in both directions."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -65,8 +65,10 @@ class Subscript:
 
     @classmethod
     def of(cls, b: Builder, x: Value, given: Sequence[Value | None]) -> "Subscript":
-        axes, parts, sizes, axis = [], [], [], 0
-        for index, node in zip(given, b.node.args[1], strict=True):  # type: ignore[arg-type]
+        nodes: Any = b.node.args[1]
+        axes: list[int] = []
+        parts, sizes, axis = [], [], 0
+        for index, node in zip(given, nodes, strict=True):
             if index is None:
                 axis += 1
                 continue
@@ -94,7 +96,7 @@ class Subscript:
     def index(self) -> Value:
         return indices.linear(self.parts, self.sizes)
 
-    def with_masks_as(self, convert: Any) -> "Subscript":
+    def with_masks_as(self, convert: Callable[[Value], Value]) -> "Subscript":
         parts = [convert(part) if part.dtype is DType.BOOL else part for part in self.parts]
         return replace(self, parts=parts)
 
@@ -113,7 +115,7 @@ class Subscript:
 def index(b: Builder, x: Value, given: list[Value | None]) -> Value:
     subscript = Subscript.of(b, x, given).with_masks_as(indices.true_positions)
     if any(0 in part.shape for part in subscript.parts):
-        return b.empty(x.dtype, [0 if not b.sizes.knows(n) else n for n in b.result.shape])
+        return b.empty(x.dtype, [size if b.sizes.knows(size) else 0 for size in b.result.shape])
     return indices.take(subscript.rows(x), subscript.place, subscript.index())
 
 
@@ -132,16 +134,13 @@ def index_put(
     values = reshape(values, ((1,) * rank + values.shape)[values.rank :])
     mode = "add" if accumulate else "update"
     if not subscript.masks:
-        written = indices.put(rows, axis, subscript.index(), values, mode)
-    elif (
-        len(subscript.parts) == 1
-        and (spread := _spread(values, axis, *subscript.masks)) is not None
-    ):
-        mask = reshape(*subscript.masks, (rows.shape[axis],) + (1,) * (rows.rank - 1 - axis))
-        written = b.where(mask, rows + spread if accumulate else spread, rows)
-    else:
-        written = _put_beside_masks(b, rows, subscript, values, mode)
-    return subscript.restore(written)
+        return subscript.restore(indices.put(rows, axis, subscript.index(), values, mode))
+    mask, *others = subscript.parts
+    spread = None if others else _spread(values, axis, mask)
+    if spread is None:
+        return subscript.restore(_put_beside_masks(b, rows, subscript, values, mode))
+    mask = reshape(mask, mask.shape + (1,) * (rows.rank - 1 - axis))
+    return subscript.restore(b.where(mask, rows + spread if accumulate else spread, rows))
 
 
 def _spread(values: Value, axis: int, mask: Value) -> Value | None:
@@ -167,13 +166,13 @@ def _unselected(value: Value, places: Value) -> Value | None:
     inputs = value.made_by(*_SAFE_EVERYWHERE)
     if not inputs or not value.producer:
         return None
-    operands = {
+    operands: dict[str, Any] = {
         name: _unselected(item, places) for name, item in inputs.items() if isinstance(item, Value)
     }
     if any(operand is None for operand in operands.values()):
         return None
     if value.made_by("select"):
-        return b.where(*(operands[name] for name in ("cond", "a", "b")))  # type: ignore[arg-type]
+        return b.where(operands["cond"], operands["a"], operands["b"])
     return b.emit(value.producer.type, **inputs | operands)
 
 

@@ -14,10 +14,13 @@ from pippin.package.types import DType
 
 aten = ops.aten
 
-_MODES = {
+_MODES: dict[str | None, str] = {
     None: "update",
-    **dict.fromkeys(("add", "sum", "mean"), "add"),
-    **dict.fromkeys(("multiply", "prod"), "mul"),
+    "add": "add",
+    "sum": "add",
+    "mean": "add",
+    "multiply": "mul",
+    "prod": "mul",
     "amax": "max",
     "amin": "min",
 }

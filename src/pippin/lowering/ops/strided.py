@@ -197,9 +197,9 @@ def as_strided(b: Builder, x: Value, shape: Any, strides: Any, offset: Size | No
     return indices.take(flatten(x), 0, _strided_places(b, x, shape, strides, offset))
 
 
-@lowers(aten.resize.default, fold=False)
-def resize(b: Builder, x: Value, shape: list[Size]) -> Value:
-    return as_strided(b, x, shape, _dense_strides(shape), None)
+@lowers(aten.resize.default, aten.resize_as.default, fold=False)
+def resize(b: Builder, x: Value, _: Any) -> Value:
+    return as_strided(b, x, b.result.shape, _dense_strides(b.result.shape), None)
 
 
 @lowers(aten.as_strided_scatter, prims.as_strided_scatter, fold=False)
