@@ -1,0 +1,87 @@
+"""A language model on the portable runtime, beside transformers in float32. Prints a line of JSON.
+
+    python -m benchmarks.decode FP16_PACKAGE INT4_PACKAGE
+
+Both are packages of `SOURCE` in the `gpu` layout, by Pippin or by `benchmarks.peer_llm`. All three
+models are fed the same text, so the line also says how closely the fp16 one follows transformers.
+"""
+
+import json
+import sys
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+
+import pippin
+from benchmarks.predict import median_seconds
+
+SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = (
+    "An apple tree grown from seed is never quite like its parent, so growers graft a cutting of"
+    " the variety that they want onto hardy roots. The first fruit comes a few years later. "
+) * 8
+PROMPT_TOKENS = 128
+NEW_TOKENS = 64
+
+
+def package_sessions(path):
+    """A function that starts a text, and gives a function from its next tokens to their logits."""
+    model = pippin.load(path, backend="portable")
+
+    def start():
+        state, seen = model.make_state(), []
+
+        def feed(tokens):
+            mask = torch.full((1, 1, len(tokens), len(seen) + len(tokens)), -1e4).triu(
+                len(seen) + 1
+            )
+            seen.extend(tokens)
+            return model.run({"inputIds": [tokens], "causalMask": mask}, state)["logits"][0].float()
+
+        return feed
+
+    return start
+
+
+def transformers_sessions():
+    model = AutoModelForCausalLM.from_pretrained(SOURCE, dtype=torch.float32)
+
+    def start():
+        cache = DynamicCache(config=model.config)
+        return lambda tokens: model(torch.tensor([tokens]), past_key_values=cache).logits[0]
+
+    return start
+
+
+def decoder(start, tokens):
+    """Feeds the prompt, and gives a function that feeds one more token, and all logits so far."""
+    feed, rest = start(), iter(tokens[PROMPT_TOKENS:])
+    logits = [feed(tokens[:PROMPT_TOKENS])]
+    return lambda: logits.append(feed([next(rest)])), logits
+
+
+@torch.inference_mode()
+def main(fp16_package, int4_package):
+    tokens = AutoTokenizer.from_pretrained(SOURCE).encode(TEXT)
+    starts = {
+        "fp16": package_sessions(fp16_package),
+        "int4": package_sessions(int4_package),
+        "transformers": transformers_sessions(),
+    }
+    steps, logits = zip(*(decoder(start, tokens) for start in starts.values()), strict=True)
+    decode = median_seconds(steps, NEW_TOKENS)
+    prompts = [lambda start=start: start()(tokens[:PROMPT_TOKENS]) for start in starts.values()]
+    prefill = median_seconds(prompts, 5)
+
+    ours, _, theirs = (torch.cat(each).log_softmax(-1) for each in logits)
+    figures = {}
+    for name, step, prompt in zip(starts, decode, prefill, strict=True):
+        figures[f"{name}_tokens_per_second"] = round(1 / step, 1)
+        figures[f"{name}_prefill_seconds"] = round(prompt, 3)
+    figures["fp16_same_top_token"] = (ours.argmax(-1) == theirs.argmax(-1)).float().mean().item()
+    figures["fp16_mean_kl"] = (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
+    print(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
