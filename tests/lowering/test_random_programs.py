@@ -15,6 +15,7 @@ def converts(seed):
             others=program.calls[1:],
             dynamic_shapes=program.dynamic_shapes,
             target="ios17" if seed % 4 > 1 else "ios18",
+            precision="auto" if seed % 3 == 0 else "float32",
         )
     except pippin.Refused:
         return False

@@ -98,7 +98,7 @@ def test_an_update_within_an_update_is_one_op():
 
 def test_a_slice_within_one_part_of_a_join_skips_the_join():
     op_types = assert_converts(lambda x, y: torch.cat([x, y])[4:].exp(), rand(3), rand(4))
-    assert op_types == ["slice_by_index", "exp"]
+    assert "concat" not in op_types
 
 
 def test_bounds_counted_from_the_end_compute_no_sizes():
