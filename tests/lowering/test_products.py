@@ -82,6 +82,15 @@ def test_einsum_with_flexible_sizes():
     )
 
 
+def test_identity_of_flexible_size():
+    assert_converts(
+        lambda x: x @ x.T + torch.eye(x.shape[0]),
+        rand(4, 2),
+        others=[(rand(1, 2),), (rand(9, 2),)],
+        dynamic_shapes=({0: Dim("rows", max=9)},),
+    )
+
+
 def test_tied_weights_are_stored_once(tmp_path):
     class Tied(nn.Module):
         def __init__(self):

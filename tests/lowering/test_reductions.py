@@ -47,6 +47,7 @@ TENSORS = {
     first_of_ties=lambda ties, n: (*ties.max(1), *ties.min(0), ties.argmax(), n.argmin(-1, True)),
     masks=lambda masked: (masked.logsumexp(1), masked.log_softmax(1), masked.logcumsumexp(1)),
     quantiles=lambda x, ties: (x.quantile(0.3, 1), ties[:3].nanquantile(tensor([0.5, 1]), 1, True)),
+    membership=lambda n: (torch.isin(n, n[0]), torch.isin(n, 2, invert=True), torch.isin(-6, n)),
     scans=lambda x, n, ties: (x.cumprod(1), n.cumprod(1), *ties.cummax(1), *n.cummin(-1)),
 )
 def test_matches_pytorch(call):

@@ -66,6 +66,12 @@ def iota(b: Builder, length: Size, *, start: Size, step: Size) -> Value:
     return b.iota(length) * step + start
 
 
+@lowers(aten.eye)
+def eye(b: Builder, *_: Size) -> Value:
+    rows, columns = map(b.iota, b.result.shape)
+    return b.elementwise("equal", shapes.unsqueeze(rows, 1), columns)
+
+
 @lowers(aten.item, aten._local_scalar_dense)
 def item(b: Builder, x: Value) -> Value:
     return shapes.reshape(x, ())

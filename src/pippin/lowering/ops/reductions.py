@@ -11,13 +11,14 @@ from pippin.lowering import formulas, shapes
 from pippin.lowering.builder import Builder
 from pippin.lowering.indices import positions
 from pippin.lowering.registry import lowers
-from pippin.lowering.value import Value, plain
+from pippin.lowering.value import Scalar, Value, plain
 from pippin.package.types import DType
 
 aten, prims = ops.aten, ops.prims
 
 Dims: TypeAlias = int | Sequence[int] | None
 
+_MOST_MEMBERS = 256
 _OF_NOTHING = {"reduce_prod": 1, "reduce_mean": math.nan, "reduce_max": 0, "reduce_min": 1}
 _ON_CONSTANTS: dict[str, Any] = {
     "reduce_sum": aten.sum,
@@ -74,6 +75,20 @@ def any_(b: Builder, x: Value, dims: Dims = None, keepdim: bool = False) -> Valu
 def all_(b: Builder, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
     flags = b.cast(x, DType.BOOL)
     return flags if dims == [] else reduce(flags, "reduce_min", dims, keepdim)
+
+
+@lowers(aten.isin)
+def isin(
+    b: Builder, x: Value | Scalar, members: Value | Scalar, *, assume_unique: bool, invert: bool
+) -> Value:
+    """Compares every pair if that is small enough. PyTorch's decomposition sorts instead."""
+    x, members = b.value(x), shapes.flatten(b.value(members))
+    if not b.sizes.is_at_most(members.shape[0], _MOST_MEMBERS):
+        return NotImplemented
+    if 0 in members.shape:
+        return b.full(x.shape, invert, DType.BOOL)
+    found = reduce(formulas.equal(shapes.unsqueeze(x, -1), members), "reduce_max", -1)
+    return ~found if invert else found
 
 
 def first_extreme(x: Value, op_type: str, dim: int, keepdim: bool) -> tuple[Value, Value]:
