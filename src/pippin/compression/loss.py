@@ -1,7 +1,7 @@
 """How far a compressed model's outputs are from the float model's."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -84,8 +84,8 @@ def language_loss(
 
 
 def signal_loss(expected: Outputs, found: Outputs) -> SignalLoss:
-    signal: Counter[str] = Counter()
-    noise: Counter[str] = Counter()
+    signal: dict[str, float] = defaultdict(float)
+    noise: dict[str, float] = defaultdict(float)
     counts: Counter[str] = Counter()
     for wanted, got in zip(expected, found, strict=True):
         for name, values in wanted.items():

@@ -47,7 +47,7 @@ class Inserter:
         key = (op_type, *inputs.items())
         if key not in self._inserted:
             output = self._inserted[key] = Variable(self._names.claim(name), result)
-            operands = {parameter: (operand,) for parameter, operand in inputs.items()}
+            operands: Inputs = {parameter: (operand,) for parameter, operand in inputs.items()}
             self._operations.append(
                 Operation(op_type, operands, [output], [], self._current.origin)
             )

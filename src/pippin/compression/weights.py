@@ -93,7 +93,7 @@ class Weight:
         else:
             pieces = iter([self.constant.array()])
         for piece in pieces:
-            tensor = torch.from_numpy(np.require(piece, requirements="CW"))
+            tensor = torch.from_numpy(np.require(piece, requirements=["C", "W"]))
             yield tensor.permute(axes.rows + axes.columns).reshape(-1, self.columns).float()
 
     def restored(self, matrix: torch.Tensor) -> np.ndarray:
@@ -149,7 +149,8 @@ def _is_large_float(constant: Constant) -> bool:
 
 
 def _axes(operation: Operation, parameter: str, rank: int, target: Target) -> Axes:
-    outputs, inputs, stacked = 0, 1, tuple(range(0))
+    outputs, inputs = 0, 1
+    stacked: tuple[int, ...] = ()
     if operation.type == "conv_transpose":
         outputs, inputs = 1, 0
     elif operation.type in ("matmul", "gather"):
