@@ -126,7 +126,6 @@ def test_a_slice_that_is_empty_at_some_sizes_never_reaches_concat():
     [
         (lambda x: x.view(1, 2, 1, 2, 1, 2), (8,), "rank 6"),
         (lambda x: x.sum(), (2, 1, 2, 1, 2, 1), "rank 6"),
-        (lambda x: changed(x, lambda y: y.unfold(0, 2, 3).neg_()), (5,), "leave gaps"),
         (lambda x: x[1:].as_strided((2,), (1,), 0), (3,), "outside the tensor"),
     ],
 )

@@ -1,86 +1,213 @@
-"""Capture by `torch.export`."""
+"""From models and example calls to captures."""
 
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import sympy
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
-from torch.utils import _pytree as pytree
+from torch.utils._sympy.value_ranges import ValueRanges
 
-from pippin.capture.mutation import without_mutation
-from pippin.capture.program import Capture, State, Weight
+from pippin.capture import nesting
+from pippin.capture.buffers import find_state, require_no_python_state
+from pippin.capture.exported import exported_subject
+from pippin.capture.failures import explained
+from pippin.capture.guards import SizeCheck
+from pippin.capture.holdings import Holdings
+from pippin.capture.program import Assertion, Capture, State, Update, Weight
 from pippin.capture.quantized import prepare_quantized
-from pippin.capture.recurrent import WholeRecurrentLayers
-from pippin.capture.signature import describe
-from pippin.capture.unchanged import unchanged
+from pippin.capture.recorder import HALVES
+from pippin.capture.signature import COMPUTED, argument_tree, dtype_name, result_tree
+from pippin.capture.subject import Subject, require_evaluation_mode, subject_of
+from pippin.capture.tracing import Trace, Tracer
+from pippin.capture.views import packet_of
+from pippin.errors import PippinError, Refused
 from pippin.package.names import Names
+from pippin.package.signature import Signature, leaves
 
 
 def capture(
-    module: nn.Module | ExportedProgram,
+    model: Any,
     args: tuple[Any, ...] = (),
     kwargs: dict[str, Any] | None = None,
     dynamic_shapes: Any = None,
 ) -> Capture:
-    if isinstance(module, ExportedProgram):
-        return _read(module)
-    with torch.no_grad(), unchanged(module), WholeRecurrentLayers():
-        program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
-    return _read(program)
+    """One graph that is right for all sizes in range."""
+    (captured,) = capture_all({"main": subject(model, args, kwargs or {}, dynamic_shapes)}).values()
+    if refusals := captured.unmet({}):
+        raise Refused(refusals)
+    return captured
 
 
-def _read(exported: ExportedProgram) -> Capture:
-    program = without_mutation(exported)
-    graph, specs = program.graph, program.graph_signature
-    held = program.state_dict | program.constants
+def subject(
+    model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> Subject:
+    make = exported_subject if isinstance(model, ExportedProgram) else subject_of
+    return make(model, args, kwargs, dynamic_shapes)
 
-    arguments, weights = [], {}
-    for node, spec in zip(graph.find_nodes(op="placeholder"), specs.input_specs, strict=True):
-        if spec.kind is InputKind.USER_INPUT:
-            arguments.append(spec.arg.value if isinstance(spec.arg, ConstantArgument) else node)
-        elif spec.target in held:
-            weights[node] = Weight(spec.target, held[spec.target].detach())
 
-    prepare_quantized(graph, weights)
+def capture_all(subjects: Mapping[str, Subject]) -> dict[str, Capture]:
+    """Captures that share their weights and state."""
+    with _collector_paused():
+        holdings = Holdings(_roots(subjects))
+        for each in subjects.values():
+            if not each.is_exported:
+                require_evaluation_mode(each, holdings.modules)
+        changing: set[Tensor] = set()
+        tracers = {name: Tracer(each, holdings, changing) for name, each in subjects.items()}
+        traces = _settled_traces(tracers, changing)
+        updates = find_state(list(traces.values()), holdings)
+        names = Names()
+        states = {
+            tensor: (names.claim(holdings.tensors[tensor]), update)
+            for tensor, update in updates.items()
+        }
+        return {name: _assemble(tracers[name], trace, states) for name, trace in traces.items()}
 
-    results, updates = [], {}
-    for result, spec in zip(graph.output_node().args[0], specs.output_specs, strict=True):
-        if spec.kind is OutputKind.USER_OUTPUT:
-            results.append(result)
-        elif spec.kind is OutputKind.BUFFER_MUTATION:
-            updates[spec.target] = result
 
-    args, kwargs = pytree.tree_unflatten(arguments, program.call_spec.in_spec)
-    parameters = program.module_call_graph[0].signature.forward_arg_names
-    names = Names()
-    signature, inputs, outputs = describe(
-        parameters,
-        dict(zip(parameters, args, strict=False)) | kwargs,
-        pytree.tree_unflatten(results, program.call_spec.out_spec),
-        names,
-    )
+def _roots(subjects: Mapping[str, Subject]) -> dict[str, Any]:
+    """The outermost modules name everything. If there are several, each takes its entry's name."""
+    owners = {id(each.owner): (name, each.owner) for name, each in reversed(subjects.items())}
+    inner = {
+        id(child)
+        for _, owner in owners.values()
+        if isinstance(owner, nn.Module)
+        for child in owner.modules()
+        if child is not owner
+    }
+    roots = dict(pair for key, pair in reversed(owners.items()) if key not in inner)
+    is_one_model = len(roots) == 1 or all(each.is_exported for each in subjects.values())
+    return {"": tuple(roots.values())} if is_one_model else roots
+
+
+def _settled_traces(tracers: Mapping[str, Tracer], changing: set[Tensor]) -> dict[str, Trace]:
+    """Python may read a tensor's value only if no entry point turns out to change it."""
+    traces: dict[str, Trace] = {}
+    while stale := [
+        n for n in tracers if n not in traces or not changing.isdisjoint(traces[n].read)
+    ]:
+        refusals = []
+        for name in stale:
+            try:
+                with explained(tracers[name]):
+                    traces[name] = tracers[name].trace()
+                changing.update(traces[name].updates)
+            except Refused as refused:
+                refusals += refused.refusals
+        if refusals:
+            raise Refused(refusals)
+    return traces
+
+
+def _assemble(tracer: Tracer, trace: Trace, shared: Mapping[Tensor, tuple[str, Update]]) -> Capture:
+    require_no_python_state(tracer, trace)
+    check = SizeCheck(tracer, trace)
+    conditions = check.conditions()
+    signature = _signature(tracer.subject, trace, Names(name for name, _ in shared.values()))
+    arguments = [leaf for tree in signature.arguments.values() for leaf in leaves(tree)]
+    inputs = {leaf.feature: node for leaf, node in zip(arguments, trace.inputs, strict=True)}
+    results = zip(leaves(signature.result), trace.outputs, strict=True)
+    outputs = {leaf.feature: node for leaf, node in results}
+
+    nodes = {tensor: node for node, tensor in trace.held.items()}
+    is_stateful = any(tensor in nodes or tensor in trace.updates for tensor in shared)
     states = [
-        State(names.claim(name), node, updates[name], tensor)
-        for node, (name, tensor) in weights.items()
-        if name in updates
+        _state(trace, tensor, nodes.get(tensor), name, update)
+        for tensor, (name, update) in shared.items()
+        if is_stateful
     ]
-    for state in states:
-        del weights[state.before]
-    ranges = dict(program.range_constraints)
-    dims = _dims(inputs)
-    return Capture(program.graph_module, inputs, outputs, weights, states, ranges, dims, signature)
+    if not outputs and all(state.after is state.before for state in states):
+        raise PippinError("The model returns no tensor and changes no buffer. Return its result.")
+    weights = {
+        node: Weight(tracer.holdings.tensors.get(tensor, ""), tensor.detach())
+        for node, tensor in trace.held.items()
+        if tensor not in shared
+    }
+    prepare_quantized(trace.module.graph, weights)
+    flexible = tracer.subject.dims.flexible
+    free = {name: s for name, s in trace.symbols.items() if trace.shape_env.replace(s) == s}
+    return Capture(
+        module=trace.module,
+        inputs=inputs,
+        outputs=outputs,
+        weights=weights,
+        states=states,
+        ranges=trace.shape_env.var_to_range | check.ranges,
+        dims=dict(free),
+        signature=signature,
+        stretched={symbol: flexible[name].example for name, symbol in free.items()},
+        conditions=conditions,
+        assertions=[
+            *_assertions(trace),
+            *(_within(s, check.ranges[s]) for name, s in free.items() if flexible[name].is_number),
+        ],
+    )
 
 
-def _dims(inputs: dict[str, fx.Node]) -> dict[str, sympy.Expr]:
-    dims = {}
-    for node in inputs.values():
-        for size in getattr(node.meta["val"], "shape", ()):
-            if isinstance(size, torch.SymInt):
-                shape_env = size.node.shape_env
-                for symbol in size.node.expr.free_symbols:
-                    for source in shape_env.var_to_sources.get(symbol, ()):
-                        if name := shape_env.source_name_to_debug_name.get(source.name):
-                            dims[name] = symbol
-    return dims
+def _state(
+    trace: Trace, tensor: Tensor, before: fx.Node | None, name: str, update: Update
+) -> State:
+    """Functions can share state only if they declare the same, so each gets all of it."""
+    if before is None:
+        with trace.module.graph.inserting_before():
+            before = trace.module.graph.placeholder(name)
+        before.meta["val"] = torch.empty_like(tensor, device="meta")
+    return State(name, before, trace.updates.get(tensor, before), tensor.detach(), update)
+
+
+def _signature(subject: Subject, trace: Trace, names: Names) -> Signature:
+    arguments = {name: argument_tree(name, item, names) for name, item in trace.arguments.items()}
+    signature = Signature(
+        parameters=subject.parameters, arguments=arguments, result=result_tree(trace.result, names)
+    )
+    if trace.is_widened:
+        # Callers still pass, and get back, the dtype that they use with the model.
+        pairs = zip(
+            nesting.leaves(trace.arguments),
+            nesting.leaves((subject.args, subject.kwargs)),
+            strict=True,
+        )
+        examples = [example for traced, example in pairs if isinstance(traced, COMPUTED)]
+        features = [leaf for tree in arguments.values() for leaf in leaves(tree)]
+        for leaf, example in zip(features, examples, strict=True):
+            if getattr(example, "dtype", None) in HALVES:
+                for each in (leaf, *leaves(signature.result)):
+                    each.dtype = each.dtype.replace("float32", dtype_name(example.dtype))
+    return signature
+
+
+def _assertions(trace: Trace) -> Iterator[Assertion]:
+    """What the model asserts of its data. PyTorch's own checks of an index's range are left out."""
+    sources: dict[sympy.Symbol, fx.Node] = {}
+    for node in trace.module.graph.nodes:
+        sources |= dict.fromkeys(node.meta.get("unbacked_bindings", ()), node)
+        if packet_of(node) is torch.ops.aten._assert_async:
+            flag = sympy.Dummy(integer=True)
+            yield Assertion(sympy.Ne(flag, 0), {flag: node})
+    for condition, _, is_pytorchs in trace.assertions:
+        unknown = condition.free_symbols - set(trace.symbols.values())
+        if (not is_pytorchs or isinstance(condition, sympy.Eq)) and unknown <= sources.keys():
+            yield Assertion(condition, {symbol: sources[symbol] for symbol in unknown})
+
+
+def _within(symbol: sympy.Symbol, allowed: ValueRanges) -> Assertion:
+    """Core ML holds a shape to its range, but not a number."""
+    ends = [(sympy.Ge, allowed.lower), (sympy.Le, allowed.upper)]
+    return Assertion(
+        sympy.And(*(relation(symbol, end) for relation, end in ends if end.is_Integer)), {}
+    )
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Tracing makes many objects and frees few, so Python's collector would only rescan them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

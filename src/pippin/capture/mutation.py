@@ -1,52 +1,185 @@
-"""Removes in-place ops from an exported program."""
+"""Replaces in-place ops with ones that return new tensors.
+
+PyTorch's own functionalization traces the whole model again. This touches only the tensors that
+are written to, and their views.
+"""
+
+import functools
+import operator
+from typing import Any, NoReturn
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch._ops import OpOverload
-from torch.export import ExportedProgram
+
+from pippin.capture.origins import refusal_of
+from pippin.capture.views import Editor, arguments_of, packet_of
+from pippin.errors import Refused
+
+aten = torch.ops.aten
+
+# These update running statistics without saying so in their schema.
+_LEARNS = {aten.batch_norm: "training", aten.instance_norm: "use_input_stats"}
 
 
-def without_mutation(program: ExportedProgram) -> ExportedProgram:
-    """PyTorch's own functionalization traces the model again, so it is the last resort."""
-    mutations = [node for node in program.graph.nodes if _mutates(node)]
-    replacements = [_functional_twin(node) for node in mutations]
-    nested = [
-        module for module in program.graph_module.children() if isinstance(module, fx.GraphModule)
-    ]
-    if not all(replacements) or any(_mutates(n) for module in nested for n in module.graph.nodes):
-        return program.run_decompositions({})
-    for node, twin in zip(mutations, replacements, strict=True):
-        node.target = twin
-    return program
-
-
-def _mutates(node: fx.Node) -> bool:
+def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
-def _functional_twin(node: fx.Node) -> OpOverload | None:
-    """`relu` for `relu_`, if nothing else can see the tensor that it overwrites."""
-    op, written = node.target, node.args[0]
-    assert isinstance(op, OpOverload)
-    if torch.Tag.pointwise not in op.tags or not isinstance(written, fx.Node):
-        return None
-    if not _is_private(written):
-        return None
-    packet = getattr(torch.ops.aten, op._opname.removesuffix("_"), None)
-    twin = getattr(packet, op._overloadname, None)
-    return twin if twin and not twin._schema.is_mutable else None
+def remove_mutation(module: fx.GraphModule) -> dict[fx.Node, fx.Node]:
+    """Returns the last value of each placeholder that is written to."""
+    for body in module.children():
+        if isinstance(body, fx.GraphModule) and (written := remove_mutation(body)):
+            _refuse(
+                next(iter(written.values())), "a branch or loop writes to a tensor from outside it"
+            )
+    for node in module.graph.nodes:
+        if packet_of(node) in _LEARNS:
+            _require_no_learning(node)
+        elif mutates(node) and torch.Tag.inplace_view in node.target.tags:
+            # It changes a shape and no data, and later calls already use its result.
+            twin = _twin(node.target)
+            if twin is None or not twin.is_view:
+                _refuse(node, "it changes the memory of a tensor")
+            node.target = twin
+    return _Rewriter(module.graph).run()
 
 
-def _is_private(node: fx.Node) -> bool:
-    op = node.target
-    if not isinstance(op, OpOverload) or len(node.users) != 1:
-        return False
-    if op.is_view or op._schema.is_mutable or torch.Tag.maybe_aliasing_or_mutating in op.tags:
-        aliased = node.args[0]
-        return _is_fresh_norm(op) or (isinstance(aliased, fx.Node) and _is_private(aliased))
-    return True
+class _Rewriter:
+    def __init__(self, graph: fx.Graph) -> None:
+        self._graph = graph
+        self._editor = Editor()
+        self._parent = functools.cache(self._find_parent)
+        self._writes = {node: _written(node) for node in graph.nodes if mutates(node)}
+        self._root: dict[fx.Node, fx.Node] = {}
+        """For each tensor that is written to, and each of its views, the one that owns the memory."""
+        self._same: dict[fx.Node, fx.Node] = {}
+        """The result of a write is the very tensor that was written to."""
+        self._fresh: dict[fx.Node, dict[fx.Node, fx.Node]] = {}
+        """By root, the present values of those of its views that have one."""
+
+    def run(self) -> dict[fx.Node, fx.Node]:
+        if not self._writes:
+            return {}
+        self._find_families()
+        for node in list(self._graph.nodes):
+            self._editor.at = node
+            if any(source in self._root for source in node.all_input_nodes):
+                node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), self._present)  # type: ignore[assignment,misc]
+            if node in self._writes:
+                self._write(node)
+            elif node in self._root and node not in self._same:
+                self._fresh.setdefault(self._root[node], {})[node] = node
+        for node in reversed(self._graph.nodes):
+            if node in self._writes or node in self._same:
+                self._graph.erase_node(node)
+        roots = [root for root in self._fresh if root.op == "placeholder"]
+        return {root: self._fresh[root][root] for root in roots}
+
+    def _find_parent(self, node: fx.Node) -> fx.Node | None:
+        if node in self._writes:
+            return self._writes[node][0] if len(self._writes[node]) == 1 else None
+        if node.target is operator.getitem and len(self._writes.get(node.args[0], ())) > 1:  # type: ignore[arg-type]
+            return self._writes[node.args[0]][node.args[1]]  # type: ignore[index]
+        return self._editor.viewed(node)
+
+    def _find_families(self) -> None:
+        for written in self._writes.values():
+            for node in written:
+                while node not in self._root and (parent := self._parent(node)):
+                    node = parent
+                self._root.setdefault(node, node)
+        for node in self._graph.nodes:
+            is_near = any(x in self._root or x in self._writes for x in node.all_input_nodes)
+            if is_near and (parent := self._parent(node)) in self._root:
+                self._root[node] = self._root[parent]
+        for node in list(self._graph.nodes):
+            is_result = node.target is operator.getitem and node.args[0] in self._writes
+            if node in self._root and (node in self._writes or is_result):
+                self._same[node] = self._itself(self._parent(node))
+
+    def _itself(self, node: Any) -> fx.Node:
+        return self._same.get(node, node)
+
+    def _present(self, node: fx.Node) -> fx.Node:
+        if node not in self._root:
+            return node
+        node = self._itself(node)
+        fresh = self._fresh[self._root[node]]
+        if node not in fresh:
+            fresh[node] = self._editor.repeat(node, self._present(self._parent(node)))  # type: ignore[arg-type]
+        return fresh[node]
+
+    def _write(self, node: fx.Node) -> None:
+        editor, targets = self._editor, self._writes[node]
+        twin = _twin(node.target)
+        if twin is None:
+            _refuse(node, "it writes to its operands, and has no form that returns a result")
+        taken = {item.name for item in twin._schema.arguments}
+        kwargs = {name: item for name, item in node.kwargs.items() if name in taken}
+        if twin is aten.copy.default:
+            result = editor.call(twin, *node.args[:2], like=node)
+        else:
+            result = editor.call(twin, *node.args, **kwargs)
+        several = len(targets) > 1
+        for index, target in enumerate(targets):
+            value = editor.call(operator.getitem, result, index) if several else result
+            dtype = target.meta["val"].dtype
+            if value.meta["val"].dtype != dtype:
+                value = editor.call(aten._to_copy.default, value, dtype=dtype)
+            self._assign(self._itself(target), value)
+
+    def _assign(self, view: fx.Node, value: fx.Node) -> None:
+        root, values = self._root[view], {view: value}
+        while view is not root:
+            views = [view]
+            parent: Any = self._parent(view)
+            if not isinstance(parent.meta["val"], Tensor):
+                views.insert(0, parent)
+                parent = self._parent(parent)
+            view = self._itself(parent)
+            value = values[view] = self._editor.write_back(views, self._present(view), value)
+        self._fresh[root] = values
 
 
-def _is_fresh_norm(op: OpOverload) -> bool:
-    """These are tagged for the statistics that they update in training; the result is new."""
-    return op in (torch.ops.aten.batch_norm.default, torch.ops.aten.instance_norm.default)
+def _written(node: fx.Node) -> list[fx.Node]:
+    parameters = node.target._schema.arguments  # type: ignore[union-attr]
+    given = arguments_of(node)
+    written = [given[item.name] for item in parameters if item.is_write]
+    if not all(isinstance(item, fx.Node) for item in written):
+        _refuse(node, "it writes to a list of tensors")
+    return written
+
+
+@functools.cache
+def _twin(op: OpOverload) -> OpOverload | None:
+    """The op that returns what this one writes: `add` for `add_` and for `add(out=)`."""
+    name = op._opname
+    is_operator = name.startswith("__i")
+    stem = f"__{name[3:]}" if is_operator else name.removesuffix("_")
+    wanted = [(item.name, str(item.type)) for item in op._schema.arguments if not item.is_out]
+    for candidate in (stem, f"{stem}_functional"):
+        packet = getattr(getattr(torch.ops, op.namespace), candidate, None)
+        for overload in packet.overloads() if packet else ():
+            twin = getattr(packet, overload)
+            found = [
+                (item.name, str(item.type))
+                for item in twin._schema.arguments
+                if item.name in dict(wanted) or not item.kwarg_only
+            ]
+            if not twin._schema.is_mutable and [kind for _, kind in found] == [
+                kind for _, kind in wanted
+            ]:
+                return twin
+    return None
+
+
+def _require_no_learning(node: fx.Node) -> None:
+    given = arguments_of(node)
+    statistics = [given[name] for name in ("running_mean", "running_var") if given[name]]
+    if given[_LEARNS[packet_of(node)]] and any(len(each.users) > 1 for each in statistics):
+        _refuse(node, "it updates running statistics that the model also reads")
+
+
+def _refuse(node: fx.Node, reason: str) -> NoReturn:
+    raise Refused([refusal_of(node, reason, "Compute a new tensor instead.")])

@@ -2,27 +2,80 @@
 
 import functools
 import re
+import site
+import sysconfig
+from collections.abc import Iterable, Mapping
+from enum import IntEnum
 from pathlib import Path
+from types import FrameType
 
 import torch
-from torch import fx
+from torch import fx, nn
 
+from pippin.errors import Refusal
 from pippin.package.program import Origin
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+_FRAMEWORK = (
+    *(f"{folder}/" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1])),
+    *("<string>", "<frozen", "<eval_with_key>", "<lambdifygenerated"),
+)
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
+_CALLS_MODULE = nn.Module._call_impl.__code__
+_RUNS_NODE = fx.Interpreter.run_node.__code__
+
+
+class Author(IntEnum):
+    FRAMEWORK = 0
+    LIBRARY = 1
+    USER = 2
+
+
+@functools.cache
+def author_of(file: str) -> Author:
+    if file.startswith(_FRAMEWORK) or "/sympy/" in file:
+        return Author.FRAMEWORK
+    if file.startswith(_INSTALLED):
+        return Author.LIBRARY
+    return Author.FRAMEWORK if file.startswith(sysconfig.get_path("stdlib")) else Author.USER
 
 
 def origin_of(node: fx.Node) -> Origin:
-    modules = node.meta.get("nn_module_stack")
-    module = next(reversed(modules.values()))[0] if modules else ""
-    return Origin(module, _source(node.meta.get("stack_trace") or ""), node.name)
+    """Also for a node that `torch.export` made."""
+    if (place := node.meta.get("place")) is None:
+        modules = node.meta.get("nn_module_stack")
+        module = next(reversed(modules.values()))[0] if modules else ""
+        lines = _FRAME.findall(node.meta.get("stack_trace") or "")
+        return Origin(module, source_among(reversed(lines)), node.name)
+    return Origin(place.module, place.source, node.name)
 
 
-@functools.lru_cache(maxsize=1024)
-def _source(stack_trace: str) -> str:
-    """The innermost frame outside PyTorch, without its folder: packages get shipped."""
-    for file, line in reversed(_FRAME.findall(stack_trace)):
-        if not file.startswith(_LIBRARIES):
-            return f"{Path(file).name}:{line}"
-    return ""
+def place_of(frames: Iterable[tuple[FrameType, int]], paths: Mapping[int, str]) -> Origin:
+    """The module and line that a stack stands at. Frames come innermost first."""
+    module, lines = None, []
+    for frame, line in frames:
+        code = frame.f_code
+        if code is _CALLS_MODULE and module is None:
+            module = paths.get(id(frame.f_locals["self"]))
+        elif code is _RUNS_NODE:
+            return origin_of(frame.f_locals["n"])
+        elif author_of(code.co_filename):
+            lines.append((code.co_filename, line))
+    return Origin(module or "", source_among(lines))
+
+
+def source_among(lines: Iterable[tuple[str, int | str]]) -> str:
+    """The first of the user's own lines, or else of a library's, without its folder."""
+    best, source = Author.FRAMEWORK, ""
+    for file, line in lines:
+        if (author := author_of(file)) > best:
+            best, source = author, f"{file.rpartition('/')[2]}:{line}"
+    return source
+
+
+def refusal_at(place: Origin, op: str, reason: str, cure: str) -> Refusal:
+    return Refusal(op, reason, place.source, place.module, cure)
+
+
+def refusal_of(node: fx.Node, reason: str, cure: str) -> Refusal:
+    return refusal_at(origin_of(node), str(node.target).removesuffix(".default"), reason, cure)

@@ -1,7 +1,8 @@
 """The result of capture."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple
 
 import sympy
@@ -9,6 +10,7 @@ import torch
 from torch import fx
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from pippin.errors import Refusal
 from pippin.package.signature import Signature
 
 
@@ -19,13 +21,40 @@ class Weight(NamedTuple):
     tensor: torch.Tensor
 
 
+class Update(IntEnum):
+    """How a state gets its new value. Of several entry points' ways, the last here counts."""
+
+    REPLACED = 0
+    IN_PARTS = 1
+    """Parts are overwritten, as in a cache."""
+    ACCUMULATED = 2
+    """It is computed from the old value, so that rounding would build up."""
+
+
 class State(NamedTuple):
-    """A buffer that the module changes."""
+    """A buffer that some entry point changes."""
 
     name: str
     before: fx.Node
     after: fx.Node
+    """The same as `before` in an entry point that does not change it."""
     initial: torch.Tensor
+    update: Update = Update.IN_PARTS
+
+
+class Condition(NamedTuple):
+    """The graph is right only for sizes that meet this, and some in their ranges do not."""
+
+    expression: sympy.Basic
+    refusal: Refusal
+
+
+class Assertion(NamedTuple):
+    """The graph is right only for data that meet this."""
+
+    expression: sympy.Basic
+    sources: dict[sympy.Symbol, fx.Node]
+    """The call that each symbol comes from, but for those of the inputs."""
 
 
 @dataclass
@@ -40,8 +69,12 @@ class Capture:
     states: list[State]
     ranges: dict[sympy.Symbol, ValueRanges]
     dims: dict[str, sympy.Expr]
-    """What each of the user's named Dims became."""
+    """The symbol of each flexible size, by the name of its Dim."""
     signature: Signature
+    stretched: dict[sympy.Symbol, int] = field(default_factory=dict)
+    """The example's sizes, where the trace may have used others."""
+    conditions: list[Condition] = field(default_factory=list)
+    assertions: list[Assertion] = field(default_factory=list)
 
     @property
     def graph(self) -> fx.Graph:
@@ -52,11 +85,18 @@ class Capture:
         examples = [node.meta["val"] for node in self.inputs.values()]
         sizes = [size for example in examples for size in getattr(example, "shape", [example])]
         return {
-            symbol: int(size.node.shape_env.backed_var_to_val[symbol])
+            symbol: self.stretched.get(symbol, int(size.node.shape_env.backed_var_to_val[symbol]))
             for size in sizes
             if isinstance(size, torch.SymInt)
             for symbol in sorted(size.node.expr.free_symbols, key=str)
+            if symbol in size.node.shape_env.backed_var_to_val
         }
+
+    def unmet(self, sizes: Mapping[sympy.Symbol, int]) -> list[Refusal]:
+        """Why the graph is not right with these sizes fixed, and the others over their ranges."""
+        values = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
+        unmet = (why for test, why in self.conditions if test.xreplace(values) != sympy.true)
+        return list(dict.fromkeys(unmet))
 
 
 def shape_at(node: fx.Node, sizes: Mapping[sympy.Symbol, int]) -> tuple[int, ...]:

@@ -1,60 +1,66 @@
 """Names a program's inputs and outputs after the user's own arguments and results."""
 
-import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import fx
-from torch.utils import _pytree as pytree
+from torch import Tensor
 
+from pippin.capture import nesting
+from pippin.errors import PippinError
 from pippin.package.names import Names
-from pippin.package.signature import Branch, Fixed, Leaf, Signature, Tree
+from pippin.package.signature import Branch, Fixed, Leaf, Tree
 
-_KINDS = {tuple: "tuple", list: "list", dict: "dict"}
-
-
-def describe(
-    parameters: Sequence[str], arguments: dict[str, Any], result: Any, names: Names
-) -> tuple[Signature, dict[str, fx.Node], dict[str, fx.Node]]:
-    """The signature, inputs and outputs of a call whose tensors are given as graph nodes."""
-    inputs: dict[str, fx.Node] = {}
-    outputs: dict[str, fx.Node] = {}
-    trees = {name: _tree(item, [name], names, inputs) for name, item in arguments.items()}
-    signature = Signature(
-        parameters=list(parameters), arguments=trees, result=_tree(result, [], names, outputs)
-    )
-    return signature, inputs, outputs
+_NUMBER_DTYPES = {torch.SymBool: "bool", torch.SymFloat: "float64", torch.SymInt: "int64"}
+COMPUTED = (Tensor, *_NUMBER_DTYPES)
+"""What a feature carries. All else is built into the program."""
 
 
-def _tree(item: Any, path: list[str | int], names: Names, features: dict[str, fx.Node]) -> Tree:
-    if isinstance(item, fx.Node):
+def argument_tree(name: str, argument: Any, names: Names) -> Tree:
+    return _tree(argument, [name], names)
+
+
+def result_tree(result: Any, names: Names) -> Tree:
+    for leaf in nesting.leaves(result):
+        if not isinstance(leaf, (*COMPUTED, bool, int, float, str, type(None))):
+            raise PippinError(
+                f"The model returns a {type(leaf).__name__}, which a package cannot. Return tensors"
+                " and numbers, alone or in tuples, lists, dicts or dataclasses."
+            )
+    return _tree(result, [], names)
+
+
+def _tree(item: Any, path: list[str | int], names: Names) -> Tree:
+    if isinstance(item, COMPUTED):
         named = path if path and isinstance(path[0], str) else ["output", *path]
-        name = names.claim("_".join(map(str, named)))
-        features[name] = item
-        return _leaf(name, item.meta["val"])
-    if item is None or pytree.tree_is_leaf(item):
-        return Fixed(value=item)
-    children = dict(_children(item))
+        return _leaf(names.claim("_".join(map(str, named))), item)
+    held = nesting.children(item)
+    if held is None:
+        is_plain = isinstance(item, bool | int | float | str | None)
+        return Fixed(value=item if is_plain else str(item))
+    if not all(isinstance(key, str | int) for key in held):
+        raise PippinError(f"The keys {list(held)} cannot name features. Use strings or integers.")
+    is_named_tuple = isinstance(item, tuple) and hasattr(item, "__match_args__")
     return Branch(
-        kind=_KINDS.get(type(item), "record"),  # type: ignore[arg-type]
-        keys=list(children),
-        named_tuple=isinstance(item, tuple) and type(item) is not tuple,
-        children=[_tree(child, [*path, key], names, features) for key, child in children.items()],
+        kind="record" if is_named_tuple else _kind(item),
+        keys=list(held),
+        named_tuple=is_named_tuple,
+        children=[_tree(child, [*path, key], names) for key, child in held.items()],
     )
 
 
-def _children(container: Any) -> Iterator[tuple[str | int, Any]]:
-    children, _ = pytree.tree_flatten_with_path(container, lambda item: item is not container)
-    for (key,), child in children:
-        (label,) = dataclasses.astuple(key)
-        yield label, child
+def _kind(container: Any) -> Any:
+    if isinstance(container, tuple | list):
+        return "tuple" if isinstance(container, tuple) else "list"
+    is_plain = isinstance(container, Mapping) and type(container) is dict
+    return "dict" if is_plain else "record"
 
 
 def _leaf(feature: str, example: Any) -> Leaf:
-    if isinstance(example, torch.Tensor):
-        return Leaf(
-            feature=feature, dtype=str(example.dtype).removeprefix("torch."), rank=example.ndim
-        )
-    dtypes = {torch.SymBool: "bool", torch.SymFloat: "float64"}
-    return Leaf(kind="number", feature=feature, dtype=dtypes.get(type(example), "int64"), rank=0)
+    if isinstance(example, Tensor):
+        return Leaf(feature=feature, dtype=dtype_name(example.dtype), rank=example.ndim)
+    return Leaf(kind="number", feature=feature, dtype=_NUMBER_DTYPES[type(example)], rank=0)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -6,32 +6,28 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from pippin.capture.holdings import Holdings
+
 
 class Snapshot:
     """What a forward pass can change in modules: attributes, buffers and the buffers' contents."""
 
     def __init__(self, *roots: nn.Module) -> None:
-        modules = {module: None for root in roots for module in root.modules()}
-        self._attributes = {module: dict(vars(module)) for module in modules}
-        held = [item for attributes in self._attributes.values() for item in attributes.values()]
-        self._containers = [(item, item.copy()) for item in held if type(item) in (dict, list)]
-        held += [buffer for module in modules for buffer in module._buffers.values()]
-        self._tensors = {
-            item: item.detach().clone()
-            for item in held
-            if isinstance(item, torch.Tensor) and not item.is_meta
+        self._holdings = Holdings({str(index): root for index, root in enumerate(roots)})
+        self._contents = {
+            tensor: tensor.detach().clone()
+            for tensor in self._holdings.tensors
+            if type(tensor) is torch.Tensor
+            and not isinstance(tensor, nn.Parameter)
+            and tensor.layout is torch.strided
+            and not tensor.is_meta
         }
 
     def restore(self) -> None:
-        for module, attributes in self._attributes.items():
-            vars(module).clear()
-            vars(module).update(attributes)
-        for container, contents in self._containers:
-            container.clear()
-            (container.update if isinstance(container, dict) else container.extend)(contents)
+        self._holdings.restore()
         with torch.no_grad():
-            for tensor, contents in self._tensors.items():
-                if tensor.layout is torch.strided and not torch.equal(tensor, contents):
+            for tensor, contents in self._contents.items():
+                if not torch.equal(tensor, contents):
                     tensor.copy_(contents)
 
 

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 
 from pippin.capture.entries import Entry, capture_entries
+from pippin.capture.program import Update
 from pippin.capture.quantized import quantized_weights
+from pippin.checker import check_model
 from pippin.compression.calls import Call
 from pippin.conversion import sizes as named_sizes
 from pippin.conversion.draft import Draft
@@ -14,6 +16,7 @@ from pippin.conversion.images import mark_images
 from pippin.conversion.options import LANGUAGE_OPTIONS, Options
 from pippin.errors import Refusal, Refused
 from pippin.lowering import Lowered, lower
+from pippin.package.metadata import Loading
 from pippin.package.program import Model
 from pippin.package.signature import Signatures
 from pippin.verification import reference
@@ -39,7 +42,7 @@ class ModuleJob(Draft):
                 self._rows[name] = named_sizes.own_combinations(rows, capture)
         super().__init__(self._lower(options), options)
         self.computes_in_half = any(
-            capture.states
+            any(state.update is Update.IN_PARTS for state in capture.states)
             or any(
                 getattr(node.meta.get("val"), "dtype", None) in (torch.float16, torch.bfloat16)
                 for node in capture.graph.nodes
@@ -50,15 +53,16 @@ class ModuleJob(Draft):
     def _lower(self, options: Options) -> dict[str, Lowered]:
         functions: dict[str, Lowered] = {}
         refusals: list[Refusal] = []
+        precise = options.precision == "float32"
         for name, capture in self.captures.items():
             try:
                 if rows := self._rows.get(name):
                     is_alone = len(self.captures) == 1
                     functions |= named_sizes.lower_combinations(
-                        name, capture, rows, options.target, is_alone
+                        name, capture, rows, options.target, is_alone, precise
                     )
                 else:
-                    functions[name] = lower(capture, options.target)
+                    functions[name] = lower(capture, options.target, precise=precise)
             except Refused as refused:
                 refusals += refused.refusals
         if refusals:
@@ -68,6 +72,8 @@ class ModuleJob(Draft):
     def describe(self, model: Model) -> None:
         signatures = {name: capture.signature for name, capture in self.captures.items()}
         Signatures(functions=signatures).store(model)
+        if any(function.interface.states for function in model.functions.values()):
+            _recommend_units(model)
 
     def examples(self) -> list[Call]:
         first = {call.entry: call for call in reversed(self._calls()[0])}
@@ -96,3 +102,9 @@ class ModuleJob(Draft):
             calls += maker.at([*all_sizes, *all_sizes[: bool(capture.states)]])
             skipped += maker.skipped
         return calls, skipped
+
+
+def _recommend_units(model: Model) -> None:
+    """Many forms of state are known to fail wherever the Neural Engine is allowed."""
+    if any(finding.rule.startswith("H-STATE-ANE") for finding in check_model(model)):
+        Loading(compute_units="cpu_and_gpu").store(model)

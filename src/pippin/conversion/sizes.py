@@ -100,16 +100,22 @@ def by_symbol(row: Combination, capture: Capture) -> dict[sympy.Symbol, int]:
 
 
 def lower_combinations(
-    entry: str, capture: Capture, rows: list[Combination], target: Target, may_enumerate: bool
+    entry: str,
+    capture: Capture,
+    rows: list[Combination],
+    target: Target,
+    may_enumerate: bool,
+    precise: bool,
 ) -> dict[str, Lowered]:
     """One function with enumerated shapes if one size varies, or else one for each combination."""
     if len(rows) == 1:
-        return {entry: lower(capture, target, by_symbol(rows[0], capture))}
+        return {entry: lower(capture, target, by_symbol(rows[0], capture), precise=precise)}
     # Nobody is known to have run enumerated shapes together with state.
     if len(varying(rows)) == 1 and may_enumerate and not capture.states:
         return {entry: _enumerated(capture, rows, target)}
     return {
-        variant_name(entry, row): lower(capture, target, by_symbol(row, capture)) for row in rows
+        variant_name(entry, row): lower(capture, target, by_symbol(row, capture), precise=precise)
+        for row in rows
     }
 
 
@@ -122,7 +128,9 @@ def _enumerated(capture: Capture, rows: list[Combination], target: Target) -> Lo
     symbol, values = capture.dims[name], [row[name] for row in rows]
     ranges = capture.ranges | {symbol: ValueRanges(min(values), max(values))}
     fixed = {dim: size for dim, size in by_symbol(rows[0], capture).items() if dim != symbol}
-    lowered = lower(replace(capture, ranges=ranges), target, fixed)
+    unmet = {refusal for row in rows for refusal in capture.unmet(by_symbol(row, capture))}
+    conditions = [condition for condition in capture.conditions if condition.refusal in unmet]
+    lowered = lower(replace(capture, ranges=ranges, conditions=conditions), target, fixed)
 
     def shape_of(feature: str, row: Combination) -> tuple[int, ...]:
         return shape_at(capture.inputs[feature], by_symbol(row, capture))

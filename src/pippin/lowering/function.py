@@ -2,61 +2,66 @@
 
 import math
 from collections.abc import Mapping
-from itertools import zip_longest
-from typing import NamedTuple, cast
+from dataclasses import replace
+from typing import cast
 
 import sympy
+import torch
 from torch import fx
 
 from pippin.capture.program import Capture
 from pippin.errors import PippinError, Refused
+from pippin.lowering.assertions import spoiled_unless, subjects_of
 from pippin.lowering.high_rank import too_many_axes
 from pippin.lowering.interpreter import Interpreter
+from pippin.lowering.lowered import Lowered
 from pippin.lowering.shapes import reshape
-from pippin.lowering.unsupported import Unsupported
-from pippin.lowering.value import Value, is_static
+from pippin.lowering.state import read_buffers
+from pippin.lowering.value import Value, is_static, plain
 from pippin.package.interface import Feature, Interface
-from pippin.package.program import Function, Operation, Variable
+from pippin.package.names import Names
+from pippin.package.program import Function, Variable
 from pippin.package.types import MAX_RANK, DType, Target
 
 
-class Lowered(NamedTuple):
-    """A function that still needs `finish`."""
-
-    function: Function
-    exact: set[Operation]
-    """The ops that must stay in fp32."""
-
-
 def lower(
-    capture: Capture, target: Target, sizes: Mapping[sympy.Symbol, int] | None = None
+    capture: Capture,
+    target: Target,
+    sizes: Mapping[sympy.Symbol, int] | None = None,
+    *,
+    precise: bool = False,
 ) -> Lowered:
-    """Raises `Refused` with every call that cannot be lowered. `sizes` fixes flexible sizes."""
+    """Raises `Refused` with every call that cannot be lowered.
+
+    `sizes` fixes flexible sizes. With `precise`, state keeps 32 bits wherever it can.
+    """
     b = Interpreter(target)
     b.sizes.ranges.update(capture.ranges)
     b.sizes.fixed.update({symbol: sympy.Integer(size) for symbol, size in (sizes or {}).items()})
 
-    inputs = [_declare_input(b, name, node) for name, node in capture.inputs.items()]
+    inputs = [
+        _declare_input(b, *named, capture.example_sizes()) for named in capture.inputs.items()
+    ]
     declare_weights(b, capture)
-    for state in capture.states:
-        try:
-            held = b.state(state.name, tuple(state.initial.shape) or (1,))
-            b.values[state.before] = reshape(b.read_state(held), state.initial.shape)
-        except Unsupported as problem:
-            b.refuse(state.before, problem)
-    b.run(capture.graph, [*capture.outputs.values(), *(state.after for state in capture.states)])
+    names = Names([*capture.inputs, *capture.outputs, *(state.name for state in capture.states)])
+    buffers = read_buffers(b, capture.states, names, precise)
+    results = [*capture.outputs.values(), *(state.after for state in capture.states)]
+    b.run(capture.graph, [*results, *subjects_of(capture.assertions)])
     for node in (*capture.inputs.values(), *capture.outputs.values()):
         _require_feature_shape(b, node)
-    if b.refusals:
-        raise Refused(b.refusals.values())
+    if refusals := [*capture.unmet(sizes or {}), *b.refusals.values()]:
+        raise Refused(refusals)
 
-    for state in capture.states:
-        held = b.states[state.name]
-        b.write_state(held, reshape(b.values[state.after], held.shape))
-    outputs = {name: _as_feature(b, b.values[node]) for name, node in capture.outputs.items()}
+    for buffer in buffers:
+        buffer.write()
+    values = [_as_feature(b, b.values[node]) for node in capture.outputs.values()]
+    outputs = dict(zip(capture.outputs, spoiled_unless(b, capture.assertions, values), strict=True))
+    # Core ML wants an output even of a function that only writes state.
+    outputs = outputs or {names.claim("done"): b.full((1,), 1.0, DType.FP32)}
     b.block.outputs = [value.operand for value in outputs.values()]
+    features = [feature for feature, _ in inputs]
     interface = Interface(
-        inputs=[feature for feature, _ in inputs],
+        inputs=_all_ranged_or_none(features) if b.states else features,
         outputs=[fixed_feature(name, value) for name, value in outputs.items()],
         states=[fixed_feature(name, value) for name, value in b.states.items()],
     )
@@ -65,9 +70,23 @@ def lower(
     return Lowered(Function(target.opset, variables, b.block, interface), b.exact_operations)
 
 
-def _declare_input(b: Interpreter, name: str, node: fx.Node) -> tuple[Feature, Value]:
+def _all_ranged_or_none(features: list[Feature]) -> list[Feature]:
+    """With state, a fixed input beside a ranged one aborts the load (apple/coremltools#2548)."""
+    if not any(feature.ranges for feature in features):
+        return features
+    return [
+        replace(feature, ranges=feature.ranges or tuple((size, size) for size in feature.shape))
+        for feature in features
+    ]
+
+
+def _declare_input(
+    b: Interpreter, name: str, node: fx.Node, usual: Mapping[sympy.Symbol, int]
+) -> tuple[Feature, Value]:
     """Features have rank 1 or more, and are never bool."""
     example = node.meta["val"]
+    if isinstance(example, torch.SymInt):
+        return _declare_number(b, name, node)
     expected = b.expected(example)
     carried = DType.FP32 if expected.dtype is DType.BOOL else expected.dtype
     argument = b.variable(name, carried, expected.shape or (1,))
@@ -90,11 +109,24 @@ def _declare_input(b: Interpreter, name: str, node: fx.Node) -> tuple[Feature, V
                 ' maximum, as in Dim("batch", max=64).'
             )
         ranges.append((max(1, int(lower)), int(upper)))
+    # A size that depends on the data has no example, and an example may lie outside listed sizes.
+    sizes = (size if isinstance(size, int) else size.subs(usual) for size in argument.shape)
     default = tuple(
-        size if isinstance(size, int) else traced.node.hint
-        for size, traced in zip_longest(argument.shape, example.shape)
+        min(max(lower, int(size) if is_static(plain(size)) else lower), upper)
+        for size, (lower, upper) in zip(sizes, ranges, strict=True)
     )
     return Feature(name, carried, default, ranges=tuple(ranges)), argument
+
+
+def _declare_number(b: Interpreter, name: str, node: fx.Node) -> tuple[Feature, Value]:
+    argument = b.variable(name, DType.INT32, (1,))
+    number = b.values[node] = b.sizes.resolve(node.meta["val"])
+    if not b.sizes.knows(number):
+        (symbol,) = number.free_symbols
+        offset, factor = (int(number.coeff(symbol, power)) for power in (0, 1))
+        shifted = reshape(argument, ()) - offset
+        b.sizes.bind(symbol, shifted if factor == 1 else shifted // factor)
+    return Feature(name, DType.INT32, (1,)), argument
 
 
 def declare_weights(b: Interpreter, capture: Capture) -> None:

@@ -195,6 +195,7 @@ class _Cutter:
                 outputs={self.names[node]: node for node in step.outputs},
                 weights={node: self._capture.weights[node] for node in weights},
                 states=states,
+                assertions=[],
             )
             try:
                 self._lowered[key] = lower(part, self._target, self._sizes)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -125,7 +126,8 @@ def _flatten(tree: Tree, value: Any, path: str, inputs: dict[str, Any]) -> None:
 
 def _same(value: Any, fixed: Any) -> bool:
     if not isinstance(value, bool | int | float | str | None):
-        return False
+        # A dtype, an enum or the like is stored as its text.
+        return not hasattr(value, "shape") and str(value) == fixed
     return value == fixed or (value != value and fixed != fixed)
 
 
@@ -137,6 +139,8 @@ def _fields(tree: Branch, value: Any, path: str) -> Mapping[Any, Any]:
         return value
     elif dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif isinstance(value, SimpleNamespace):
+        return vars(value)
     elif isinstance(value, tuple):
         keys = getattr(value, "_fields", tree.keys)
         if len(keys) == len(value):

@@ -7,8 +7,8 @@ from typing import Any
 
 import sympy
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from pippin.capture import nesting
 from pippin.capture.program import Capture, shape_at, size_at
 from pippin.package.signature import Leaf, Signature, ends
 from pippin.verification.reference import Call
@@ -25,7 +25,7 @@ def given_call(
     entry: str, module: nn.Module, signature: Signature, example: Example, label: str
 ) -> Call:
     def arguments() -> Example:
-        return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), example)
+        return nesting.cloned(example)
 
     return Call(entry, module, signature, arguments, label, is_required=True)
 
@@ -39,7 +39,7 @@ class CallMaker:
         self.example = given_call(
             entry, module, capture.signature, example, f"{self._prefix}the example"
         )
-        self._leaves, self._layout = pytree.tree_flatten(example)
+        self._given, self._leaves = example, nesting.leaves(example)
         flat = ends(*capture.signature.arguments.values())
         self._features = {end.feature: at for at, end in enumerate(flat) if isinstance(end, Leaf)}
         self._made = 0
@@ -70,7 +70,7 @@ class CallMaker:
         for name, at in self._features.items():
             old = leaves[at]
             leaves[at] = values[name].to(old.device) if isinstance(old, Tensor) else values[name]
-        example = pytree.tree_unflatten(leaves, self._layout)
+        example = nesting.with_leaves(self._given, leaves)
         first = self.example
         made = given_call(first.entry, first.module, first.signature, example, label)
         return replace(made, fallback=fallback, is_required=False)
@@ -79,10 +79,12 @@ class CallMaker:
 def range_ends(capture: Capture) -> list[Sizes]:
     """The example's sizes, all the smallest, and each largest with the others small."""
     example = capture.example_sizes()
-    smallest = {symbol: max(1, int(capture.ranges[symbol].lower)) for symbol in example}
-    largest = [smallest | {symbol: int(capture.ranges[symbol].upper)} for symbol in example]
+    smallest = {symbol: int(max(1, capture.ranges[symbol].lower)) for symbol in example}
+    # An integer argument need have no upper bound.
+    upper = {symbol: capture.ranges[symbol].upper for symbol in example}
+    corner = {s: int(upper[s]) if upper[s].is_Integer else abs(example[s]) + 1 for s in example}
+    largest = [smallest | {symbol: corner[symbol]} for symbol in example]
     # Where one size may not pass another, only the corner with both large is a valid input.
-    corner = {symbol: int(capture.ranges[symbol].upper) for symbol in example}
     corners = [corner] if math.prod(corner.values()) <= 1 << 12 else []
     tried = [example, smallest, *largest, *corners]
     return [sizes for index, sizes in enumerate(tried) if sizes not in tried[:index]]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from pippin.capture import nesting
 from pippin.capture.mapping import InFloat32
 from pippin.capture.unchanged import Snapshot, unchanged
 from pippin.errors import Mismatch, PippinError
@@ -56,7 +57,7 @@ class Call:
             p.dtype in (torch.float16, torch.bfloat16) for p in self.module.parameters()
         )
         with torch.no_grad(), _without_fast_path(), InFloat32() if is_narrow else nullcontext():
-            result = self.module(*args, **kwargs)
+            result = nesting.without_caches(self.module(*args, **kwargs))
         as_argument = Signature(
             parameters=["result"],
             arguments={"result": self.signature.result},

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from pippin.lowering.function import Lowered
+from pippin.lowering.lowered import Lowered
 from pippin.lowering.passes.boundary import complete_boundary
 from pippin.lowering.passes.flow import users_in
 from pippin.lowering.passes.lean import make_lean

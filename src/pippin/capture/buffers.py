@@ -1,0 +1,155 @@
+"""Decides which of a model's tensors are state, and refuses state that a package cannot keep."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, fx, nn
+
+from pippin.capture.failures import summary
+from pippin.capture.fingerprint import are_alike
+from pippin.capture.holdings import Holdings
+from pippin.capture.origins import origin_of, refusal_at
+from pippin.capture.program import Update
+from pippin.capture.tracing import Trace, Tracer, replaces_tensor
+from pippin.capture.views import arguments_of, packet_of
+from pippin.errors import Refusal, Refused
+
+aten = torch.ops.aten
+
+_AS_BUFFER = "Keep it in a buffer of fixed shape, made with register_buffer in __init__."
+_OVERWRITE_PART = {
+    *(aten.slice_scatter, aten.select_scatter, aten.index_put, aten.index_copy, aten.scatter),
+}
+_MOVE = _OVERWRITE_PART | {
+    *(aten.cat, aten.concat, aten.stack, aten.roll, aten.clone, aten.copy, aten.where, aten.index),
+    *(aten.index_select, aten.gather, aten.flip, aten._to_copy, aten.masked_fill, None),
+}
+_IGNORE_FIRST = {
+    *(aten.copy, aten.fill, aten.zero, aten.zeros_like, aten.ones_like, aten.full_like),
+    *(aten.new_zeros, aten.new_ones, aten.new_full, aten.sym_size, aten.sym_numel),
+}
+_PRODUCTS = {aten.matmul, aten.bmm, aten.baddbmm, aten.einsum}
+
+
+def find_state(traces: Sequence[Trace], holdings: Holdings) -> dict[Tensor, Update]:
+    """The tensors that some entry point changes, and that one reads or that are buffers."""
+    used = {tensor for trace in traces for node, tensor in trace.held.items() if node.users}
+    buffers = {tensor for module in holdings.modules for tensor in module._buffers.values()}
+    changed = {
+        tensor: None
+        for trace in traces
+        for tensor, after in trace.updates.items()
+        if trace.held.get(after) is not tensor
+        and (tensor in used or (tensor in buffers and _has_same_form(tensor, after)))
+    }
+    refusals = [
+        refusal_at(
+            origin_of(trace.updates[tensor]), holdings.tensors.get(tensor, "a tensor"), *fault
+        )
+        for trace in traces
+        for tensor in changed
+        if tensor in trace.updates and (fault := _fault(tensor, trace, holdings, used))
+    ]
+    if refusals:
+        raise Refused(refusals)
+    return {tensor: max(_updates(tensor, traces, changed)) for tensor in changed}
+
+
+def require_no_python_state(tracer: Tracer, trace: Trace) -> None:
+    """A call that assigns to attributes must not leave the next one to do something else."""
+    paths = [change.path for change in trace.changes if not replaces_tensor(change)]
+    if not paths:
+        return
+    try:
+        if are_alike(trace, tracer.trace(again=True)):
+            return
+        effect = "computes something else"
+    except Exception as error:  # The model's own code may raise anything.
+        effect = f"cannot be traced ({summary(error)})"
+    reason = f"a call changes this in Python, and the next call then {effect}"
+    source = origin_of(trace.outputs[0]).source if trace.outputs else ""
+    raise Refused(
+        [Refusal(", ".join(paths[:4]), reason, source, paths[0].rpartition(".")[0], _AS_BUFFER)]
+    )
+
+
+def _has_same_form(tensor: Tensor, after: fx.Node) -> bool:
+    new = after.meta["val"]
+    is_same_kind = new.dtype == tensor.dtype or (
+        new.is_floating_point() and tensor.is_floating_point()
+    )
+    return is_same_kind and str(tuple(new.shape)) == str(tuple(tensor.shape))
+
+
+def _fault(
+    tensor: Tensor, trace: Trace, holdings: Holdings, used: set[Tensor]
+) -> tuple[str, str] | None:
+    new = trace.updates[tensor].meta["val"]
+    if isinstance(tensor, nn.Parameter):
+        return "the model changes this parameter, and only buffers become state", _AS_BUFFER
+    if tensor not in holdings.tensors:
+        return "the model changes a tensor that none of its modules holds", _AS_BUFFER
+    if not _has_same_form(tensor, trace.updates[tensor]):
+        return (
+            f"it is {tensor.dtype} {tuple(tensor.shape)} before a call and {new.dtype}"
+            f" {tuple(new.shape)} after, and state has one type and shape",
+            "Make it at its full size and final dtype, and write into slices of it.",
+        )
+    replaced = sum(change.old is tensor for change in trace.changes)
+    memory = tensor.untyped_storage()
+    shares = any(other is not tensor and other.untyped_storage() is memory for other in used)
+    if shares or 0 < replaced < holdings.count(tensor):
+        return (
+            "it shares its memory with another of the model's tensors",
+            "Give each its own clone.",
+        )
+    return None
+
+
+def _updates(
+    tensor: Tensor, traces: Sequence[Trace], states: dict[Tensor, None]
+) -> Iterator[Update]:
+    for trace in traces:
+        if (after := trace.updates.get(tensor)) is None:
+            continue
+        node = after
+        while packet_of(node) in _OVERWRITE_PART:
+            node = node.args[0]  # type: ignore[assignment]
+        is_partial = trace.held.get(node) is tensor
+        if after in _computed_from_state(trace, states, past_attention=not is_partial):
+            yield Update.ACCUMULATED
+        else:
+            yield Update.IN_PARTS if is_partial else Update.REPLACED
+
+
+def _computed_from_state(
+    trace: Trace, states: dict[Tensor, None], past_attention: bool
+) -> set[fx.Node]:
+    """The nodes that hold the result of arithmetic on a state, where rounding would build up.
+
+    A layer's keys come from attending to those of the layers below, which does not build up.
+    """
+    reached = {node for node, tensor in trace.held.items() if tensor in states}
+    computed: set[fx.Node] = set()
+    for node in trace.module.graph.nodes:
+        op = packet_of(node)
+        if op is aten.scaled_dot_product_attention or op in _PRODUCTS:
+            has_weight = any(x in trace.held and x not in reached for x in node.all_input_nodes)
+            if not past_attention and not has_weight:
+                continue
+        sources = node.all_input_nodes[op in _IGNORE_FIRST :]
+        if op in _OVERWRITE_PART or op in (aten.index, aten.index_select, aten.gather, aten.where):
+            sources = [x for x in sources if _dtype(x) == _dtype(node)]
+        if reached.isdisjoint(sources) or not getattr(_dtype(node), "is_floating_point", True):
+            continue
+        reached.add(node)
+        options = arguments_of(node)
+        adds = options.get("accumulate") or options.get("reduce")
+        moves = (op in _MOVE or getattr(node.target, "is_view", False)) and not adds
+        if not moves or not computed.isdisjoint(sources):
+            computed.add(node)
+    return computed
+
+
+def _dtype(node: fx.Node) -> torch.dtype | None:
+    return getattr(node.meta.get("val"), "dtype", None)

@@ -1,0 +1,93 @@
+"""Says where and why tracing failed, in the user's terms."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from pippin.capture import nesting
+from pippin.capture.mapping import InFloat32
+from pippin.capture.origins import place_of, refusal_at
+from pippin.capture.recorder import UnusableTensor
+from pippin.capture.tracing import Tracer, own_frames
+from pippin.capture.unchanged import unchanged
+from pippin.errors import PippinError, Refused
+from pippin.quiet import quietly
+
+_NEEDS_DATA = (
+    GuardOnDataDependentSymNode,
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+)
+
+
+@contextmanager
+def explained(tracer: Tracer) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The model's own code may raise anything.
+        if type(error).__module__.startswith("pippin.") and not isinstance(error, UnusableTensor):
+            raise
+        raise _explanation(error, tracer) from None
+
+
+def summary(error: BaseException) -> str:
+    line = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"{type(error).__name__}: {line}" if line else type(error).__name__
+
+
+def _explanation(error: Exception, tracer: Tracer) -> PippinError:
+    paths = {id(module): path for module, path in tracer.holdings.modules.items()}
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    place = place_of(own_frames(frames), paths)
+    if isinstance(error, UnusableTensor):
+        cause = "a weight", *error.args
+    elif isinstance(error, _NEEDS_DATA):
+        cause = (
+            "data-dependent Python",
+            "a branch, loop or size here depends on the values in a tensor, which a graph of fixed"
+            " steps cannot follow",
+            "Use torch.where, torch.cond or torch.while_loop; or, if it always goes one way, say so"
+            " with torch._check.",
+        )
+    elif "numpy" in str(error).lower() or "data pointer" in str(error):
+        cause = (
+            "Tensor.numpy",
+            "a tensor's values leave PyTorch here, where tracing cannot follow them",
+            "Write this step with torch functions.",
+        )
+    elif failure := _eager_failure(tracer):
+        where = f" at {place.source}" if place.source else ""
+        where += f" in {place.module}" if place.module else ""
+        return PippinError(
+            f"PyTorch itself fails on the example{where} ({summary(failure)}). Pass arguments that"
+            " the model accepts: a tuple of positional ones, then a dict of keyword ones."
+        )
+    else:
+        flexible = tracer.subject.dims.flexible
+        cure = "Rewrite this step so that torch.export.export accepts it."
+        if stretched := [name for name, dim in flexible.items() if dim.traced != dim.example]:
+            cure = f"If the model works only with {stretched[0]}=1, give that axis no Dim. {cure}"
+        cause = (
+            "torch.export",
+            f"this runs in PyTorch but cannot be traced ({summary(error)})",
+            cure,
+        )
+    return Refused([refusal_at(place, *cause)])
+
+
+def _eager_failure(tracer: Tracer) -> Exception | None:
+    """What the model raises on the example when it is really run."""
+    subject = tracer.subject
+    if any(tensor.is_meta for tensor in tracer.holdings.tensors):
+        return None
+    args, kwargs = nesting.cloned((subject.args, subject.kwargs))
+    try:
+        with quietly(), unchanged(subject.owner), torch.no_grad(), InFloat32():
+            subject.function(*args, **kwargs)
+    except Exception as failure:
+        return failure
+    return None

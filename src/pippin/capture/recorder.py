@@ -1,0 +1,183 @@
+"""Sees each PyTorch call that a model makes, and gives it stand-ins for the model's tensors.
+
+The real tensors are never computed with or written to, wherever the model keeps them.
+"""
+
+from collections.abc import Callable, Container
+from types import EllipsisType
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.overrides import TorchFunctionMode
+from torch.utils._mode_utils import no_dispatch
+
+from pippin.capture.quantized import is_quantized
+from pippin.capture.replay import Replayer, track
+
+HALVES = (torch.float16, torch.bfloat16)
+CPU = torch.device("cpu")
+
+_DESCRIBE = {
+    *(Tensor.shape.__get__, Tensor.dtype.__get__, Tensor.ndim.__get__),  # type: ignore[attr-defined]
+    *(Tensor.size, Tensor.dim, Tensor.is_floating_point),
+}
+_READ = {
+    Tensor.item,
+    Tensor.tolist,
+    Tensor.__bool__,
+    Tensor.__int__,
+    Tensor.__float__,
+    Tensor.__index__,
+}
+# The tracer does not see `.data`, and would lose a write that goes through it.
+_EQUIVALENT = {
+    Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
+    Tensor.data.__set__: Tensor.copy_,  # type: ignore[attr-defined]
+    Tensor.device.__get__: lambda _: CPU,  # type: ignore[attr-defined]
+    Tensor.cuda: lambda tensor, *_, **__: tensor,
+}
+
+
+class UnusableTensor(Exception):
+    pass
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(
+        self,
+        fake_mode: FakeTensorMode,
+        changing: Container[Tensor],
+        on_call: Callable[[bool], None],
+        *,
+        widens: bool,
+        replays: bool,
+    ) -> None:
+        """`on_call` is told when a call begins and ends. With `widens`, 16-bit floats are 32."""
+        super().__init__()
+        self.tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+        self.held: dict[fx.Node, Tensor] = {}
+        """The real tensor of each placeholder that was added."""
+        self.stand_ins: dict[Tensor, Tensor] = {}
+        self.read: set[Tensor] = set()
+        """Real tensors whose values may have gone into Python, and so into the graph."""
+        self.replayer = Replayer(self.tracer)
+        self._fake_mode = fake_mode
+        self._changing = changing
+        self._on_call = on_call
+        self._widens = widens
+        self._replays = replays
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
+        if getattr(get_proxy_mode(), "tracer", None) is not self.tracer:
+            return func(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            if func in _READ and is_real(args[0]) and args[0] not in self._changing:
+                self.read.add(args[0])
+                with no_dispatch():
+                    return func(*args)
+            args = self.substitute(args)
+            kwargs = {name: self.substitute(item) for name, item in kwargs.items()}
+            if func in _DESCRIBE:
+                return func(*args, **kwargs)
+            if func is Tensor.__setitem__ and _is_placed_by_data(args[1]):
+                func = _assign_to_view
+        func = _EQUIVALENT.get(func, func)
+        if self._widens and func in (Tensor.half, Tensor.bfloat16):
+            func = Tensor.float
+        self._on_call(True)
+        result = self.replayer.call(func, args, kwargs) if self._replays else func(*args, **kwargs)
+        self._on_call(False)
+        return result
+
+    def substitute(self, item: Any) -> Any:
+        kind = type(item)
+        if kind is FakeTensor:
+            return item
+        if kind is tuple or kind is list:
+            return kind(map(self.substitute, item))
+        if kind is slice:
+            return slice(*self.substitute((item.start, item.stop, item.step)))
+        if kind is torch.dtype:
+            return torch.float32 if self._widens and item in HALVES else item
+        if kind is torch.device:
+            return CPU if item.type != "meta" else item
+        if isinstance(item, torch.nn.ParameterList):
+            return self.substitute(list(item))
+        if not is_real(item):
+            return item
+        if item not in self.stand_ins:
+            self.stand_ins[item] = self._stand_in(item)
+        return self.stand_ins[item]
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise UnusableTensor("a lazy module has no weights yet", "Call the model once first.")
+        is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if (
+            (is_wrapper and not is_quantized(tensor))
+            or tensor.is_quantized
+            or tensor.layout is not torch.strided
+        ):
+            raise UnusableTensor(
+                "a weight is sparse, quantized or a tensor subclass",
+                "Pass the model with dense float weights, and quantize with compress=.",
+            )
+        with no_dispatch():
+            dtype = self.substitute(tensor.dtype)
+            if is_wrapper:
+                blank = torch.empty(tensor.shape, dtype=dtype, device="meta")
+            else:
+                blank = torch.empty_like(tensor, dtype=dtype, device="meta")
+            fake, example = (FakeTensor(self._fake_mode, blank.detach(), CPU) for _ in range(2))
+            # The tracer computes with a single known number, so that Python can branch on it.
+            is_known = tensor.numel() == 1 and tensor not in self._changing and not tensor.is_meta
+            constant = (
+                tensor.detach().to(CPU, dtype, copy=True) if is_known and not is_wrapper else None
+            )
+        if constant is not None:
+            self.read.add(tensor)
+        graph = self.tracer.graph
+        with graph.inserting_before():
+            node = graph.placeholder(f"held_{len(self.held)}")
+        node.meta["val"] = example
+        self.held[node] = tensor
+        track(self.tracer, fake, node, constant)
+        return fake
+
+
+def _is_placed_by_data(index: Any) -> bool:
+    """Whether it picks a view, at a position or between bounds that a tensor holds."""
+    parts = index if isinstance(index, tuple) else (index,)
+    items = [x for p in parts for x in ((p.start, p.stop) if isinstance(p, slice) else (p,))]
+    tensors = [
+        item for item in items if not isinstance(item, int | torch.SymInt | EllipsisType | None)
+    ]
+    return bool(tensors) and all(
+        isinstance(x, Tensor) and not x.ndim and x.dtype in (torch.int32, torch.int64)
+        for x in tensors
+    )
+
+
+def _assign_to_view(tensor: Tensor, index: Any, value: Any) -> None:
+    """PyTorch can trace reading at such an index, but not assigning there."""
+    view = tensor[index]
+    if not isinstance(value, Tensor):
+        view.fill_(value)
+        return
+    while value.ndim > view.ndim:
+        value = value.squeeze(0)
+    view.copy_(value)
+
+
+def is_real(item: Any) -> bool:
+    return (
+        isinstance(item, Tensor)
+        and not isinstance(item, FakeTensor)
+        and not torch._C._functorch.is_functorch_wrapped_tensor(item)
+    )

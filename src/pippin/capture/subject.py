@@ -1,0 +1,172 @@
+"""What is to be captured: a callable with an example call, checked once."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.export import AdditionalInputs, ShapesCollection
+
+from pippin.capture import nesting
+from pippin.capture.dims import Dims, read_dims
+from pippin.errors import PippinError
+
+_EXAMPLE = "Pass an example call, as in pippin.convert(model, (x,), path=...)."
+_KIND = inspect.Parameter
+
+
+@dataclass
+class Subject:
+    function: Callable[..., Any]
+    owner: Any
+    """The module whose paths name the weights, or else the function itself."""
+    parameters: list[str]
+    """The names that positional arguments take."""
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    dims: Dims
+    is_exported: bool = False
+
+    def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.parameters, args, strict=False)) | kwargs
+
+
+class Method(nn.Module):
+    """A function or a bound method, as a module with the same submodules."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function
+        owner = owner_of(function)
+        if isinstance(owner, nn.Module):
+            self._modules, self._parameters = owner._modules, owner._parameters
+
+
+def owner_of(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    is_of_module = isinstance(function, MethodType) and isinstance(function.__self__, nn.Module)
+    return function.__self__ if is_of_module else function
+
+
+def subject_of(
+    model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> Subject:
+    function = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
+    _require_eager(function)
+    forward = function.forward if isinstance(function, nn.Module) else function
+    bound = bind(forward, args, kwargs)
+    dims = dims_of(forward, bound, args, kwargs, dynamic_shapes)
+    parameters = _positional_names(bound)
+    owner = owner_of(function)
+    holder = owner if isinstance(owner, nn.Module) else function
+    return Subject(function, holder, parameters, args, kwargs, dims)
+
+
+def bind(forward: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
+    try:
+        signature = inspect.signature(forward)
+    except ValueError:  # PyTorch's built-in functions do not tell.
+        signature = inspect.signature(lambda *input, **kwargs: None)
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        if not args and not kwargs:
+            raise PippinError(f"The model needs arguments ({error}). {_EXAMPLE}") from None
+        raise PippinError(
+            f"The example does not fit the model, which takes {list(signature.parameters)}:"
+            f" {error}. Pass positional arguments as a tuple, and then keyword ones as a dict."
+        ) from None
+    for name, argument in bound.arguments.items():
+        for leaf in nesting.leaves(argument):
+            _require_argument(name, leaf)
+    return bound
+
+
+def dims_of(
+    forward: Any, bound: inspect.BoundArguments, args: Any, kwargs: Any, dynamic_shapes: Any
+) -> Dims:
+    arguments = dict(bound.arguments)
+    if isinstance(dynamic_shapes, ShapesCollection):
+        given = dict(dynamic_shapes._shapes)
+        if not given.keys() <= set(map(id, nesting.leaves(arguments))):
+            raise PippinError("The ShapesCollection has tensors that are not in the example.")
+        dynamic_shapes = _mirror(arguments, lambda leaf: given.get(id(leaf)))
+    elif isinstance(dynamic_shapes, AdditionalInputs):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(forward, args, kwargs)
+    elif isinstance(dynamic_shapes, tuple | list) and len(dynamic_shapes) == len(args) != len(
+        arguments
+    ):
+        # torch.export wants what `*args` collects in a tuple of its own; one each is taken too.
+        dynamic_shapes = bound.signature.bind_partial(*dynamic_shapes).arguments
+    dims = read_dims(arguments, dynamic_shapes)
+    # Binding puts keyword arguments in the order of the parameters, and the call's own counts.
+    numbered_args, numbered_kwargs = nesting.with_leaves((args, kwargs), itertools.count())
+    order = nesting.leaves(bound.signature.bind(*numbered_args, **numbered_kwargs).arguments)
+    dims.forms = [form for _, form in sorted(zip(order, dims.forms, strict=True))]
+    return dims
+
+
+def require_evaluation_mode(subject: Subject, found: Mapping[nn.Module, str]) -> None:
+    """Of the modules that are only referred to, just those that behave differently count."""
+    owned = set(subject.owner.modules()) if isinstance(subject.owner, nn.Module) else set()
+    sensitive = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase)
+    for module, path in found.items():
+        if module.training and (module in owned or isinstance(module, sensitive)):
+            name = "The model" if module is subject.owner else f"The module {path}"
+            raise PippinError(
+                f"{name} is in training mode, and a package only infers. Pass model.eval()."
+            )
+
+
+def _mirror(item: Any, spec_of: Callable[[Any], Any]) -> Any:
+    held = nesting.children(item)
+    return spec_of(item) if held is None else {k: _mirror(v, spec_of) for k, v in held.items()}
+
+
+def _positional_names(bound: inspect.BoundArguments) -> list[str]:
+    names = []
+    for name, parameter in bound.signature.parameters.items():
+        if parameter.kind is _KIND.VAR_POSITIONAL:
+            names += [f"{name}_{index}" for index in range(len(bound.arguments.get(name, ())))]
+        elif parameter.kind in (_KIND.POSITIONAL_ONLY, _KIND.POSITIONAL_OR_KEYWORD):
+            names.append(name)
+    return names
+
+
+def _require_eager(model: Any) -> None:
+    if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction | torch.ScriptMethod):
+        raise PippinError(
+            "This is a TorchScript model. Pass the nn.Module that it was traced or scripted from,"
+            " in eval mode, or a program from torch.export.export."
+        )
+    if isinstance(model, type) or not callable(model):
+        what = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
+        raise PippinError(
+            f"Pippin cannot convert {what}. Pass an nn.Module, one of its methods, a function or"
+            " an exported program."
+        )
+
+
+def _require_argument(name: str, leaf: Any) -> None:
+    if isinstance(leaf, np.ndarray):
+        raise PippinError(f"The example's {name} is a NumPy array. Pass torch.from_numpy(array).")
+    if nesting.is_cache(leaf):
+        raise PippinError(
+            f"The example's {name} is a transformers cache, which a package cannot take. For a"
+            " language model that keeps its cache as state, convert it with no example."
+        )
+    if isinstance(leaf, Tensor):
+        if leaf.layout is not torch.strided or leaf.is_nested or leaf.is_quantized:
+            raise PippinError(f"The example's {name} is not a dense tensor. Pass a dense one.")
+    elif not callable(leaf) and any(map(torch.is_tensor, getattr(leaf, "__dict__", {}).values())):
+        raise PippinError(
+            f"The example's {name} is a {type(leaf).__name__} that holds tensors. Pass them in a"
+            " dataclass, dict, list or tuple, so that they become inputs."
+        )

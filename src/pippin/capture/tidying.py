@@ -1,0 +1,67 @@
+"""Clears a freshly traced graph of what only Python or autograd needed."""
+
+import operator
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.amp import autocast_mode
+
+from pippin.errors import PippinError
+
+aten = torch.ops.aten
+
+# `precision` decides what autocast would have.
+_MODES = (torch._C._set_grad_enabled, autocast_mode._enter_autocast, autocast_mode._exit_autocast)
+
+
+def tidy(module: fx.GraphModule, inputs: list[fx.Node], held: dict[fx.Node, Tensor]) -> None:
+    """Tensors that the tracer made attributes are added to `held`."""
+    drop_modes(module)
+    _lift_constants(module, held)
+    _read_sizes_from_inputs(module.graph, inputs)
+
+
+def drop_modes(module: fx.GraphModule) -> None:
+    for each in module.modules():
+        if isinstance(each, fx.GraphModule):
+            for node in reversed(each.graph.nodes):
+                if node.target in _MODES or getattr(node.target, "namespace", "") == "profiler":
+                    each.graph.erase_node(node)
+
+
+def _lift_constants(module: fx.GraphModule, held: dict[fx.Node, Tensor]) -> None:
+    graph = module.graph
+    nodes = {tensor: node for node, tensor in held.items()}
+    for node in graph.find_nodes(op="get_attr"):
+        tensor = operator.attrgetter(node.target)(module)
+        if not isinstance(tensor, Tensor):
+            continue
+        if isinstance(tensor, FakeTensor):
+            if not node.users:
+                continue
+            raise PippinError(
+                "The model makes a tensor in a way that tracing cannot follow, such as"
+                " torch.Tensor(...) or nn.Parameter(...) in forward. Use torch.tensor or torch.zeros."
+            )
+        if tensor not in nodes:
+            with graph.inserting_before():
+                lifted = nodes[tensor] = graph.placeholder(f"held_{len(held)}")
+            lifted.meta["val"] = node.meta["val"]
+            held[lifted] = tensor
+        node.replace_all_uses_with(nodes[tensor])
+        graph.erase_node(node)
+
+
+def _read_sizes_from_inputs(graph: fx.Graph, inputs: list[fx.Node]) -> None:
+    """A size that is read from a result would keep that result alive for its shape alone."""
+    axes = {
+        size.node.expr: (node, axis)
+        for node in reversed(inputs)
+        for axis, size in enumerate(getattr(node.meta["val"], "shape", ()))
+        if isinstance(size, torch.SymInt)
+    }
+    for node in graph.find_nodes(op="call_function", target=aten.sym_size.int):
+        size = node.meta["val"]
+        if isinstance(size, torch.SymInt) and size.node.expr in axes:
+            node.args = axes[size.node.expr]
