@@ -17,6 +17,7 @@ from pippin.lowering.interpreter import Interpreter
 from pippin.lowering.lowered import Lowered
 from pippin.lowering.shapes import reshape
 from pippin.lowering.state import read_buffers
+from pippin.lowering.unsupported import Unsupported
 from pippin.lowering.value import Value, is_static, plain
 from pippin.package.interface import Feature, Interface
 from pippin.package.names import Names
