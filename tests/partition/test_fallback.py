@@ -100,13 +100,13 @@ def test_listed_sizes_give_fixed_functions(converts, path):
 
 
 def test_a_model_that_converts_whole_has_no_plan(path):
-    report = pippin.convert(nn.Linear(4, 4), rand(1, 4), path=path, fallback=True)
+    report = pippin.convert(nn.Linear(4, 4).eval(), rand(1, 4), path=path, fallback=True)
     assert report.split is None
     assert Plan.read(read(path)) is None
 
 
 def test_a_model_with_nothing_for_core_ml(converts):
-    assert converts(Fn(lambda x: torch.linalg.svdvals(x)), rand(3, 3)) == "g"
+    assert converts(Fn(lambda x: torch.linalg.svdvals(x)).eval(), rand(3, 3)) == "g"
 
 
 def test_a_tiny_segment_joins_the_gap(converts, path):
@@ -130,7 +130,7 @@ def test_state_stays_in_one_segment(converts, path):
 
     model = Layers(body, (16, 16), (4, 8), (4, 4), total=torch.zeros(2, 4))
     assert converts(model, *(rand(2, 16) for _ in range(3))) == "CgC"
-    assert [len(each.interface.states) for each in read(path).functions.values()] == [0, 1]
+    assert [len(each.interface.states) for each in read(path).functions.values()] == [0, 2]
 
 
 def test_the_plan_keeps_a_state_that_passes_through_a_gap(converts, path):
@@ -227,7 +227,7 @@ def test_without_fallback_the_error_names_it(path):
 
 
 def test_a_refused_call_in_a_branch_is_an_error(path):
-    model = Fn(lambda x: torch.cond(x.sum() > 0, spectrum, lambda x: x[:, :4].clone(), (x,)))
+    model = Fn(lambda x: torch.cond(x.sum() > 0, spectrum, lambda x: x[:, :4].clone(), (x,))).eval()
     with pytest.raises(pippin.Refused, match="a plan cannot hold cond"):
         pippin.convert(model, rand(3, 16), path=path, fallback=True)
 
