@@ -40,6 +40,15 @@ def test_a_chat_keeps_its_cache_and_answers_as_if_from_scratch(lm):
     assert second.cached_tokens >= first.prompt_tokens
 
 
+def test_a_new_turn_ends_an_unfinished_reply(lm):
+    chat = lm.chat()
+    unfinished = chat.stream("Hi", 32)
+    start = next(unfinished)
+    chat.send("More", 2)
+    assert list(unfinished) == []
+    assert chat.messages[1] == {"role": "assistant", "content": start}
+
+
 def test_a_full_context_leaves_the_chat_usable(lm):
     chat = lm.chat()
     with pytest.raises(pippin.PippinError, match=r"context is full.*holds 128"):

@@ -131,6 +131,7 @@ def test_long_rope_converts_up_to_where_it_switches(tmp_path):
     ("model_type", "settings", "reason"),
     [
         ("mamba", {}, "recurrent or other state"),
+        ("falcon", {"alibi": True}, "mask"),
         ("bloom", {}, "code of its own"),
         ("bert", {"is_decoder": False}, "run of tokens that ends with their own|not causal"),
         ("roberta", {"is_decoder": True}, r"cumsum in roberta\.embeddings.*between tokens"),
@@ -147,6 +148,7 @@ def test_refused_with_the_reason(model_type, settings, reason, tmp_path):
         (lambda x: x + x.mean(1, keepdim=True), "between tokens"),
         (lambda x: x + x.roll(1, 1), "between tokens"),
         (lambda x: x + torch.nn.functional.pad(x, (0, 0, 1, -1)), "between tokens"),
+        (lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x), "between tokens"),
         (lambda x: x * x.shape[1], "between tokens"),
         (lambda x: x * torch.arange(x.shape[1]).flip(0)[:, None], "as the text grows"),
     ],

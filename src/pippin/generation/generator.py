@@ -155,6 +155,9 @@ class Stream(Iterator[str]):
         self.text += piece
         return piece
 
+    def close(self) -> None:
+        self._pieces = iter(())
+
     def token_ids(self) -> Iterator[int]:
         """The new tokens, for a caller that wants them instead of the text."""
         session, model = self._session, self._session.model
@@ -184,7 +187,9 @@ class Chat:
     """A conversation. Each turn feeds only the tokens that the cache does not hold yet."""
 
     def __init__(self, model: Generator, system: str | None = None) -> None:
+        model.text.require_chat_template()
         self._session = model.session()
+        self._latest: Stream | None = None
         self._opening = [{"role": "system", "content": system}] if system else []
         self._turns: list[tuple[str, Stream]] = []
 
@@ -206,6 +211,9 @@ class Chat:
         messages = [*self.messages, {"role": "user", "content": message}]
         tokens = self._session.model.text.encode_chat(messages)
         reply = Stream(self._session, tokens, max_new_tokens, **options)
+        if self._latest:
+            self._latest.close()  # Its cache is about to change.
+        self._latest = reply
         self._turns.append((message, reply))
         return reply
 

@@ -40,15 +40,18 @@ class Text:
             raise PippinError("The prompt is not valid UTF-8 text.") from None
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        # It renders in Jinja's sandbox. Imported here, as plain prompts need not wait for it.
-        from transformers.utils.chat_template_utils import render_jinja_template
-
+    def require_chat_template(self) -> None:
         if not self.has_chat_template:
             raise PippinError(
                 "This package has no chat template, so it can only continue text. Generate without"
                 " chat, or convert an instruction-tuned model."
             )
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        # It renders in Jinja's sandbox. Imported here, as plain prompts need not wait for it.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        self.require_chat_template()
         try:
             rendered, _ = render_jinja_template(
                 [list(map(dict, messages))],

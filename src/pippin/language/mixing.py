@@ -29,6 +29,10 @@ _ONLY_NAME_AXES = {
 }
 WITHOUT_CACHE = "To convert one pass with no cache, give pippin.convert example inputs."
 _OWN_MASK = "the model reads or changes its attention mask, or builds one by itself"
+_ALONG_ALL_AXES = {
+    *(aten.avg_pool1d, aten.max_pool1d, aten.conv_transpose1d, aten.group_norm, aten.instance_norm),
+    *(aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu),
+}
 _CONVOLUTIONS = {aten.conv1d, aten.conv2d, aten.convolution}
 
 
@@ -80,6 +84,10 @@ def _acted_on(node: fx.Node, rank: int) -> list[int]:
     if op in _CONVOLUTIONS:
         kernel = shape_of(arguments["weight"])
         return [axis for axis in range(2, rank) if kernel[axis] > 1]
+    if op is aten.scaled_dot_product_attention:
+        return [-2] if flexible_axes(arguments["key"]) else []
+    if op in _ALONG_ALL_AXES:
+        return list(range(rank))
     if op in (aten.tril, aten.triu):
         return [-2, -1]
     if op in (aten.pad, aten.constant_pad_nd):

@@ -87,7 +87,8 @@ class Evaluator:
         args, kwargs = fx.map_arg((node.args, node.kwargs), argument)
         with torch.no_grad(), InFloat32():
             result = node.target(*args, **kwargs)  # type: ignore[operator]
-        return result.zero_() if operator_of(node) in _UNINITIALIZED else result
+        is_blank = operator_of(node) in _UNINITIALIZED
+        return result.new_zeros(()).expand_as(result) if is_blank else result
 
     def _number(self, size: Any) -> Any:
         return size if isinstance(size, int) else plain(size.subs(self._text.length, self.length))
