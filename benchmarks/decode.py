@@ -1,13 +1,14 @@
 """A language model on the portable runtime, beside transformers in float32. Prints a line of JSON.
 
-    python -m benchmarks.decode FP16_PACKAGE INT4_PACKAGE
+    python -m benchmarks.decode FP16_PACKAGE INT4_PACKAGE [--no-round-fp16]
 
 Both are packages of `SOURCE` in the `gpu` layout, by Pippin or by `benchmarks.peer_llm`. All three
 models are fed the same text, so the line also says how closely the fp16 one follows transformers.
+coremltools' package overflows fp16 in its norms, and follows only with `--no-round-fp16`.
 """
 
+import argparse
 import json
-import sys
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
@@ -24,9 +25,9 @@ PROMPT_TOKENS = 128
 NEW_TOKENS = 64
 
 
-def package_sessions(path):
+def package_sessions(path, **options):
     """A function that starts a text, and gives a function from its next tokens to their logits."""
-    model = pippin.load(path, backend="portable")
+    model = pippin.load(path, backend="portable", **options)
 
     def start():
         state, seen = model.make_state(), []
@@ -61,10 +62,10 @@ def decoder(start, tokens):
 
 
 @torch.inference_mode()
-def main(fp16_package, int4_package):
+def main(fp16_package, int4_package, round_fp16):
     tokens = AutoTokenizer.from_pretrained(SOURCE).encode(TEXT)
     starts = {
-        "fp16": package_sessions(fp16_package),
+        "fp16": package_sessions(fp16_package, round_fp16=round_fp16),
         "int4": package_sessions(int4_package),
         "transformers": transformers_sessions(),
     }
@@ -84,4 +85,8 @@ def main(fp16_package, int4_package):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("fp16_package")
+    parser.add_argument("int4_package")
+    parser.add_argument("--no-round-fp16", dest="round_fp16", action="store_false")
+    main(**vars(parser.parse_args()))

@@ -1,6 +1,7 @@
 """State, threads and functions that share them."""
 
 from concurrent.futures import ThreadPoolExecutor
+from random import Random
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from pippin.package.program import Model
 from pippin.package.types import Target
 from pippin.package.writer import write
 from pippin.runtime import from_model
-from pippin.runtime.lifetimes import updates_in_place
+from pippin.runtime.lifetimes import plan_updates
 from tests.support.sketch import Sketch
 
 
@@ -110,7 +111,7 @@ class Cache:
         output = model([8, 9])
         left = model.state.read_state("state0").tolist()
         model([0, 0])  # An earlier result must not change with the state.
-        return bool(updates_in_place(self.sketch.function.block)), output.tolist(), left
+        return bool(plan_updates(self.sketch.function.block).in_place), output.tolist(), left
 
 
 def test_a_cache_is_updated_in_place():
@@ -123,7 +124,35 @@ def test_a_view_of_the_old_state_keeps_its_values():
     cache = Cache()
     view = cache.part(cache.old)
     cache.update(cache.x)
-    assert cache.run(view) == (False, [1, 2], [8, 9, 3, 4])
+    assert cache.run(view) == (True, [1, 2], [8, 9, 3, 4])
+
+
+def test_the_old_state_itself_keeps_its_values():
+    cache = Cache()
+    cache.update(cache.x)
+    assert cache.run(cache.old) == (False, [1, 2, 3, 4], [8, 9, 3, 4])
+
+
+def test_random_programs_behave_as_if_every_value_were_a_copy():
+    for seed in range(300):
+        random, cache = Random(seed), Cache()
+        state, wholes, parts = [1, 2, 3, 4], {cache.old: [1, 2, 3, 4]}, {cache.x: [8, 9]}
+        for _ in range(12):
+            cache.old = random.choice(list(wholes)[-2:])
+            values, part = wholes[cache.old], random.choice(list(parts))
+            match random.choice(["read", "view", "update", "update", "write"]):
+                case "read":
+                    wholes[cache.read()] = state
+                case "view":
+                    begin = random.randrange(3)
+                    parts[cache.part(cache.old, begin)] = values[begin : begin + 2]
+                case "update":
+                    wholes[cache.update(part, write=False)] = parts[part] + values[2:]
+                case "write":
+                    cache.sketch.write_state(input=cache.state, data=cache.old)
+                    state = values
+        result, values = random.choice([*wholes.items(), *parts.items()])
+        assert cache.run(result)[1:] == (values, state), seed
 
 
 def test_an_update_that_is_not_written_leaves_the_state():
@@ -142,7 +171,7 @@ def test_a_read_before_the_write_sees_the_old_state():
 def test_an_update_from_the_state_itself_does_not_overlap():
     cache = Cache()
     cache.update(cache.part(cache.old, 1))
-    assert cache.run(cache.read()) == (False, [2, 3, 3, 4], [2, 3, 3, 4])
+    assert cache.run(cache.read()) == (True, [2, 3, 3, 4], [2, 3, 3, 4])
 
 
 def test_a_state_does_not_share_memory_with_an_input():

@@ -24,6 +24,16 @@ def test_each_fp16_result_is_rounded():
     assert run_op("square", "fp16[1]", x=[300.0]).isinf()
 
 
+def test_rounding_can_be_turned_off():
+    sketch = Sketch()
+    state, x = sketch.state("fp16[1]"), sketch.cast("fp16[1]", x="fp32[1]", dtype="fp16")
+    sketch.write_state(input=state, data=sketch.pow("fp16[1]", x=x, y=2.0))
+    result = sketch.sqrt("fp16[1]", x=sketch.read_state("fp16[1]", input=state))
+    package = sketch.returning(sketch.concat("fp16[2]", values=(result, [1.0]), axis=0))
+    assert from_model(package)([2049.0]).tolist() == [np.inf, 1]
+    assert from_model(package, round_fp16=False)([2049.0]).tolist() == [2049, 1]
+
+
 def test_a_callers_autocast_changes_nothing():
     x = torch.full((1, 8, 8), 1.001)
     with torch.autocast("cpu"):

@@ -18,6 +18,7 @@ from pippin.runtime.model import LoadedModel
 from pippin.runtime.plan import Ops, with_plan
 from pippin.runtime.portable import PortableEngine
 from pippin.runtime.state import State
+from pippin.runtime.weights import Store
 
 __all__ = [
     "Backend",
@@ -41,6 +42,7 @@ def load(
     device: str | torch.device = "cpu",
     keep_bytes: int = 3 << 30,
     ops: Ops | None = None,
+    round_fp16: bool = True,
 ) -> LoadedModel:
     """Opens a package for prediction. Its weights are mapped, and none of its code is run.
 
@@ -53,6 +55,7 @@ def load(
         keep_bytes: How much of the compressed weights the portable runtime keeps decoded. The rest
             are decoded at each use.
         ops: For a partitioned package, the function to call for each custom op, by name.
+        round_fp16: If false, the portable runtime holds fp16 values in fp32, as a device may.
     """
     if backend == "auto":
         backend = os.environ.get("PIPPIN_BACKEND", backend)  # type: ignore[assignment]
@@ -63,9 +66,10 @@ def load(
         _require("compute_units", units := str(units).lower(), get_args(ComputeUnits))
     package = read(path)
     if backend == "auto":
-        backend = "coreml" if sys.platform == "darwin" and str(device) == "cpu" else "portable"
+        native = sys.platform == "darwin" and str(device) == "cpu" and round_fp16
+        backend = "coreml" if native else "portable"
     if backend == "portable":
-        return from_model(package, function, device, keep_bytes, ops)
+        return from_model(package, function, device, keep_bytes, ops, round_fp16)
     from pippin.runtime.coreml import CoreMLEngine  # Importing coremltools takes seconds.
 
     units = units or (Loading.read(package) or Loading()).compute_units
@@ -83,13 +87,14 @@ def from_model(
     device: str | torch.device = "cpu",
     keep_bytes: int = 1 << 30,
     ops: Ops | None = None,
+    round_fp16: bool = True,
 ) -> LoadedModel:
     """Runs a model that is in memory, on the portable runtime.
 
     Weights that are not mapped from a file are kept up to `keep_bytes`, and past that are asked
     for again at each use.
     """
-    engine = PortableEngine(model, _device(device), keep_bytes)
+    engine = PortableEngine(model, Store(_device(device), keep_bytes, round_fp16))
     return LoadedModel(*with_plan(model, engine, ops), function)
 
 

@@ -6,7 +6,7 @@ nothing but numbered names: all that comes from a package is passed in as an obj
 
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -17,7 +17,7 @@ from pippin.package.constant import Constant
 from pippin.package.program import Block, Function, Operand, Operation, Variable, tensor_type
 from pippin.package.types import DType, Target, TensorType, Type
 from pippin.runtime import ops
-from pippin.runtime.lifetimes import last_uses, updates_in_place
+from pippin.runtime.lifetimes import last_uses, plan_updates
 from pippin.runtime.ops.registry import Form, Kernel, Parameter
 from pippin.runtime.tensors import (
     MAX_LOOP_TRIPS,
@@ -75,7 +75,7 @@ class _Writer:
         self.target = _OPSETS[function.opset]
         self.store = store
         self.observed = observed
-        self.in_place = updates_in_place(function.block)
+        self.updates = plan_updates(function.block)
         self.lines: list[str] = []
         self.operations: list[Operation | None] = []
         self.objects: dict[str, Any] = {}
@@ -109,12 +109,14 @@ class _Writer:
         if kernel.broadcasts and _may_outgrow_operands(operation):
             shapes = (f"{self.operand(each, Form.TENSOR)}.shape" for each in operation.operands())
             self.line(depth, f"{self.hold(broadcast_within_limit)}({', '.join(shapes)})", operation)
+        for view in self.updates.detach.get(operation, ()):
+            self.line(depth, f"{self.names[view]} = {self.names[view]}.clone()", operation)
         blocks = [self.block(block, block.inputs, [], depth) for block in operation.blocks]
         context = {
             "blocks": lambda: _tuple(blocks),
             "trips": lambda: "trips",
             "device": lambda: self.hold(self.store.device),
-            "in_place": lambda: self.hold(operation in self.in_place),
+            "in_place": lambda: self.hold(operation in self.updates.in_place),
         }
         arguments = [
             context[each.name]() if each.form is Form.CONTEXT else self.argument(operation, each)
@@ -143,7 +145,7 @@ class _Writer:
             weights[name] = weight
         key = (operation.type, *weights.items())
         for index, output in enumerate(operation.outputs):
-            decode = _decoder(operation, kernel, weights, index)
+            decode = _decoder(operation, kernel, weights, index, self.store)
             self.weights[output] = self.store.decoded((key, index), output.tensor, decode)
 
     def argument(self, operation: Operation, parameter: Parameter) -> str:
@@ -182,7 +184,7 @@ class _Writer:
         if not isinstance(declared, TensorType) or declared.dtype is DType.STRING:
             return ""
         if declared not in self.settlers:
-            self.settlers[declared] = self.hold(_settler(declared))
+            self.settlers[declared] = self.hold(_settler(declared, self.store))
         return self.settlers[declared]
 
     def define(self, variable: Variable) -> str:
@@ -205,8 +207,9 @@ def _may_outgrow_operands(operation: Operation) -> bool:
     return result.size is None and (result.shape not in shapes or result.shape.count(None) > 1)
 
 
-def _settler(declared: TensorType) -> Callable[[Tensor], Tensor]:
+def _settler(declared: TensorType, store: Store) -> Callable[[Tensor], Tensor]:
     """A function that rounds a result to its declared type, and checks its shape."""
+    declared = replace(declared, dtype=store.computed_as(declared.dtype))
     dtype = held_as(declared.dtype)
     rounding = {DType.FP16: Tensor.half, DType.FP32: Tensor.float}.get(declared.dtype)
 
@@ -228,7 +231,7 @@ def _settler(declared: TensorType) -> Callable[[Tensor], Tensor]:
 
 
 def _decoder(
-    operation: Operation, kernel: Kernel, weights: dict[str, Weight], index: int
+    operation: Operation, kernel: Kernel, weights: dict[str, Weight], index: int, store: Store
 ) -> Callable[[], Tensor]:
     def argument(parameter: Parameter) -> Any:
         if parameter.name not in weights:
@@ -244,7 +247,7 @@ def _decoder(
     def decode() -> Tensor:
         try:
             results = kernel.function(*map(argument, kernel.parameters))
-            settle = _settler(operation.outputs[index].tensor)
+            settle = _settler(operation.outputs[index].tensor, store)
             return settle(results[index] if kernel.several else results)
         except _KERNEL_ERRORS as error:
             raise _failure(operation, error) from None

@@ -1,8 +1,11 @@
 """When each value is last needed, and which updates of a state can therefore skip the copy."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from pippin.package.program import Block, Operand, Operation, Variable
+from pippin.package.types import StateType, TensorType
 
 # Ops whose kernels always allocate their result. Any other may return a view of an operand.
 _ALLOCATING = frozenset({
@@ -22,42 +25,61 @@ def last_uses(block: Block) -> list[list[Variable]]:
     return finished
 
 
-def updates_in_place(block: Block) -> set[Operation]:
-    """The `slice_update` ops that may write into the state that they were read from.
+@dataclass
+class Updates:
+    """How the `slice_update` ops on a function's states avoid copying them."""
 
-    That is safe when no view of the old value is needed later, and the state is written before
-    it is next read.
-    """
+    in_place: set[Operation] = field(default_factory=set)
+    detach: dict[Operation, list[Variable]] = field(default_factory=dict)
+    """The views of the old value that are still needed, and so are copied before the op."""
+
+
+def plan_updates(block: Block) -> Updates:
+    """An update may write into the state that it was read from, if the state is then written
+    before it is next read."""
     last = _last_use(block)
-    views: dict[Operand, set[Operand]] = {}  # The states whose memory a value may share.
+    plan = Updates()
+    shares: dict[Operand, set[Operand]] = {}  # The states whose memory a value may share.
+    views: dict[Operand, list[Variable]] = defaultdict(list)  # The converse.
     whole: dict[Operand, Operand] = {}  # The state of which a value is the tensor itself.
-    needed_until: dict[Operand, int] = {}
-    unwritten: dict[Operand, list[Operation]] = {}
-    safe: set[Operation] = set()
+    unwritten: dict[Operand, list[Operation]] = defaultdict(list)
+
+    def consider(update: Operation, index: int) -> None:
+        x, new = update.operand("x"), update.operand("update")
+        if x not in whole or last[x] > index or x is new:
+            return
+        state = whole[x]
+        needed = [
+            view
+            for view in views[state]
+            if view in shares and (last.get(view, 0) > index or view is new)
+        ]
+        if all(isinstance(view.type, TensorType) for view in needed):
+            for view in needed:
+                del shares[view]
+                whole.pop(view, None)
+            plan.detach[update], views[state] = needed, []
+            unwritten[state].append(update)
+            whole.update(dict.fromkeys(update.outputs, state))
+
     for index, operation in enumerate(block.operations):
         uses = list(_uses(operation))
-        shared = set().union(*(views[operand] for operand in uses if operand in views))
-        if operation.type == "write_state":
-            for state in operation.inputs.get("input", ()):
-                safe.update(unwritten.pop(state, ()))
-        elif operation.type == "read_state" or operation.blocks:
-            shared.update(uses)
-            for operand in uses:
-                unwritten.pop(operand, None)
-            if not operation.blocks:
-                whole.update(zip(operation.outputs, uses, strict=False))
-        elif operation.type == "slice_update" and {"x", "update"} <= operation.inputs.keys():
-            source = whole.get(operation.operand("x"))
-            overlaps = source in views.get(operation.operand("update"), ())
-            if source is not None and needed_until[source] <= index and not overlaps:
-                unwritten.setdefault(source, []).append(operation)
-                whole.update(dict.fromkeys(operation.outputs, source))
-        if shared and operation.type not in _ALLOCATING:
+        states = {use for use in uses if isinstance(use.type, StateType)}
+        for state in states:
+            pending = unwritten.pop(state, ())
+            if operation.type == "write_state":
+                plan.in_place.update(pending)
+            elif operation.type == "read_state":
+                whole.update(dict.fromkeys(operation.outputs, state))
+        if operation.type == "slice_update" and all(map(operation.inputs.get, ("x", "update"))):
+            consider(operation, index)
+        states.update(*(shares[use] for use in uses if use in shares))
+        if states and operation.type not in _ALLOCATING:
             for output in operation.outputs:
-                views[output] = shared
-                for state in shared:
-                    needed_until[state] = max(needed_until.get(state, 0), last.get(output, index))
-    return safe
+                shares[output] = states
+                for state in states:
+                    views[state].append(output)
+    return plan
 
 
 def _last_use(block: Block) -> dict[Operand, int]:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,15 +22,17 @@ from pippin.runtime.weights import Store
 class PortableEngine:
     name = "portable"
 
-    def __init__(self, model: Model, device: torch.device, keep_bytes: int) -> None:
+    def __init__(self, model: Model, store: Store) -> None:
         self._model = model
-        self._stages = [PortableEngine(stage, device, keep_bytes) for stage in model.stages]
-        self._store = Store(device, keep_bytes)
+        self._stages = [PortableEngine(stage, store) for stage in model.stages]
+        self._store = store
         self._graphs: dict[tuple[str, bool], Graph] = {}
         self._lock = threading.Lock()
 
     def make_state(self, function: str, declared: Mapping[str, Feature]) -> State:
-        return PortableState(declared, self._store.device)
+        return PortableState(
+            {name: self._held(each) for name, each in declared.items()}, self._store.device
+        )
 
     def graph(self, function: str, observed: bool = False) -> Graph:
         with self._lock:
@@ -87,10 +90,14 @@ class PortableEngine:
         if isinstance(variable.type, StateType):
             for feature in program.interface.states:
                 if feature.name == variable.name:
-                    return self._portable(state).cell(feature)
+                    return self._portable(state).cell(self._held(feature))
         elif variable.name in values:
-            return values[variable.name].to(self._store.device, held_as(variable.tensor.dtype))
+            dtype = self._store.computed_as(variable.tensor.dtype)
+            return values[variable.name].to(self._store.device, held_as(dtype))
         raise PippinError(f"The program takes {variable.name!r}, which its description lacks.")
+
+    def _held(self, state: Feature) -> Feature:
+        return replace(state, dtype=self._store.computed_as(state.dtype))
 
     def _portable(self, state: State | None) -> PortableState:
         if not isinstance(state, PortableState) or state.device != self._store.device:

@@ -70,8 +70,8 @@ class PortableState(State):
         feature = self._feature(wanted.name)
         if (feature.shape, feature.dtype) != (wanted.shape, wanted.dtype):
             raise PippinError(
-                f"State {wanted.name!r} was made with shape {feature.shape}, and this function"
-                f" needs {wanted.shape}. Make a state with the function that will use it."
+                f"State {wanted.name!r} was made as {feature.dtype} {feature.shape}, and this"
+                f" function needs {wanted.dtype} {wanted.shape}. Make a state with this function."
             )
         if wanted.name not in self._cells:
             try:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pippin.package.constant import Constant
-from pippin.package.types import TensorType
+from pippin.package.types import DType, TensorType
 from pippin.runtime.tensors import from_array, widened
 
 SMALL_ELEMENTS = 1 << 14
@@ -19,16 +19,22 @@ SMALL_ELEMENTS = 1 << 14
 class Store:
     """The weights of one loaded package, shared by its functions and threads."""
 
-    def __init__(self, device: torch.device, keep_bytes: int) -> None:
+    def __init__(self, device: torch.device, keep_bytes: int, round_fp16: bool) -> None:
         self.device = device
+        self.round_fp16 = round_fp16
         self._room = keep_bytes
         self._lock = threading.Lock()
         self._weights: dict[Hashable, Weight] = {}
+
+    def computed_as(self, dtype: DType) -> DType:
+        return DType.FP32 if dtype is DType.FP16 and not self.round_fp16 else dtype
 
     def constant(self, constant: Constant) -> "Weight":
         def fetch() -> tuple[Tensor, bool]:
             array = constant.array()
             tensor = from_array(array).to(self.device)
+            if self.computed_as(constant.dtype) is not constant.dtype:
+                tensor = tensor.float()
             return tensor, _is_mapped(array) and tensor.data_ptr() == array.ctypes.data
 
         if constant not in self._weights:

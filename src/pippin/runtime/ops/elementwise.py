@@ -94,7 +94,8 @@ def threshold(x: Tensor, alpha: float) -> Tensor:
 
 @op()
 def cast(x: Tensor, dtype: str) -> Tensor:
-    return narrow(x, DType(dtype))
+    # Like any other result, a float is rounded by the caller.
+    return x if DType(dtype).is_float else narrow(x, DType(dtype))
 
 
 @op(alike=("a", "b"), broadcasts=True)
