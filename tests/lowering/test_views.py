@@ -89,6 +89,24 @@ def test_matches_eager(table, flexible):
     assert_all_convert(table, rand(3, 4, 6), **options if flexible else {"target": "ios17"})
 
 
+def test_several_flexible_axes_down_to_size_one():
+    table = {
+        "patches": lambda x: F.fold(F.unfold(x[:, None], 3, padding=1), x.shape[1:], 3, padding=1),
+        "diagonal": lambda x: x.diagonal(1, 1, 2).sum(-1),
+        "repeats": lambda x: (x.repeat_interleave(x.shape[1], 2), x.repeat(1, x.shape[0], 2)),
+        "product_of_nothing": lambda x: x[:, 1:].mT @ x[:, 1:],
+        "no_copies": lambda x: x[:, :1].expand(-1, x.shape[1] - 1, -1).sum(1),
+        "stack_of_nothing": lambda x: torch.stack([x[:, 1:], x[:, :-1]]).sum((0, 2)),
+        "flat_nothing": lambda x: x[:, 1:, 1:].flatten(1).sum(1),
+    }
+    assert_all_convert(
+        table,
+        rand(2, 5, 7),
+        others=[(rand(1, 1, 1),), (rand(3, 2, 1),), (rand(1, 9, 4),)],
+        dynamic_shapes=({axis: Dim(f"size{axis}", min=1, max=9) for axis in range(3)},),
+    )
+
+
 def test_an_update_within_an_update_is_one_op():
     def write(cache, new):
         return changed(cache, lambda y: y[1, :, 2:4].copy_(new))

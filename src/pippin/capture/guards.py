@@ -191,16 +191,16 @@ def _text(condition: sympy.Basic) -> str:
     return PythonPrinter().doprint(condition)
 
 
+def is_about_layout(condition: sympy.Basic) -> bool:
+    """PyTorch's own tests for a size of 0 or 1 only choose a memory layout."""
+    if isinstance(condition, sympy.Ne):
+        return condition.rhs in (0, 1)
+    if isinstance(condition, sympy.StrictGreaterThan | sympy.StrictLessThan):
+        return condition.lts == 1
+    return isinstance(condition, sympy.GreaterThan | sympy.LessThan) and condition.lts == 2
+
+
 def _telling(guards: list[Guard]) -> list[Guard]:
-    """Without PyTorch's own tests for a size of 0 or 1, which only choose a memory layout."""
-
-    def is_about_layout(condition: sympy.Basic) -> bool:
-        if isinstance(condition, sympy.Ne):
-            return condition.rhs in (0, 1)
-        if isinstance(condition, sympy.StrictGreaterThan | sympy.StrictLessThan):
-            return condition.lts == 1
-        return isinstance(condition, sympy.GreaterThan | sympy.LessThan) and condition.lts == 2
-
     distinct = {
         g.condition: g
         for g in reversed(guards)

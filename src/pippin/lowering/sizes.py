@@ -17,6 +17,7 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from pippin.capture.guards import holds, is_about_layout
 from pippin.lowering import size_arithmetic
 from pippin.lowering.value import Size, Value, plain
 from pippin.package.types import MAX_RANK
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from pippin.lowering.builder import Builder
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_MOST_POINTS = 1 << 18
 _FROM_DATA = (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT)
 
 
@@ -133,13 +135,22 @@ class Sizes:
         return [sympy.Integer(point) for point in sorted(points)]
 
     def always_holds(self, condition: sympy.Basic) -> bool:
-        """Whether a condition holds for all inputs. As in PyTorch, 1 counts as any other size."""
+        """Whether a guard of PyTorch's holds for all inputs. As there, 1 is like any other size."""
+        condition = sympy.sympify(condition.xreplace(self.fixed))
         ranges = {
             symbol: found & ValueRanges(2, int_oo) if found.upper >= 2 else found
             for symbol, found in self.ranges.items()
         }
-        return (
-            bound_sympy(sympy.sympify(condition.xreplace(self.fixed)), ranges).lower == sympy.true
+        if is_about_layout(condition) or bound_sympy(condition, ranges).lower == sympy.true:
+            return True
+        symbols = list(condition.free_symbols)
+        found = [ranges.get(symbol, ValueRanges.unknown_int()) for symbol in symbols]
+        if not all(each.lower.is_Integer and each.upper.is_Integer for each in found):
+            return False
+        values = [range(each.lower, each.upper + 1) for each in found]
+        return math.prod(map(len, values)) <= _MOST_POINTS and all(
+            holds(condition, dict(zip(symbols, point, strict=True)))
+            for point in itertools.product(*values)
         )
 
     def minimum(self, first: Size, second: Size) -> Size:

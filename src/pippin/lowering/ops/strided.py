@@ -139,7 +139,7 @@ def col2im(b: Builder, x: Value, _: list[Size], *window: list[int]) -> Value:
     channels, image = b.result.shape[:-2], b.result.shape[-2:]
     places = _patch_places(b, image, kernel, dilation, pad, step)
     area = shapes.volume(image)
-    pixels = b.full((*channels, area + any(pad)), 0, x.dtype)
+    pixels = b.full((*channels, area + int(any(pad))), 0, x.dtype)
     summed = indices.put(pixels, -1, places, reshape(x, channels + places.shape), "add")
     return reshape(shapes.narrow(summed, -1, 0, area), b.result.shape)
 

@@ -67,6 +67,23 @@ def transpose(b: Builder, x: Value, first: int = 0, second: int = -1) -> Value:
     return shapes.transpose(x, first, second)
 
 
+@lowers(aten.mT)
+def matrix_transpose(b: Builder, x: Value) -> Value:
+    return shapes.transpose(x, -2, -1)
+
+
+@lowers(aten.repeat_interleave.self_int)
+def repeat_interleave(
+    b: Builder, x: Value, count: Size, dim: int | None, *, output_size: Size | None
+) -> Value:
+    x = shapes.flatten(x) if dim is None or not x.rank else x
+    axis = x.axis(dim or 0) + 1
+    column = shapes.unsqueeze(x, axis)
+    return shapes.reshape(
+        shapes.expand(column, shapes.replaced(column.shape, axis, count)), b.result.shape
+    )
+
+
 @lowers(aten.flip, prims.rev)
 def flip(b: Builder, x: Value, dims: list[int]) -> Value:
     axes = sorted(axis for axis in map(x.axis, dims) if x.rank and x.shape[axis] != 1)
