@@ -114,3 +114,13 @@ def test_the_module_and_its_arguments_are_left_as_they_were(path):
     assert model.last is buffer
     assert not buffer.any()
     assert torch.equal(x, given)
+
+
+def test_a_ranking_excuses_no_error_in_its_values(path):
+    def function(x):
+        largest = (x * 1.1).amax(-1) if torch.compiler.is_exporting() else (x * 1.1).max(-1).values
+        offset = torch.arange(100) == 0 if torch.compiler.is_exporting() else 0
+        return (largest * 100).sin() + offset / 2
+
+    with pytest.raises(pippin.Mismatch):
+        pippin.convert(Fn(function).eval(), (rand(100, 4),), path=path)

@@ -4,7 +4,7 @@ PyTorch is run again with the operands of each comparison, rounding and ranking 
 An output that the nudges move is not decided by the model at this precision.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,8 +16,12 @@ from pippin.verification.agreement import Difference, compare, element_errors
 
 _DECIDING = {
     *("lt", "le", "gt", "ge", "eq", "ne", "sign", "floor", "ceil", "round", "trunc", "frac"),
-    *("argmax", "argmin", "topk", "sort", "max", "min", "kthvalue", "median", "cummax", "cummin"),
-    *("remainder", "fmod", "floor_divide", "bucketize", "max_pool2d_with_indices"),
+    *("argmax", "argmin", "remainder", "fmod", "floor_divide", "bucketize"),
+}
+# These give values and indices. Only the indices can jump.
+_RANKING = {
+    *("topk", "sort", "max", "min", "kthvalue", "median", "cummax", "cummin"),
+    "max_pool2d_with_indices",
 }
 # More than this share of an output is a model that the precision does not suit.
 _MOST_EXCUSED = 0.05
@@ -30,18 +34,23 @@ class Nudged(TorchDispatchMode):
         self._amount = amount
 
     def __torch_dispatch__(
-        self, func: Callable, types: Any, args: Sequence = (), kwargs: dict | None = None
+        self, func: Any, types: Any, args: Sequence = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        x = args[0] if args else None
-        is_decision = isinstance(x, Tensor) and x.is_floating_point() and _decides(func, kwargs)
-        # What fp16 holds exactly, such as a mask or a zero, is not moved by rounding.
-        if x is not None and is_decision and not (x.half() == x).all():
-            size = x.abs().nan_to_num(0, 0)
-            signs = torch.randint(2, x.shape, generator=self._generator).to(x) * 2 - 1
-            nudged = x + signs * self._amount * (size + size.median())
-            args = (torch.where(x == 0, x, nudged), *args[1:])
-        return func(*args, **kwargs)
+        is_ranking = func.overloadpacket.__name__ in _RANKING and len(func._schema.returns) == 2
+        if not (is_ranking or _decides(func, kwargs)) or not _was_rounded(args[0]):
+            return func(*args, **kwargs)
+        x, *rest = args
+        size = x.abs().nan_to_num(0, 0)
+        signs = torch.randint(2, x.shape, generator=self._generator).to(x) * 2 - 1
+        nudged = torch.where(x == 0, x, x + signs * self._amount * (size + size.median()))
+        result = func(nudged, *rest, **kwargs)
+        return (func(*args, **kwargs)[0], result[1]) if is_ranking else result
+
+
+def _was_rounded(x: Any) -> bool:
+    """What fp16 holds exactly, such as a mask, is not moved by rounding."""
+    return isinstance(x, Tensor) and x.is_floating_point() and not (x.half() == x).all()
 
 
 def nudges(tolerance: float) -> list[Nudged]:
