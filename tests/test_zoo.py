@@ -5,9 +5,11 @@ import torch
 from torch.export import Dim
 
 from tests.support.compare import assert_converts
+from tests.support.wide_zoo import WIDE_ZOO
 from tests.support.zoo import SEQ, ZOO
 
-# Non-constant ops from coremltools 9.1.dev1, by benchmarks/op_counts.py. It fails on the others.
+# Non-constant ops from coremltools 9.1.dev1, the fewer of its two routes, by
+# benchmarks/op_counts.py. It fails on the other models.
 PEER_OPS = {
     "bert": 76,
     "distilbert": 65,
@@ -40,16 +42,7 @@ PEER_OPS = {
     "gemma3-text": 187,
     "phi3": 140,
 }
-# These repeat the code of another, and so only their fixed shapes are in the quick run.
-SIMILAR = {
-    *("distilbert", "roberta", "mpnet", "clip-text", "clip-vision", "mistral", "qwen2", "qwen3"),
-    *("gemma2", "phi3", "bart", "mobilenet-v2", "mobilevit", "depth-anything", "siglip"),
-}
 TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-
-
-def swept(names):
-    return [pytest.param(name, marks=pytest.mark.sweep if name in names else ()) for name in ZOO]
 
 
 @pytest.mark.parametrize("name", ZOO)
@@ -65,6 +58,14 @@ def test_auto_is_as_lean_as_coremltools(name):
     assert len(ops) <= PEER_OPS.get(name, len(ops))
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("precision", ["float32", "auto"])
+@pytest.mark.parametrize("name", WIDE_ZOO)
+def test_more_architectures(name, precision):
+    model, inputs = WIDE_ZOO[name].build()
+    assert_converts(model, kwargs=inputs, precision=precision)
+
+
 def resized(inputs, batch, length):
     """Other rows, so that a result copied from the first would show."""
 
@@ -75,8 +76,9 @@ def resized(inputs, batch, length):
     return {name: resize(name, x) if torch.is_tensor(x) else x for name, x in inputs.items()}
 
 
-@pytest.mark.parametrize("name", swept(SIMILAR))
-def test_flexible_batch_and_length(name):
+@pytest.mark.parametrize("precision", ["float32", pytest.param("auto", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("name", ZOO)
+def test_flexible_batch_and_length(name, precision):
     model, inputs = ZOO[name].build()
     batch, length = Dim("batch", max=4), Dim("length", min=2, max=2 * SEQ)
     flexible = {
@@ -86,4 +88,7 @@ def test_flexible_batch_and_length(name):
         for key, x in inputs.items()
     }
     others = [resized(inputs, 1, 5), resized(inputs, 4, 2 * SEQ)]
-    assert_converts(model, kwargs=resized(inputs, 2, SEQ), others=others, dynamic_shapes=flexible)
+    example = resized(inputs, 2, SEQ)
+    assert_converts(
+        model, kwargs=example, others=others, dynamic_shapes=flexible, precision=precision
+    )

@@ -107,3 +107,31 @@ def test_transformer_encoder_with_padding(tmp_path):
     pippin.convert(model, arguments, path=tmp_path / "m.mlpackage")
     # With gradients on, PyTorch computes the padded positions too.
     assert_same(pippin.load(tmp_path / "m.mlpackage")(*arguments), model(*arguments), 2e-2)
+
+
+class FastPaths(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
+        self.first = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        self.second = nn.TransformerEncoderLayer(
+            8, 2, 16, activation="gelu", batch_first=True, norm_first=True
+        )
+
+    def forward(self, x, padding):
+        own = self.attention
+        parameters = own.in_proj_weight, own.in_proj_bias, *own.out_proj.parameters()
+        attended = torch._native_multi_head_attention(
+            x, x, x, 8, 2, *parameters, padding, mask_type=1
+        )
+        return attended, self.second(self.first(x, src_key_padding_mask=padding))
+
+
+@torch.no_grad()
+def test_fast_paths_of_a_strict_export(tmp_path):
+    model = FastPaths().eval()
+    arguments = rand(2, 5, 8), torch.tensor([[False] * 5, [False, False, True, True, True]])
+    exported = torch.export.export(model, arguments, strict=True)
+    assert "_transformer_encoder_layer_fwd" in str(exported.graph)
+    pippin.convert(exported, path=tmp_path / "m.mlpackage", precision="float32")
+    assert_same(pippin.load(tmp_path / "m.mlpackage")(*arguments), model(*arguments), 1e-4)

@@ -50,6 +50,12 @@ def test_scales_and_shifts_fold_into_linear_layers_and_norms():
         assert assert_converts(Then(layer, lambda y: (y - gain) * gain / 3), rand(2, 4)) == [op]
 
 
+def test_a_scale_folds_across_a_reshape_that_keeps_the_channels():
+    gain = rand(4)
+    model = Then(nn.Linear(4, 4), lambda y: y.flatten(0, 1) * gain + gain)
+    assert assert_converts(model, rand(2, 3, 4)) == ["linear", "reshape"]
+
+
 def test_a_scale_folds_across_the_attention_product():
     def scores(y):
         return (y.view(3, 2, 2).transpose(0, 1) @ torch.arange(12.0).view(2, 2, 3)) * 0.3
@@ -64,9 +70,10 @@ def test_a_scale_folds_across_the_attention_product():
         lambda y: y * torch.arange(4.0)[:, None],
         lambda y: y.T * torch.arange(4.0),
         lambda y: y * torch.ones(2, 1, 4).cumsum(0),
+        lambda y: y.view(2, 8) * torch.arange(8.0),
         lambda y: y * 1e-6,
     ],
-    ids=["second user", "other axis", "transposed", "broadcast", "too small for fp16"],
+    ids=["second user", "other axis", "transposed", "broadcast", "reshaped", "too small for fp16"],
 )
 def test_scales_that_must_not_fold(function):
     assert "mul" in assert_converts(Then(nn.Linear(4, 4), function), rand(4, 4))

@@ -67,7 +67,7 @@ def randomize(model: nn.Module, inputs: Inputs) -> None:
             p.normal_(std=p.shape[-1] ** -0.5)
 
     norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
-    if not norms:
+    if not norms or "pixel_values" not in inputs:
         return
 
     def calibrate(norm: nn.Module, args: tuple[torch.Tensor]) -> None:

@@ -60,13 +60,36 @@ def scaled_dot_product_attention(
         if is_causal:
             visible = _causal(b, query.shape[-2], key.shape[-2])
             mask = mask & visible if mask.dtype is DType.BOOL else b.where(visible, mask, -math.inf)
-        prepared = b.shared(("mask", mask), lambda: _prepare(mask))
+        prepared = b.shared(("mask", mask), lambda: prepare_mask(mask))
     elif is_causal:
         lengths = query.shape[-2], key.shape[-2]
         prepared = b.shared(("causal", lengths), lambda: Mask(_bias(_causal(b, *lengths))))
-    attend = fused_attention if can_fuse(query, key, value, prepared.bias) else plain_attention
-    attended = attend(query, key, value, prepared.bias, scale)
-    return attended if prepared.live_rows is None else attended * prepared.live_rows
+    return attend(query, key, value, prepared, scale)
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu)
+def flash_attention(
+    b: Builder,
+    query: Value,
+    key: Value,
+    value: Value,
+    dropout: float,
+    is_causal: bool,
+    *,
+    attn_mask: Value | None,
+    scale: Any,
+) -> list[Value | None]:
+    """What attention becomes when a graph is traced again. Its second result is for training."""
+    arguments = query, key, value, attn_mask, dropout, is_causal
+    return [scaled_dot_product_attention(b, *arguments, scale=scale, enable_gqa=True), None]
+
+
+def attend(query: Value, key: Value, value: Value, mask: Mask, scale: Any = None) -> Value:
+    if can_fuse(query, key, value, mask.bias):
+        attended = fused_attention(query, key, value, mask.bias, scale)
+    else:
+        attended = matmul(query.builder, attention_weights(query, key, mask.bias, scale), value)
+    return attended if mask.live_rows is None else attended * mask.live_rows
 
 
 def repeat_heads(x: Value, heads: Size) -> Value:
@@ -107,17 +130,14 @@ def fused_attention(
     return b.emit("scaled_dot_product_attention", query=query, key=key, value=value, attn_mask=bias)
 
 
-def plain_attention(
-    query: Value, key: Value, value: Value, bias: Value | None, scale: Any = None
-) -> Value:
-    """`matmul`, `softmax`, `matmul`. The query is scaled first, to keep the scores within fp16."""
+def attention_weights(query: Value, key: Value, bias: Value | None, scale: Any = None) -> Value:
+    """The query is scaled first, to keep the scores within fp16."""
     b = query.builder
     if scale is None:
         width = query.shape[-1]
         scale = width**-0.5 if is_static(width) else 1 / b.emit("sqrt", x=b.cast(width, DType.FP32))
     scores = b.emit("matmul", x=query * scale, y=key, transpose_y=True)
-    weights = b.emit("softmax", x=scores if bias is None else scores + bias, axis=-1)
-    return matmul(b, weights, value)
+    return b.emit("softmax", x=scores if bias is None else scores + bias, axis=-1)
 
 
 def _causal(b: Builder, queries: Size, keys: Size) -> Value:
@@ -131,7 +151,7 @@ def _bias(visible: Value) -> Value:
     return b.where(visible, 0.0, _HIDDEN)
 
 
-def _prepare(mask: Value) -> Mask:
+def prepare_mask(mask: Value) -> Mask:
     b = mask.builder
     if mask.unexpanded is not None:
         mask = mask.unexpanded

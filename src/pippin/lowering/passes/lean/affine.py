@@ -14,8 +14,9 @@ _LAYERS = {
     **dict.fromkeys(("linear", "conv", "conv_transpose"), ("weight", "bias")),
     **dict.fromkeys(("layer_norm", "instance_norm"), ("gamma", "beta")),
 }
-# A scale that is the same everywhere commutes with these.
-_LINEAR_IN_X = ("reshape", "expand_dims", "squeeze", "slice_by_index", "matmul", "avg_pool")
+_MOVES = ("transpose", "reshape", "expand_dims", "squeeze")
+# A scale that is the same everywhere commutes with these too.
+_LINEAR_IN_X = ("slice_by_index", "matmul", "avg_pool")
 _LONGEST_PATH = 8
 # Beyond this either way, a folded constant could leave the range of fp16.
 _LARGEST_FACTOR = 1024
@@ -38,16 +39,17 @@ def fold(graph: Graph, operation: Operation) -> bool:
     if step is None:
         return False
     x, axis, path = step.x, step.axis, []
-    passable = ("transpose", *(_LINEAR_IN_X if step.is_scale and axis is None else ()))
+    passable = (*_MOVES, *(_LINEAR_IN_X if step.is_scale and axis is None else ()))
     while len(path) < _LONGEST_PATH and (passed := graph.private(x, *passable)):
-        if axis is not None:
-            axis = passed.literal("perm")[axis]
+        if axis is not None and (axis := _axis_before(passed, axis)) is None:
+            return False
         path.append(passed)
         x = passed.operand("x")
     layer = graph.private(x, *_LAYERS)
-    if layer is None or _channel_axis(layer) not in ([axis] if axis is not None else range(5)):
+    channel_axis = _channel_axis(layer) if layer else None
+    if layer is None or channel_axis is None or axis not in (None, channel_axis):
         return False
-    values = step.values.expand(shape_of(x)[_channel_axis(layer)])  # type: ignore[index, arg-type]
+    values = step.values.expand(shape_of(x)[channel_axis] or 1)
     if not (_scale if step.is_scale else _shift)(graph, layer, values):
         return False
     for earlier in (layer, *path):
@@ -90,6 +92,14 @@ def _as_step(graph: Graph, operation: Operation) -> _Step | None:
     if len(varying) > 1 or not least <= values.abs().max() <= _LARGEST_FACTOR:
         return None
     return _Step(x, is_scale, values, varying[0] if varying else None)
+
+
+def _axis_before(move: Operation, axis: int) -> int | None:
+    """The axis of its input that a transpose or reshape turns into `axis`, if there is one."""
+    if move.type == "transpose":
+        return move.literal("perm")[axis]
+    before, kept = shape_of(move.operand("x")), shape_of(move.outputs[0])[axis:]
+    return len(before) - len(kept) if before[-len(kept) :] == kept and all(kept) else None
 
 
 def _channel_axis(layer: Operation) -> int | None:
