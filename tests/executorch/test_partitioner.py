@@ -144,6 +144,10 @@ def test_layers_are_kept_whole(lowers, path):
     assert {"linear", "layer_norm"} <= {op.type for op in segment.functions["main"].block.walk()}
 
 
+def test_an_op_outside_core_aten_is_delegated(lowers):
+    assert kernels(lowers(Fn(lambda x: x.cumprod(1) + 1), rand(2, 4))) == set()
+
+
 def test_a_call_is_judged_and_not_its_op(lowers, caplog):
     model = Layers(lambda m, x: m.fc[1](m.fc[0](x.tanh()).tanh()), (16, 16), (16, 8))
     with refusing(lambda node: node.name.endswith(("tanh_1", "tanh_default_1"))):
@@ -200,7 +204,7 @@ def test_state(lowers, path, body, take_over, states):
         model, *calls, take_over_mutable_buffer=take_over, skip_ops_for_coreml_delegation=CUMSUM
     )
     held = [each.functions["main"].interface.states for each in Program(path).segments]
-    assert sum(map(len, held)) == states
+    assert sum(map(bool, held)) == states
     assert ("copy_" in kernels(plan)) == (not states)
 
 

@@ -147,6 +147,43 @@ def test_the_plan_keeps_a_state_that_passes_through_a_gap(converts, path):
     assert torch.equal(loaded(x), fresh)
 
 
+def test_entry_points_share_a_state(path):
+    class Meter(Layers):
+        def record(self, x):
+            self.total.add_(spectrum(self.fc[0](x)))
+
+        def report(self, x):
+            return self.fc[1](self.total) + x
+
+    model, x = Meter(None, (16, 16), (4, 16), total=torch.ones(2, 4)), rand(2, 16)
+    entries = {name: pippin.Entry(getattr(model, name), (x,)) for name in ("record", "report")}
+    pippin.convert(entries, path=path, fallback=True)
+    loaded = pippin.load(path)
+    for each in (loaded, loaded, model.record, model.record):
+        each(x)
+    assert_same(loaded.entry("report")(x), model.report(x), 1e-2)
+
+
+def test_what_the_model_asserts_is_checked(converts, path):
+    def body(m, x):
+        count = (x[0] > 0).sum().item()
+        torch._check(count < 16)
+        return one(m, x) * count
+
+    converts(layers(body), torch.linspace(-1, 1, 32).view(16, 2).T.contiguous())
+    with pytest.raises(pippin.PippinError, match="break an assertion"):
+        pippin.load(path)(torch.ones(2, 16))
+
+
+def test_an_integer_input_reaches_a_segment(converts):
+    model = layers(one)
+    function = Fn(lambda x, n: model(x)[:, :n] * model.fc[2](x[:, :4]).sum()).eval()
+    shapes = {"x": None, "n": Dim("n", min=1, max=8)}
+    assert converts(function, (rand(3, 16), 3), (rand(3, 16), 7), dynamic_shapes=shapes).endswith(
+        "C"
+    )
+
+
 def test_values_of_every_kind_cross(converts, path):
     def body(m, x):
         square = m.fc[0](x).unflatten(-1, (4, 4))

@@ -1,6 +1,8 @@
 """Decides which of a model's tensors are state, and refuses state that a package cannot keep."""
 
+import operator
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor, fx, nn
@@ -8,10 +10,10 @@ from torch import Tensor, fx, nn
 from pippin.capture.failures import summary
 from pippin.capture.fingerprint import are_alike
 from pippin.capture.holdings import Holdings
+from pippin.capture.nodes import arguments_of, operator_of
 from pippin.capture.origins import origin_of, refusal_at
 from pippin.capture.program import Update
 from pippin.capture.tracing import Trace, Tracer, replaces_tensor
-from pippin.capture.views import arguments_of, packet_of
 from pippin.errors import Refusal, Refused
 
 aten = torch.ops.aten
@@ -22,7 +24,7 @@ _OVERWRITE_PART = {
 }
 _MOVE = _OVERWRITE_PART | {
     *(aten.cat, aten.concat, aten.stack, aten.roll, aten.clone, aten.copy, aten.where, aten.index),
-    *(aten.index_select, aten.gather, aten.flip, aten._to_copy, aten.masked_fill, None),
+    *(aten.index_select, aten.gather, aten.flip, aten._to_copy, aten.masked_fill, operator.getitem),
 }
 _IGNORE_FIRST = {
     *(aten.copy, aten.fill, aten.zero, aten.zeros_like, aten.ones_like, aten.full_like),
@@ -52,7 +54,7 @@ def find_state(traces: Sequence[Trace], holdings: Holdings) -> dict[Tensor, Upda
     ]
     if refusals:
         raise Refused(refusals)
-    return {tensor: max(_updates(tensor, traces, changed)) for tensor in changed}
+    return {tensor: max(updates_of(tensor, traces, changed)) for tensor in changed}
 
 
 def require_no_python_state(tracer: Tracer, trace: Trace) -> None:
@@ -106,14 +108,22 @@ def _fault(
     return None
 
 
-def _updates(
-    tensor: Tensor, traces: Sequence[Trace], states: dict[Tensor, None]
+class Holder(Protocol):
+    """As much of a trace as shows how its buffers change."""
+
+    module: fx.GraphModule
+    held: dict[fx.Node, Tensor]
+    updates: dict[Tensor, fx.Node]
+
+
+def updates_of(
+    tensor: Tensor, traces: Sequence[Holder], states: dict[Tensor, None]
 ) -> Iterator[Update]:
     for trace in traces:
         if (after := trace.updates.get(tensor)) is None:
             continue
         node = after
-        while packet_of(node) in _OVERWRITE_PART:
+        while operator_of(node) in _OVERWRITE_PART:
             node = node.args[0]  # type: ignore[assignment]
         is_partial = trace.held.get(node) is tensor
         if after in _computed_from_state(trace, states, past_attention=not is_partial):
@@ -123,7 +133,7 @@ def _updates(
 
 
 def _computed_from_state(
-    trace: Trace, states: dict[Tensor, None], past_attention: bool
+    trace: Holder, states: dict[Tensor, None], past_attention: bool
 ) -> set[fx.Node]:
     """The nodes that hold the result of arithmetic on a state, where rounding would build up.
 
@@ -132,7 +142,7 @@ def _computed_from_state(
     reached = {node for node, tensor in trace.held.items() if tensor in states}
     computed: set[fx.Node] = set()
     for node in trace.module.graph.nodes:
-        op = packet_of(node)
+        op = operator_of(node)
         if op is aten.scaled_dot_product_attention or op in _PRODUCTS:
             has_weight = any(x in trace.held and x not in reached for x in node.all_input_nodes)
             if not past_attention and not has_weight:

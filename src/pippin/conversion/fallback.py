@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch import nn
+from torch import fx, nn
 
 from pippin.capture.export import capture
 from pippin.capture.program import Capture
@@ -20,12 +20,19 @@ from pippin.package.plan import Plan, Route
 from pippin.package.program import Model
 from pippin.package.types import Target
 from pippin.partition import Partition, Split, partition
+from pippin.partition.assertions import with_assertions_as_calls
 from pippin.partition.routes import PlanHost, RouteWriter
 from pippin.runtime.model import VARIANT_MARK
 from pippin.runtime.pure_ops import is_built_in
 from pippin.verification.reference import Reference
 
-Sizes = Mapping[sympy.Symbol, int]
+
+class _Variant(NamedTuple):
+    """An entry point at one choice of sizes."""
+
+    capture: Capture
+    sizes: Mapping[sympy.Symbol, int]
+    checks: Mapping[fx.Node, str]
 
 
 class FallbackJob(ModuleJob):
@@ -46,10 +53,10 @@ class FallbackJob(ModuleJob):
                 "Segments are functions of the package, which Core ML has only from ios18. Pass"
                 ' target="ios18", or write a .pte file.'
             )
-        variants = {name: (each, sizes) for name, each, sizes in self._variants()}
-        cuts = _partition_all(variants, options.target, ())
+        variants = dict(self._variants())
+        cuts = _partition_all(variants, options, ())
         if shared := _held_unalike(cuts.values()):
-            cuts = _partition_all(variants, options.target, shared)
+            cuts = _partition_all(variants, options, shared)
 
         functions: dict[str, Lowered] = {}
         names = Names(variants)
@@ -59,7 +66,7 @@ class FallbackJob(ModuleJob):
                 names.claim(f"{stem}_segment{number}"): segment.lowered
                 for number, segment in enumerate(cut.segments, 1)
             }
-            writer = RouteWriter(cut, list(own), variants[name][1])
+            writer = RouteWriter(cut, list(own), variants[name].sizes)
             self._routes[name] = writer.route
             self._attachments |= writer.attachments
             functions |= own
@@ -85,12 +92,13 @@ class FallbackJob(ModuleJob):
         reference.ops = custom_ops(self.captures.values())
         return reference
 
-    def _variants(self) -> Iterator[tuple[str, Capture, Sizes]]:
+    def _variants(self) -> Iterator[tuple[str, _Variant]]:
         for name, each in self.captures.items():
+            checked, checks = with_assertions_as_calls(each)
             rows = self._rows.get(name) or [{}]
             for row in rows:
                 variant = named_sizes.variant_name(name, row) if len(rows) > 1 else name
-                yield variant, each, named_sizes.by_symbol(row, each)
+                yield variant, _Variant(checked, named_sizes.by_symbol(row, each), checks)
 
 
 def custom_ops(captures: Iterable[Capture]) -> dict[str, Any]:
@@ -101,11 +109,19 @@ def custom_ops(captures: Iterable[Capture]) -> dict[str, Any]:
 
 
 def _partition_all(
-    variants: Mapping[str, tuple[Capture, Sizes]], target: Target, host_states: Collection[str]
+    variants: Mapping[str, _Variant], options: Options, host_states: Collection[str]
 ) -> dict[str, Partition]:
     return {
-        name: partition(each, target, sizes, host=PlanHost(), host_states=host_states)
-        for name, (each, sizes) in variants.items()
+        name: partition(
+            each.capture,
+            options.target,
+            each.sizes,
+            host=PlanHost(),
+            on_cpu=each.checks,
+            host_states=host_states,
+            precise=options.precision == "float32",
+        )
+        for name, each in variants.items()
     }
 
 
@@ -124,4 +140,4 @@ def _held_unalike(cuts: Collection[Partition]) -> set[str]:
 
 def _placeholder(target: Target) -> Lowered:
     """A package needs a function, even where every call is on the CPU."""
-    return lower(capture(nn.Identity(), (torch.zeros(1),)), target)
+    return lower(capture(nn.Identity().eval(), (torch.zeros(1),)), target)

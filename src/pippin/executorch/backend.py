@@ -62,7 +62,8 @@ Backend.__name__ = _BackendName(DELEGATE)
 
 
 def _compile(program: ExportedProgram, settings: Settings) -> Model:
-    function = finish(lower(read_program(program), settings.target), half=settings.is_half)
+    lowered = lower(read_program(program), settings.target, precise=not settings.is_half)
+    function = finish(lowered, half=settings.is_half)
     features = function.interface.inputs
     for index, feature in enumerate(features):
         if shapes := settings.listed_shapes.get(feature.name):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from torch.export import ExportedProgram
 
@@ -86,8 +86,7 @@ class _ProgramJob(ModuleJob):
     ) -> tuple[dict[str, Partition], Program, Agreement | None]:
         options = self._options
         specs = compile_specs(target=cast(Any, str(options.target)), precision=precision)
-        partitioner = Partitioner(compile_specs=specs, lower_full_graph=options.fallback is False)
-        partitioner.full_graph_advice = FALLBACK_ADVICE
+        partitioner = _Partitioner(compile_specs=specs, lower_full_graph=options.fallback is False)
         with steps.step("Partitioning and lowering"), quietly():
             manager = _through_executorch(self._programs, partitioner)
         with file.open("wb") as stream:
@@ -99,6 +98,14 @@ class _ProgramJob(ModuleJob):
         signatures = {name: capture.signature for name, capture in self.captures.items()}
         with steps.step("Verifying against PyTorch"):
             return cuts, program, self.judge(cast(LoadedModel, _AsPackage(program, signatures)))
+
+
+class _Partitioner(Partitioner):
+    full_graph_advice = FALLBACK_ADVICE
+
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
+        """The verifier is off, so any op can stay whole."""
+        return self._whole_ops(ep), None
 
 
 class _AsPackage:
@@ -140,7 +147,10 @@ def _exported(entry: Entry) -> ExportedProgram:
 
 def _through_executorch(programs: dict[str, ExportedProgram], partitioner: Partitioner) -> Any:
     try:
-        edge = to_edge_transform_and_lower(programs, [localize_sizes], [partitioner])
+        config = EdgeCompileConfig(_check_ir_validity=False)
+        edge = to_edge_transform_and_lower(
+            programs, [localize_sizes], [partitioner], compile_config=config
+        )
         # Without this, a buffer that ExecuTorch keeps starts as whatever was in memory.
         first_values = InitializedMutableBufferPass([""])
         return edge.to_executorch(ExecutorchBackendConfig(passes=[first_values]))

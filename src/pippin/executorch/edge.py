@@ -1,6 +1,7 @@
 """Reads ExecuTorch's edge dialect as a capture: plain ATen calls, with real weights."""
 
 import copy
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from pippin.capture.buffers import updates_of
 from pippin.capture.program import Capture, State, Weight
 from pippin.package.names import Names
 from pippin.package.signature import Fixed, Signature
@@ -60,16 +62,43 @@ def read_program(program: ExportedProgram, takes_weights: bool = True) -> Captur
         size: ValueRanges(1, found.upper) if found.lower == 2 else found
         for size, found in program.range_constraints.items()
     }
+    states = _with_updates(states, module, weights)
     return Capture(module, inputs, outputs, weights, states, ranges, {}, signature)
 
 
-def plain_op(target: Any) -> Any:
+def _with_updates(
+    states: list[State], module: fx.GraphModule, weights: dict[fx.Node, Weight]
+) -> list[State]:
+    """How a buffer changes decides how many of its digits Core ML's state has to keep."""
+    held = {node: weight.tensor for node, weight in weights.items()}
+    held |= {state.before: state.initial for state in states}
+    updates = {state.initial: state.after for state in states}
+    holder: Any = SimpleNamespace(module=module, held=held, updates=updates)
+    return [
+        state._replace(update=max(updates_of(state.initial, [holder], dict.fromkeys(updates))))
+        for state in states
+    ]
+
+
+def without_validation(program: ExportedProgram) -> ExportedProgram:
+    """The edge dialect cannot hold checks such as those of `torch.distributions`."""
+    if not any(node.target is aten._is_all_true.default for node in program.graph.nodes):
+        return program
+    module = copy.deepcopy(program.graph_module)
+    for node in module.graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
+        module.graph.erase_node(node)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return program._update(module, program.graph_signature)
+
+
+def _plain_op(target: Any) -> Any:
     return target._op if isinstance(target, EdgeOpOverload) else target
 
 
 def _use_aten(graph: fx.Graph) -> None:
     for node in graph.nodes:
-        op = plain_op(node.target)
+        op = _plain_op(node.target)
         if str(op) in _WITHOUT_DIM_ORDER:
             op = _WITHOUT_DIM_ORDER[str(op)]
             node.kwargs = {key: item for key, item in node.kwargs.items() if key != "dim_order"}

@@ -26,7 +26,7 @@ class DelegateHost(Host):
         return has_kernel(call.target)
 
     def why_not_passed(self, tensor: fx.Node) -> str | None:
-        dtype = tensor.meta["val"].dtype
+        dtype = getattr(tensor.meta["val"], "dtype", "a number")
         return None if dtype in _PASSED else f"is {dtype}, which the delegate does not take"
 
     def calls_around(self, state: State) -> list[fx.Node] | None:

@@ -36,6 +36,17 @@ def has_kernel(op: Any) -> bool:
     return any(form.name() in _portable_kernels() for form in forms)
 
 
+@functools.cache
+def _decompositions() -> dict[OpOverload, Any]:
+    return dict(_default_decomposition_table().items())
+
+
+def passes_verifier(op: OpOverload) -> bool:
+    """Whether the edge dialect takes an op that a partitioner asks to keep whole."""
+    is_core = not {torch.Tag.core, torch.Tag.view_copy}.isdisjoint(op.tags)
+    return is_core or op.namespace != "aten" or op in _decompositions()
+
+
 def ops_without_kernels(call: fx.Node) -> list[OpOverload]:
     """Among those that ExecuTorch will decompose a call of the ATen dialect into."""
     if not isinstance(op := call.target, OpOverload) or has_kernel(op):
@@ -50,8 +61,7 @@ def ops_without_kernels(call: fx.Node) -> list[OpOverload]:
 
     if (mode := detect_fake_mode([*examples, call.meta.get("val")])) is None:
         return []
-    table = dict(_default_decomposition_table().items())
     fresh_sizes = mode.shape_env.ignore_fresh_unbacked_symbols()
     with mode, fresh_sizes, enable_python_dispatcher(), torch.no_grad():
-        traced = make_fx(run, table)(*examples)
+        traced = make_fx(run, _decompositions())(*examples)
     return [node.target for node in traced.graph.nodes if not has_kernel(node.target)]

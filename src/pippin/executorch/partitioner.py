@@ -1,7 +1,7 @@
 """Pippin's partitioner, in the form that `to_edge_transform_and_lower` takes."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from executorch.exir.backend import partitioner as base
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.delegate import executorch_call_delegate
+from executorch.exir.program._program import _remove_invalid_ops_for_not_decompose
 from torch import fx
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
@@ -17,12 +18,13 @@ from torch.fx.passes.infra.pass_base import PassResult
 from pippin.capture.program import Capture
 from pippin.errors import PippinError, Refusal, Refused
 from pippin.executorch.backend import Backend
-from pippin.executorch.edge import read_program
+from pippin.executorch.edge import read_program, without_validation
 from pippin.executorch.host import DelegateHost
-from pippin.executorch.kernels import has_kernel, ops_without_kernels
+from pippin.executorch.kernels import has_kernel, ops_without_kernels, passes_verifier
 from pippin.executorch.specs import Settings, without_neural_engine
 from pippin.partition import Partition, Segment, log_refusals, partition, sizes
 from pippin.partition.summary import computes, refusal_at
+from pippin.quiet import quietly
 
 _LOG = logging.getLogger(__name__)
 _SKIPPED = "it is in skip_ops_for_coreml_delegation"
@@ -71,17 +73,19 @@ class Partitioner(base.Partitioner):
         if self._settings.listed_shapes and not lower_full_graph:
             raise PippinError("Enumerated shapes need lower_full_graph=True.")
 
-    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[OpOverload], None]:
-        """An op stays whole if all its calls go to Core ML: the CPU has kernels only for parts."""
-        if ep.dialect == "EDGE":
-            return [], None
-        if self._preserved[0] is not ep:
-            cut = self._cut(ep)
-            _require_kernels(cut)
-            delegated = {call.target: None for each in cut.segments for call in each.calls}
-            left = {call.target for call in _with_nested(cut.capture, cut.reasons)}
-            self._preserved = ep, [op for op in delegated if op not in left and _is_plain(op)]
-        return self._preserved[1], None
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        return without_validation(exported_program)
+
+    def ops_to_not_decompose(
+        self, ep: ExportedProgram
+    ) -> tuple[list[OpOverload], Callable[[fx.Node], bool] | None]:
+        ops = self._whole_ops(ep)
+        if all(map(passes_verifier, ops)):
+            return ops, None
+        # Only if it is given a test of calls does ExecuTorch let through an op outside Core ATen
+        # that it cannot decompose. It then keeps fewer kinds of op whole.
+        with quietly():
+            return _remove_invalid_ops_for_not_decompose(ops), lambda call: True
 
     def partition(self, exported_program: ExportedProgram) -> base.PartitionResult:
         self._preserved = None, []
@@ -102,8 +106,21 @@ class Partitioner(base.Partitioner):
                 nodes[node.name].meta.setdefault(_TAG, tag)
         return base.PartitionResult(exported_program, tags)
 
+    def _whole_ops(self, program: ExportedProgram) -> list[OpOverload]:
+        """An op stays whole if all its calls go to Core ML: the CPU has kernels only for parts."""
+        if program.dialect == "EDGE":
+            return []
+        if self._preserved[0] is not program:
+            cut = self._cut(program)
+            _require_kernels(cut)
+            calls = (call for segment in cut.segments for call in segment.calls)
+            delegated = dict.fromkeys(call.target for call in calls if computes(call))
+            left = {call.target for call in _with_nested(cut.capture, cut.reasons)}
+            self._preserved = program, [op for op in delegated if op not in left and _is_plain(op)]
+        return self._preserved[1]
+
     def _spec_for(self, segment: Segment) -> base.DelegationSpec:
-        """With state and ranges together, a package that may use the Neural Engine fails to load."""
+        """A package with state and ranges fails to load if it may use the Neural Engine."""
         backend, specs = self.delegation_spec
         interface = segment.lowered.function.interface
         if interface.states and any(feature.ranges for feature in interface.inputs):
@@ -119,6 +136,7 @@ class Partitioner(base.Partitioner):
             host=DelegateHost(capture),
             on_cpu=dict(self._left_out(capture)),
             host_states=kept,
+            precise=not self._settings.is_half,
         )
         if self.lower_full_graph:
             left = [
@@ -142,7 +160,7 @@ def log_gaps(cut: Partition) -> None:
     log_refusals(cut.refusals.values())
     for op in dict.fromkeys(call.target for call in cut.reasons if not has_kernel(call.target)):
         _LOG.warning("ExecuTorch has no portable kernel for %s: the app must register one.", op)
-    if any(sizes.is_number(call) and len(call.users) > 1 for call in cut.reasons):
+    if any(sizes.is_size(call) and len(call.users) > 1 for call in cut.reasons):
         _LOG.warning(
             "Calls that share a flexible size stay on the CPU together. To free them, pass"
             " transform_passes=[pippin.executorch.localize_sizes]."

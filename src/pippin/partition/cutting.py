@@ -1,8 +1,9 @@
 """The partitioner. It lowers the segments that it proposes, and moves out what is refused."""
 
+import functools
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 
 import sympy
@@ -31,18 +32,23 @@ def partition(
     host: Host | None = None,
     on_cpu: Mapping[fx.Node, str] | None = None,
     host_states: Collection[str] = (),
+    precise: bool = False,
 ) -> Partition:
     """Cuts a capture into as few Core ML segments as it can, and the gaps between them.
 
     Args:
-        sizes: Values for flexible sizes, as `lower` takes them.
+        capture: It has no assertions: see `with_assertions_as_calls`.
+        sizes, precise: As `lower` takes them.
         on_cpu: Calls to leave out of Core ML, each with the reason.
         host_states: The names of states that no segment may hold.
     """
-    host = host or Host()
+    host, sizes = host or Host(), sizes or {}
+    if unmet := capture.unmet(sizes):
+        raise Refused(unmet)
     if not host.takes_graph_as_is:
         localize_sizes(capture.graph)
-    cutter = _Cutter(capture, target, sizes or {}, host, dict(on_cpu or {}), set(host_states))
+    lower_part = functools.partial(lower, target=target, sizes=sizes, precise=precise)
+    cutter = _Cutter(capture, lower_part, sizes, host, dict(on_cpu or {}), set(host_states))
     while (steps := cutter.attempt()) is None:
         pass
     return Partition(capture, steps, cutter.names, cutter.refusals, cutter.reasons)
@@ -54,13 +60,13 @@ class _Cutter:
     def __init__(
         self,
         capture: Capture,
-        target: Target,
+        lower_part: Callable[[Capture], Lowered],
         sizes: Mapping[sympy.Symbol, int],
         host: Host,
         reasons: dict[fx.Node, str],
         host_states: set[str],
     ) -> None:
-        self._capture, self._target, self._sizes, self._host = capture, target, sizes, host
+        self._capture, self._lower, self._host = capture, lower_part, host
         self.reasons = reasons
         self.refusals: dict[fx.Node, Refusal] = {}
         self.names = _names(capture)
@@ -68,7 +74,7 @@ class _Cutter:
         self._smallest = values.smallest_sizes(capture) | dict(sizes)
         self._nodes = {node.name: node for node in capture.graph.nodes}
         self._lowered: dict[object, Lowered] = {}
-        results = [*capture.outputs.values(), *(state.after for state in capture.states)]
+        results = [*capture.outputs.values(), *(state.after for state in capture.states), *reasons]
         live = self._nodes.values() if host.takes_graph_as_is else values.ancestors(results)
         self._live = {node for node in live if node.op not in ("placeholder", "output")}
 
@@ -195,10 +201,9 @@ class _Cutter:
                 outputs={self.names[node]: node for node in step.outputs},
                 weights={node: self._capture.weights[node] for node in weights},
                 states=states,
-                assertions=[],
             )
             try:
-                self._lowered[key] = lower(part, self._target, self._sizes)
+                self._lowered[key] = self._lower(part)
             except Refused as refused:
                 self._move(refused, states)
                 return None
@@ -240,7 +245,9 @@ def _names(capture: Capture) -> dict[fx.Node, str]:
     own = {node: name for name, node in features}
     names = Names(name for name, _ in features)
     for node in capture.graph.nodes:
-        if node not in own:
+        if node in capture.weights:
+            own.setdefault(node, names.claim(capture.weights[node].name or node.name))
+        elif node not in own:
             is_item = node.target is operator.getitem
             own[node] = names.claim(f"{node.args[0]}_{node.args[1]}" if is_item else node.name)
     return own

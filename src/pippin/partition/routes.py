@@ -127,7 +127,8 @@ class RouteWriter:
             return None
 
     def _results(self, node: fx.Node) -> list[Any]:
-        example = node.meta["val"]
+        if (example := node.meta["val"]) is None:
+            return [None]
         if not isinstance(example, list | tuple):
             return self._declare(node)
         results: list[Any] = [None] * len(example)

@@ -16,7 +16,7 @@ def localize_sizes(graph: fx.Graph) -> None:
 
     The calls that use a size are then free to go to different segments.
     """
-    sizes = {node: None for node in graph.nodes if _is_size(node)}
+    sizes = {node: None for node in graph.nodes if is_size(node)}
     for user in [node for node in graph.nodes if node not in sizes and node.op != "output"]:
         copies: dict[fx.Node, fx.Node] = {}
         with graph.inserting_before(user):
@@ -27,7 +27,7 @@ def localize_sizes(graph: fx.Graph) -> None:
             graph.erase_node(size)
 
 
-def _is_size(node: fx.Node) -> bool:
+def is_size(node: fx.Node) -> bool:
     is_computed = node.op == "call_function" and is_number(node)
     return is_computed and not free_unbacked_symbols(node.meta["val"]) and not _reads_data(node)
 
@@ -43,7 +43,7 @@ def _copy_for(user: fx.Node, size: fx.Node, copies: dict[fx.Node, fx.Node]) -> f
             copies[size].meta = dict(size.meta)
         else:
             copies[size] = user.graph.node_copy(
-                size, lambda item: _copy_for(user, item, copies) if _is_size(item) else item
+                size, lambda item: _copy_for(user, item, copies) if is_size(item) else item
             )
     return copies[size]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, fx
 
-from pippin.capture.origins import origin_of
+from pippin.capture import origins
 from pippin.capture.program import shape_at
 from pippin.errors import Refusal
 from pippin.partition import values
@@ -84,9 +84,8 @@ def op_name(call: fx.Node) -> str:
     return name.removesuffix(".default")
 
 
-def refusal_at(call: fx.Node, reason: str, cure: str = "") -> Refusal:
-    origin = origin_of(call)
-    return Refusal(op_name(call), reason, origin.source, origin.module, cure, call.name)
+def refusal_at(call: fx.Node, reason: str) -> Refusal:
+    return origins.refusal_at(origins.origin_of(call), op_name(call), reason, "")
 
 
 def computes(call: fx.Node) -> bool:

@@ -24,6 +24,8 @@ def smallest_sizes(capture: Capture) -> dict:
 def why_not_a_feature(node: fx.Node, smallest: dict) -> str | None:
     """What keeps a value from entering or leaving Core ML, if anything does."""
     example = node.meta.get("val")
+    if node.op == "placeholder" and isinstance(example, torch.SymInt):
+        return None
     if not isinstance(example, Tensor):
         return "is a number, not a tensor" if is_number(node) else "is not one tensor"
     if example.ndim + example.is_complex() > MAX_RANK:

@@ -200,7 +200,10 @@ def _from_features(given: Mapping[str, Tensor], route: Route) -> dict[str, Any]:
         return Leaf(kind=kind, feature=name, dtype=value.dtype, rank=len(value.shape or ()))
 
     on_cpu = {name: tensor.cpu().contiguous() for name, tensor in given.items()}
-    return {name: calling.unflatten(leaf(name), on_cpu) for name in given}
+    try:
+        return {name: calling.unflatten(leaf(name), on_cpu) for name in given}
+    except RuntimeError:
+        raise damaged(f"the plan has the wrong type for one of {list(given)}") from None
 
 
 def _op(name: str, supplied: Ops) -> Op | None:

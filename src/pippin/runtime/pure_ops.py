@@ -54,7 +54,7 @@ _CHECKED = re.compile(
     r"|native_batch_norm_legit_no_training|weight_norm|standard_gamma|sample_dirichlet)"
     r"|native_(layer|group)_norm"
 )
-_MEASURES = {"sym_size", "sym_numel", "item", "is_nonzero"}
+_ON_NUMBERS = {"sym_size", "sym_numel", "item", "is_nonzero", "_assert_scalar"}
 
 
 def is_built_in(name: str) -> bool:
@@ -79,7 +79,7 @@ def aten_op(name: str) -> OpOverload | None:
 
 def only_computes(op: OpOverload) -> bool:
     schema, name = op._schema, op._opname
-    if name in _MEASURES:
+    if name in _ON_NUMBERS:
         return True
     if "backward" in name or (_UNCHECKED.search(name) and not _CHECKED.fullmatch(name)):
         return False
