@@ -22,7 +22,7 @@ TEXT = (
     " the variety that they want onto hardy roots. The first fruit comes a few years later. "
 ) * 8
 PROMPT_TOKENS = 128
-NEW_TOKENS = 64
+TURNS, TOKENS_A_TURN = 5, 16
 
 
 def package_sessions(path, **options):
@@ -55,10 +55,10 @@ def transformers_sessions():
 
 
 def decoder(start, tokens):
-    """Feeds the prompt, and gives a function that feeds one more token, and all logits so far."""
+    """Feeds the prompt, and gives a function that decodes one turn, and all logits so far."""
     feed, rest = start(), iter(tokens[PROMPT_TOKENS:])
     logits = [feed(tokens[:PROMPT_TOKENS])]
-    return lambda: logits.append(feed([next(rest)])), logits
+    return lambda: logits.extend(feed([next(rest)]) for _ in range(TOKENS_A_TURN)), logits
 
 
 @torch.inference_mode()
@@ -70,14 +70,14 @@ def main(fp16_package, int4_package, round_fp16):
         "transformers": transformers_sessions(),
     }
     steps, logits = zip(*(decoder(start, tokens) for start in starts.values()), strict=True)
-    decode = median_seconds(steps, NEW_TOKENS)
+    decode = median_seconds(steps, TURNS)
     prompts = [lambda start=start: start()(tokens[:PROMPT_TOKENS]) for start in starts.values()]
-    prefill = median_seconds(prompts, 5)
+    prefill = median_seconds(prompts, TURNS)
 
     ours, _, theirs = (torch.cat(each).log_softmax(-1) for each in logits)
     figures = {}
     for name, step, prompt in zip(starts, decode, prefill, strict=True):
-        figures[f"{name}_tokens_per_second"] = round(1 / step, 1)
+        figures[f"{name}_tokens_per_second"] = round(TOKENS_A_TURN / step, 1)
         figures[f"{name}_prefill_seconds"] = round(prompt, 3)
     figures["fp16_same_top_token"] = (ours.argmax(-1) == theirs.argmax(-1)).float().mean().item()
     figures["fp16_mean_kl"] = (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
