@@ -3,9 +3,10 @@
     python -m benchmarks.compression FOLDER SOURCE [CASE ...]
 
 A case is `pippin:FORMAT`, `round:FORMAT`, `inputs:FORMAT` (calibrated on real inputs), `fit:SIZE`
-or `coremltools:FORMAT`. Packages stay in FOLDER, and coremltools' are made only once. Every package
-runs on the portable runtime, and is compared with PyTorch in float32 on inputs that no case
-calibrates on. Times are from checkpoint to package, without verification.
+or `coremltools:FORMAT`. coremltools compresses Pippin's float package, so that only the weights
+differ. Packages stay in FOLDER, and coremltools' are made only once. Each runs on the portable
+runtime, and is compared with PyTorch in float32 on inputs that no case calibrates on. Times are
+from checkpoint to package, without verification.
 """
 
 import json
@@ -19,13 +20,12 @@ import transformers
 from sklearn.datasets import load_sample_images
 
 import pippin
-from benchmarks import peer_llm
-from benchmarks.convert import EXAMPLES, with_coremltools
+from benchmarks.convert import EXAMPLES
 from pippin.apple import coremltools
 from pippin.compression.loss import language_loss, signal_loss
-from pippin.compression.texts import as_language_model
+from pippin.compression.tables import table_kind
+from pippin.compression.weights import find_weights
 from pippin.conversion.report import folder_size
-from pippin.generation import from_models
 from pippin.package.reader import read
 
 CASES = [
@@ -37,9 +37,9 @@ PASSAGE = files("pippin.compression").joinpath("passage.txt").read_text("utf-8")
 WINDOW = 128
 
 
-def windows(source, text, overlap=1):
+def windows(source, text):
     ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(source)(text).input_ids)
-    return ids.unfold(0, WINDOW, WINDOW // overlap)
+    return ids.unfold(0, WINDOW, WINDOW)
 
 
 def crops(picture, count):
@@ -56,15 +56,12 @@ class LanguageSubject:
     example = calibration = None
 
     def __init__(self, source):
-        self.source, self.texts = source, windows(source, PASSAGE)
+        self.texts = windows(source, PASSAGE)
         model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
         self.expected = model(self.texts).logits
 
-    def convert_with_coremltools(self, path):
-        peer_llm.convert(self.source, str(path), int4=False)
-
     def loss(self, path):
-        package = from_models(as_language_model([read(path)]))
+        package = pippin.load_lm(path, backend="portable")
         found = [torch.from_numpy(package.logits(text)) for text in self.texts]
         loss = language_loss(self.texts.tolist(), self.expected, found)
         return {"kl": round(loss.kl, 4), "top1": round(loss.top1, 3)}
@@ -73,7 +70,7 @@ class LanguageSubject:
 class SignalSubject:
     def __init__(self, source):
         (name,) = transformers.AutoConfig.from_pretrained(source).architectures
-        self.model = getattr(transformers, name).from_pretrained(source)
+        model = getattr(transformers, name).from_pretrained(source)
         if "pixel_values" in EXAMPLES[source]:
             temple, flower = load_sample_images().images
             self.calibration, self.calls = list(crops(flower, 16)), list(crops(temple, 8))
@@ -89,10 +86,7 @@ class SignalSubject:
                 for text in (transformers.GenerationConfig.__doc__, PASSAGE)
             )
         self.example = self.calibration[0]
-        self.expected = [{"first": self.model(**call)[0]} for call in self.calls]
-
-    def convert_with_coremltools(self, path):
-        with_coremltools(self.model, self.example, path, "trace")
+        self.expected = [{"first": model(**call)[0]} for call in self.calls]
 
     def loss(self, path):
         package = pippin.load(path, "portable")
@@ -102,28 +96,27 @@ class SignalSubject:
         return {"sqnr_db": round(signal_loss(self.expected, found).sqnr, 1)}
 
 
-def compress_with_coremltools(subject, format, path):
-    floats = path.with_name("coremltools-float.mlpackage")
+def compress_with_coremltools(source, example, format, path):
+    floats = path.with_name("float.mlpackage")
     if not floats.exists():
-        subject.convert_with_coremltools(floats)
+        pippin.convert(source, kwargs=example, path=floats, verify=False)
     optimize = coremltools.optimize.coreml
+    package = coremltools.models.MLModel(str(floats), skip_model_load=True)
+    weights = find_weights([read(floats)])
     if format.startswith("palette"):
-        apply = optimize.palettize_weights
+        apply, bits = optimize.palettize_weights, int(format[-1])
         config = optimize.OpPalettizerConfig(
-            "kmeans", int(format[-1]), granularity="per_grouped_channel", group_size=16
+            "kmeans", bits, granularity="per_grouped_channel", group_size=16
         )
+        # It would leave these dense, and its package would then be far larger than ours.
+        whole = optimize.OpPalettizerConfig("kmeans", bits)
+        others = {weight.name: whole for weight in weights if weight.outputs % 16}
     else:
-        apply = optimize.linear_quantize_weights
+        apply, others = optimize.linear_quantize_weights, {}
         granularity = "per_block" if format == "int4" else "per_channel"
         config = optimize.OpLinearQuantizerConfig(dtype=format, granularity=granularity)
-    package = coremltools.models.MLModel(str(floats), skip_model_load=True)
-    configs = optimize.OptimizationConfig(config)
-    if format.startswith("palette"):
-        # It would leave these dense, and its package would then be far larger than ours.
-        for name, weight in optimize.get_weights_metadata(package).items():
-            if len(weight.val) % 16:
-                configs.set_op_name(name, optimize.OpPalettizerConfig("kmeans", int(format[-1])))
-    apply(package, configs).save(str(path))
+    others |= {weight.name: None for weight in weights if table_kind(weight)}
+    apply(package, optimize.OptimizationConfig(config, op_name_configs=others)).save(str(path))
 
 
 def run(case, source, subject, folder):
@@ -142,7 +135,7 @@ def run(case, source, subject, folder):
         figures["seconds"] = round(time.perf_counter() - start[0], 1)
         figures["cpu_seconds"] = round(time.process_time() - start[1], 1)
     elif not path.exists():
-        compress_with_coremltools(subject, format, path)
+        compress_with_coremltools(source, subject.example, format, path)
     return figures | {"mb": round(folder_size(path) / 1e6, 2)} | subject.loss(path)
 
 

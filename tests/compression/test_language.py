@@ -2,10 +2,14 @@
 
 import pytest
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+from transformers import PreTrainedTokenizerFast
 
 import pippin
 from pippin import Compression
 from pippin.compression.loss import language_loss
+from pippin.language.source import tokenizer_files
 from pippin.package.metadata import KEY
 from pippin.package.reader import read
 from pippin.package.writer import write
@@ -87,6 +91,15 @@ def test_max_size_counts_the_whole_package(floats, tmp_path):
 def test_a_size_that_the_floats_meet_changes_nothing(floats, tmp_path):
     report = pippin.compress(floats, tmp_path / "m", Compression(max_size="1MB", method="round"))
     assert set(formats(report).values()) == {"none"}
+
+
+@pytest.mark.parametrize("joint", ["_", " "])
+def test_the_tokenizer_is_stored_small_and_unchanged(joint):
+    vocabulary = {token: at for at, token in enumerate(["a", joint, f"a{joint}", f"a{joint}a"])}
+    backend = Tokenizer(BPE(vocabulary, [("a", joint), (f"a{joint}", "a")]))
+    (stored,) = tokenizer_files(PreTrainedTokenizerFast(tokenizer_object=backend)).values()
+    assert Tokenizer.from_buffer(stored).encode(f"a{joint}aa").ids == [3, 0]
+    assert (b'"a _"' in stored) == (joint == "_")
 
 
 def test_the_measures_by_hand():

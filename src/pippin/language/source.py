@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pydantic_core
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -97,10 +98,21 @@ def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
     """Empty for a tokenizer that exists only as Python code."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         return {}
-    files = {TOKENIZER_FILE: tokenizer.backend_tokenizer.to_str()}
+    files = {TOKENIZER_FILE: _compact(tokenizer.backend_tokenizer.to_str())}
     if tokenizer.chat_template:
         files[CHAT_TEMPLATE_FILE] = tokenizer.get_chat_template()
     return {name: text.encode() for name, text in files.items()}
+
+
+def _compact(tokenizer_json: str) -> str:
+    """Writes each merge as "a b" where that is unambiguous, which saves an eighth of the file."""
+    content = pydantic_core.from_json(tokenizer_json)
+    merges = [" ".join(pair) for pair in content["model"].get("merges", ())]
+    # Readers of this form skip what looks like the header of a merges file.
+    if not merges or any(each.count(" ") != 1 or each.startswith("#version") for each in merges):
+        return tokenizer_json
+    content["model"]["merges"] = merges
+    return pydantic_core.to_json(content).decode()
 
 
 def _origin(model: transformers.PreTrainedModel) -> Checkpoint | None:
