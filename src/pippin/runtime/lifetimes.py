@@ -64,7 +64,7 @@ def plan_updates(block: Block) -> Updates:
 
     for index, operation in enumerate(block.operations):
         uses = list(_uses(operation))
-        states = {use for use in uses if isinstance(use.type, StateType)}
+        states: set[Operand] = {use for use in uses if isinstance(use.type, StateType)}
         for state in states:
             pending = unwritten.pop(state, ())
             if operation.type == "write_state":
