@@ -114,6 +114,13 @@ def test_a_test_of_a_size_that_changes_nothing_is_no_fault():
     assert_converts(function, rand(4), others=[(rand(8),)], dynamic_shapes=({0: Dim("n", max=8)},))
 
 
+def test_a_branch_for_a_size_of_one_is_always_verified(path):
+    options = {"path": path, "dynamic_shapes": ({0: Dim("n", max=8)},), "verify": False}
+    pippin.convert(lambda x: x if x.shape[0] == 1 else x.cumsum(0), rand(4), **options)
+    with pytest.raises(pippin.Mismatch):
+        pippin.convert(lambda x: -x if x.shape[0] == 1 else x.cumsum(0), rand(4), **options)
+
+
 def test_a_branch_on_two_sizes_is_refused():
     flexible = ([Dim("a", max=8)], [Dim("b", max=8)])
     function = lambda x, y: x.sum() if x.shape[0] < y.shape[0] else y.sum()  # noqa: E731

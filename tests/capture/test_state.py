@@ -109,6 +109,11 @@ def test_a_cache_that_keeps_its_own_position():
     assert_converts(model, rand(2, 2), others=[(rand(2, 2),) for _ in range(3)], verify=True)
 
 
+def test_a_complex_buffer():
+    model = Keeps(lambda self, x: self.phase.mul_(0.5j).add_(x).abs(), phase=torch.ones(3) + 1j)
+    assert_converts(model, rand(3), others=[(rand(3),), (rand(3),)])
+
+
 def test_a_plain_tensor_attribute_is_state_too(path):
     model = Keeps(delay)
     model.last = torch.ones(3)

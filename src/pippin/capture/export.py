@@ -5,25 +5,24 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
-from torch.utils._sympy.value_ranges import ValueRanges
 
 from pippin.capture import nesting
+from pippin.capture.assertions import assertions_of
 from pippin.capture.buffers import find_state, require_no_python_state
 from pippin.capture.exported import exported_subject
 from pippin.capture.failures import explained
 from pippin.capture.guards import SizeCheck
 from pippin.capture.holdings import Holdings
-from pippin.capture.program import Assertion, Capture, State, Update, Weight
+from pippin.capture.mapping import HALVES
+from pippin.capture.nodes import new_placeholder
+from pippin.capture.program import Capture, State, Update, Weight
 from pippin.capture.quantized import prepare_quantized
-from pippin.capture.recorder import HALVES
 from pippin.capture.signature import COMPUTED, argument_tree, dtype_name, result_tree
 from pippin.capture.subject import Subject, require_evaluation_mode, subject_of
 from pippin.capture.tracing import Trace, Tracer
-from pippin.capture.views import packet_of
 from pippin.errors import PippinError, Refused
 from pippin.package.names import Names
 from pippin.package.signature import Signature, leaves
@@ -105,8 +104,7 @@ def _settled_traces(tracers: Mapping[str, Tracer], changing: set[Tensor]) -> dic
 def _assemble(tracer: Tracer, trace: Trace, shared: Mapping[Tensor, tuple[str, Update]]) -> Capture:
     require_no_python_state(tracer, trace)
     check = SizeCheck(tracer, trace)
-    conditions = check.conditions()
-    signature = _signature(tracer.subject, trace, Names(name for name, _ in shared.values()))
+    signature = _signature(tracer, trace, Names(name for name, _ in shared.values()))
     arguments = [leaf for tree in signature.arguments.values() for leaf in leaves(tree)]
     inputs = {leaf.feature: node for leaf, node in zip(arguments, trace.inputs, strict=True)}
     results = zip(leaves(signature.result), trace.outputs, strict=True)
@@ -122,13 +120,13 @@ def _assemble(tracer: Tracer, trace: Trace, shared: Mapping[Tensor, tuple[str, U
     if not outputs and all(state.after is state.before for state in states):
         raise PippinError("The model returns no tensor and changes no buffer. Return its result.")
     weights = {
-        node: Weight(tracer.holdings.tensors.get(tensor, ""), tensor.detach())
+        node: Weight(tracer.holdings.tensors.get(tensor, ""), _on_cpu(tensor))
         for node, tensor in trace.held.items()
         if tensor not in shared
     }
     prepare_quantized(trace.module.graph, weights)
     flexible = tracer.subject.dims.flexible
-    free = {name: s for name, s in trace.symbols.items() if trace.shape_env.replace(s) == s}
+    numbers = {s: check.ranges[s] for name, s in check.symbols.items() if flexible[name].is_number}
     return Capture(
         module=trace.module,
         inputs=inputs,
@@ -136,14 +134,12 @@ def _assemble(tracer: Tracer, trace: Trace, shared: Mapping[Tensor, tuple[str, U
         weights=weights,
         states=states,
         ranges=trace.shape_env.var_to_range | check.ranges,
-        dims=dict(free),
+        dims=check.symbols,
         signature=signature,
-        stretched={symbol: flexible[name].example for name, symbol in free.items()},
-        conditions=conditions,
-        assertions=[
-            *_assertions(trace),
-            *(_within(s, check.ranges[s]) for name, s in free.items() if flexible[name].is_number),
-        ],
+        stretched={symbol: flexible[name].example for name, symbol in check.symbols.items()},
+        conditions=check.conditions(),
+        needs_verifying=check.is_special_at_one(),
+        assertions=assertions_of(trace, numbers),
     )
 
 
@@ -152,18 +148,21 @@ def _state(
 ) -> State:
     """Functions can share state only if they declare the same, so each gets all of it."""
     if before is None:
-        with trace.module.graph.inserting_before():
-            before = trace.module.graph.placeholder(name)
-        before.meta["val"] = torch.empty_like(tensor, device="meta")
-    return State(name, before, trace.updates.get(tensor, before), tensor.detach(), update)
+        before = new_placeholder(trace.module.graph, name, torch.empty_like(tensor, device="meta"))
+    return State(name, before, trace.updates.get(tensor, before), _on_cpu(tensor), update)
 
 
-def _signature(subject: Subject, trace: Trace, names: Names) -> Signature:
+def _on_cpu(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.is_cpu or tensor.is_meta else tensor.detach().cpu()
+
+
+def _signature(tracer: Tracer, trace: Trace, names: Names) -> Signature:
+    subject = tracer.subject
     arguments = {name: argument_tree(name, item, names) for name, item in trace.arguments.items()}
     signature = Signature(
         parameters=subject.parameters, arguments=arguments, result=result_tree(trace.result, names)
     )
-    if trace.is_widened:
+    if tracer.widens:
         # Callers still pass, and get back, the dtype that they use with the model.
         pairs = zip(
             nesting.leaves(trace.arguments),
@@ -177,28 +176,6 @@ def _signature(subject: Subject, trace: Trace, names: Names) -> Signature:
                 for each in (leaf, *leaves(signature.result)):
                     each.dtype = each.dtype.replace("float32", dtype_name(example.dtype))
     return signature
-
-
-def _assertions(trace: Trace) -> Iterator[Assertion]:
-    """What the model asserts of its data. PyTorch's own checks of an index's range are left out."""
-    sources: dict[sympy.Symbol, fx.Node] = {}
-    for node in trace.module.graph.nodes:
-        sources |= dict.fromkeys(node.meta.get("unbacked_bindings", ()), node)
-        if packet_of(node) is torch.ops.aten._assert_async:
-            flag = sympy.Dummy(integer=True)
-            yield Assertion(sympy.Ne(flag, 0), {flag: node})
-    for condition, _, is_pytorchs in trace.assertions:
-        unknown = condition.free_symbols - set(trace.symbols.values())
-        if (not is_pytorchs or isinstance(condition, sympy.Eq)) and unknown <= sources.keys():
-            yield Assertion(condition, {symbol: sources[symbol] for symbol in unknown})
-
-
-def _within(symbol: sympy.Symbol, allowed: ValueRanges) -> Assertion:
-    """Core ML holds a shape to its range, but not a number."""
-    ends = [(sympy.Ge, allowed.lower), (sympy.Le, allowed.upper)]
-    return Assertion(
-        sympy.And(*(relation(symbol, end) for relation, end in ends if end.is_Integer)), {}
-    )
 
 
 @contextmanager

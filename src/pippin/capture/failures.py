@@ -10,9 +10,10 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from pippin.capture import nesting
 from pippin.capture.mapping import InFloat32
-from pippin.capture.origins import place_of, refusal_at
+from pippin.capture.notes import place_in_model
+from pippin.capture.origins import refusal_at
 from pippin.capture.recorder import UnusableTensor
-from pippin.capture.tracing import Tracer, own_frames
+from pippin.capture.tracing import Tracer
 from pippin.capture.unchanged import unchanged
 from pippin.errors import PippinError, Refused
 from pippin.quiet import quietly
@@ -40,9 +41,8 @@ def summary(error: BaseException) -> str:
 
 
 def _explanation(error: Exception, tracer: Tracer) -> PippinError:
-    paths = {id(module): path for module, path in tracer.holdings.modules.items()}
     frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-    place = place_of(own_frames(frames), paths)
+    place = place_in_model(frames, tracer.holdings.modules)
     if isinstance(error, UnusableTensor):
         cause = "a weight", *error.args
     elif isinstance(error, _NEEDS_DATA):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pippin.capture.replay import SYMBOLIC
+from pippin.capture.nodes import SYMBOLIC
 from pippin.capture.tracing import Trace
 
 

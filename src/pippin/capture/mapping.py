@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 _FIRST_ADDRESS: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
-_HALVES = (torch.bfloat16, torch.float16)
+HALVES = (torch.bfloat16, torch.float16)
 
 
 def map_file(path: Path) -> torch.Tensor:
@@ -93,6 +93,6 @@ class InFloat32(TorchDispatchMode):
 
 
 def _widen(value: Any) -> Any:
-    if isinstance(value, torch.Tensor) and value.dtype in _HALVES:
+    if isinstance(value, torch.Tensor) and value.dtype in HALVES:
         return value.float()
-    return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value

@@ -12,18 +12,15 @@ import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
 
+from pippin.capture.nodes import arguments_of, mutates, operator_of
 from pippin.capture.origins import refusal_of
-from pippin.capture.views import Editor, arguments_of, packet_of
+from pippin.capture.views import Editor
 from pippin.errors import Refused
 
 aten = torch.ops.aten
 
 # These update running statistics without saying so in their schema.
 _LEARNS = {aten.batch_norm: "training", aten.instance_norm: "use_input_stats"}
-
-
-def mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
 def remove_mutation(module: fx.GraphModule) -> dict[fx.Node, fx.Node]:
@@ -34,7 +31,7 @@ def remove_mutation(module: fx.GraphModule) -> dict[fx.Node, fx.Node]:
                 next(iter(written.values())), "a branch or loop writes to a tensor from outside it"
             )
     for node in module.graph.nodes:
-        if packet_of(node) in _LEARNS:
+        if operator_of(node) in _LEARNS:
             _require_no_learning(node)
         elif mutates(node) and torch.Tag.inplace_view in node.target.tags:
             # It changes a shape and no data, and later calls already use its result.
@@ -52,7 +49,7 @@ class _Rewriter:
         self._parent = functools.cache(self._find_parent)
         self._writes = {node: _written(node) for node in graph.nodes if mutates(node)}
         self._root: dict[fx.Node, fx.Node] = {}
-        """For each tensor that is written to, and each of its views, the one that owns the memory."""
+        """For each tensor that is written to, and each of its views, the owner of the memory."""
         self._same: dict[fx.Node, fx.Node] = {}
         """The result of a write is the very tensor that was written to."""
         self._fresh: dict[fx.Node, dict[fx.Node, fx.Node]] = {}
@@ -93,7 +90,7 @@ class _Rewriter:
             is_near = any(x in self._root or x in self._writes for x in node.all_input_nodes)
             if is_near and (parent := self._parent(node)) in self._root:
                 self._root[node] = self._root[parent]
-        for node in list(self._graph.nodes):
+        for node in self._graph.nodes:
             is_result = node.target is operator.getitem and node.args[0] in self._writes
             if node in self._root and (node in self._writes or is_result):
                 self._same[node] = self._itself(self._parent(node))
@@ -157,27 +154,26 @@ def _twin(op: OpOverload) -> OpOverload | None:
     name = op._opname
     is_operator = name.startswith("__i")
     stem = f"__{name[3:]}" if is_operator else name.removesuffix("_")
-    wanted = [(item.name, str(item.type)) for item in op._schema.arguments if not item.is_out]
+    wanted = [item for item in op._schema.arguments if not item.is_out]
     for candidate in (stem, f"{stem}_functional"):
         packet = getattr(getattr(torch.ops, op.namespace), candidate, None)
-        for overload in packet.overloads() if packet else ():
-            twin = getattr(packet, overload)
-            found = [
-                (item.name, str(item.type))
-                for item in twin._schema.arguments
-                if item.name in dict(wanted) or not item.kwarg_only
-            ]
-            if not twin._schema.is_mutable and [kind for _, kind in found] == [
-                kind for _, kind in wanted
-            ]:
+        for twin in packet.op_overloads() if packet else ():
+            if not twin._schema.is_mutable and _takes(twin, wanted):
                 return twin
     return None
+
+
+def _takes(op: OpOverload, wanted: list[torch.Argument]) -> bool:
+    """It may have further keywords, such as the dtype that `out` would have given."""
+    names = {item.name for item in wanted}
+    own = [item for item in op._schema.arguments if item.name in names or not item.kwarg_only]
+    return [str(item.type) for item in own] == [str(item.type) for item in wanted]
 
 
 def _require_no_learning(node: fx.Node) -> None:
     given = arguments_of(node)
     statistics = [given[name] for name in ("running_mean", "running_var") if given[name]]
-    if given[_LEARNS[packet_of(node)]] and any(len(each.users) > 1 for each in statistics):
+    if given[_LEARNS[operator_of(node)]] and any(len(each.users) > 1 for each in statistics):
         _refuse(node, "it updates running statistics that the model also reads")
 
 

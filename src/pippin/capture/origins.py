@@ -50,13 +50,13 @@ def origin_of(node: fx.Node) -> Origin:
     return Origin(place.module, place.source, node.name)
 
 
-def place_of(frames: Iterable[tuple[FrameType, int]], paths: Mapping[int, str]) -> Origin:
+def place_of(frames: Iterable[tuple[FrameType, int]], paths: Mapping[nn.Module, str]) -> Origin:
     """The module and line that a stack stands at. Frames come innermost first."""
     module, lines = None, []
     for frame, line in frames:
         code = frame.f_code
         if code is _CALLS_MODULE and module is None:
-            module = paths.get(id(frame.f_locals["self"]))
+            module = paths.get(frame.f_locals["self"])
         elif code is _RUNS_NODE:
             return origin_of(frame.f_locals["n"])
         elif author_of(code.co_filename):

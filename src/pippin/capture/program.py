@@ -54,7 +54,7 @@ class Assertion(NamedTuple):
 
     expression: sympy.Basic
     sources: dict[sympy.Symbol, fx.Node]
-    """The call that each symbol comes from, but for those of the inputs."""
+    """The tensor of one element that each symbol stands for. Other symbols are sizes."""
 
 
 @dataclass
@@ -75,6 +75,8 @@ class Capture:
     """The example's sizes, where the trace may have used others."""
     conditions: list[Condition] = field(default_factory=list)
     assertions: list[Assertion] = field(default_factory=list)
+    needs_verifying: bool = False
+    """Whether the model does something else for a size of 1, which may or may not matter."""
 
     @property
     def graph(self) -> fx.Graph:

@@ -3,34 +3,34 @@
 The real tensors are never computed with or written to, wherever the model keeps them.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Container, Mapping
 from types import EllipsisType
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils._mode_utils import no_dispatch
 
-from pippin.capture.quantized import is_quantized
+from pippin.capture.mapping import HALVES
+from pippin.capture.nodes import new_placeholder
+from pippin.capture.notes import Notes
+from pippin.capture.origins import Author
+from pippin.capture.quantized import is_quantized, plain
 from pippin.capture.replay import Replayer, track
 
-HALVES = (torch.float16, torch.bfloat16)
 CPU = torch.device("cpu")
 
+_ACCELERATORS = ("cuda", "mps", "xpu")
 _DESCRIBE = {
     *(Tensor.shape.__get__, Tensor.dtype.__get__, Tensor.ndim.__get__),  # type: ignore[attr-defined]
     *(Tensor.size, Tensor.dim, Tensor.is_floating_point),
 }
 _READ = {
-    Tensor.item,
-    Tensor.tolist,
-    Tensor.__bool__,
-    Tensor.__int__,
-    Tensor.__float__,
-    Tensor.__index__,
+    *(Tensor.item, Tensor.tolist, Tensor.__bool__),
+    *(Tensor.__int__, Tensor.__float__, Tensor.__index__),
 }
 # The tracer does not see `.data`, and would lose a write that goes through it.
 _EQUIVALENT = {
@@ -42,20 +42,19 @@ _EQUIVALENT = {
 
 
 class UnusableTensor(Exception):
-    pass
+    """With the reason and the cure."""
 
 
 class Recorder(TorchFunctionMode):
     def __init__(
         self,
         fake_mode: FakeTensorMode,
+        paths: Mapping[nn.Module, str],
         changing: Container[Tensor],
-        on_call: Callable[[bool], None],
-        *,
         widens: bool,
         replays: bool,
     ) -> None:
-        """`on_call` is told when a call begins and ends. With `widens`, 16-bit floats are 32."""
+        """With `widens`, 16-bit floats become 32. With `replays`, repeated calls are copied."""
         super().__init__()
         self.tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
         self.held: dict[fx.Node, Tensor] = {}
@@ -64,9 +63,9 @@ class Recorder(TorchFunctionMode):
         self.read: set[Tensor] = set()
         """Real tensors whose values may have gone into Python, and so into the graph."""
         self.replayer = Replayer(self.tracer)
+        self.notes = Notes(self.tracer.graph, fake_mode.shape_env, paths)
         self._fake_mode = fake_mode
         self._changing = changing
-        self._on_call = on_call
         self._widens = widens
         self._replays = replays
 
@@ -90,9 +89,9 @@ class Recorder(TorchFunctionMode):
         func = _EQUIVALENT.get(func, func)
         if self._widens and func in (Tensor.half, Tensor.bfloat16):
             func = Tensor.float
-        self._on_call(True)
+        self.notes.catch_up(Author.USER)
         result = self.replayer.call(func, args, kwargs) if self._replays else func(*args, **kwargs)
-        self._on_call(False)
+        self.notes.catch_up(Author.FRAMEWORK)
         return result
 
     def substitute(self, item: Any) -> Any:
@@ -105,9 +104,9 @@ class Recorder(TorchFunctionMode):
             return slice(*self.substitute((item.start, item.stop, item.step)))
         if kind is torch.dtype:
             return torch.float32 if self._widens and item in HALVES else item
-        if kind is torch.device:
-            return CPU if item.type != "meta" else item
-        if isinstance(item, torch.nn.ParameterList):
+        if kind is torch.device or kind is str:
+            return CPU if str(item).partition(":")[0] in _ACCELERATORS else item
+        if isinstance(item, nn.ParameterList):
             return self.substitute(list(item))
         if not is_real(item):
             return item
@@ -116,39 +115,32 @@ class Recorder(TorchFunctionMode):
         return self.stand_ins[item]
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
-        if torch.nn.parameter.is_lazy(tensor):
-            raise UnusableTensor("a lazy module has no weights yet", "Call the model once first.")
-        is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        if (
-            (is_wrapper and not is_quantized(tensor))
-            or tensor.is_quantized
-            or tensor.layout is not torch.strided
-        ):
-            raise UnusableTensor(
-                "a weight is sparse, quantized or a tensor subclass",
-                "Pass the model with dense float weights, and quantize with compress=.",
-            )
+        dtype, constant = self.substitute(tensor.dtype), None
         with no_dispatch():
-            dtype = self.substitute(tensor.dtype)
-            if is_wrapper:
-                blank = torch.empty(tensor.shape, dtype=dtype, device="meta")
-            else:
-                blank = torch.empty_like(tensor, dtype=dtype, device="meta")
+            blank = _blank_like(tensor, dtype)
             fake, example = (FakeTensor(self._fake_mode, blank.detach(), CPU) for _ in range(2))
             # The tracer computes with a single known number, so that Python can branch on it.
-            is_known = tensor.numel() == 1 and tensor not in self._changing and not tensor.is_meta
-            constant = (
-                tensor.detach().to(CPU, dtype, copy=True) if is_known and not is_wrapper else None
-            )
-        if constant is not None:
-            self.read.add(tensor)
-        graph = self.tracer.graph
-        with graph.inserting_before():
-            node = graph.placeholder(f"held_{len(self.held)}")
-        node.meta["val"] = example
+            if tensor.numel() == 1 and tensor not in self._changing and not tensor.is_meta:
+                constant = plain(tensor).detach().to(CPU, dtype, copy=True)
+                self.read.add(tensor)
+        node = new_placeholder(self.tracer.graph, f"held_{len(self.held)}", example)
         self.held[node] = tensor
         track(self.tracer, fake, node, constant)
         return fake
+
+
+def _blank_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if nn.parameter.is_lazy(tensor):
+        raise UnusableTensor("a lazy module has no weights yet", "Call the model once first.")
+    if is_quantized(tensor):
+        return torch.empty(tensor.shape, dtype=dtype, device="meta")
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if is_wrapper or tensor.is_quantized or tensor.layout is not torch.strided:
+        raise UnusableTensor(
+            "a weight is sparse, or quantized in a way that Pippin cannot read",
+            "Pass the model with dense float weights, and quantize with compress=.",
+        )
+    return torch.empty_like(tensor, dtype=dtype, device="meta")
 
 
 def _is_placed_by_data(index: Any) -> bool:

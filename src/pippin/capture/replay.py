@@ -18,9 +18,12 @@ from torch.fx.experimental.proxy_tensor import _ProxyTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._mode_utils import no_dispatch
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_PLAIN = {int, bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
-_PLAIN |= {torch.layout}
+from pippin.capture.nodes import SYMBOLIC, operator_of
+
+_PLAIN = {
+    *(int, bool, str, type(None), type(...)),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+}
 
 
 class _Unusual(Exception):
@@ -41,7 +44,7 @@ class Replayer:
     def __init__(self, tracer: Any) -> None:
         self._tracer = tracer
         self._tracked = tracer.tensor_tracker
-        self._recordings: dict[Hashable, _Recording] = {}
+        self._recordings: dict[Hashable, _Recording | None] = {}
         self._forms: dict[Hashable, int] = {}
         self.replayed = 0
 
@@ -60,17 +63,15 @@ class Replayer:
         with torch._C.DisableTorchFunction():
             is_intact = self._refresh_forms(_tensors_in((args, *kwargs.values())))
             if key and is_intact and _is_pytorch(func):
-                if recording := self._record(tensors, operands, _nodes_after(last), result):
-                    self._recordings[key] = recording
+                self._recordings[key] = self._record(tensors, operands, _nodes_after(last), result)
         return result
 
     def _key(self, item: Any, tensors: list[Tensor]) -> Hashable:
         kind = type(item)
         if kind is FakeTensor:
-            tracked = self._tracked.get(item)
-            if tracked is None or tracked.constant is not None or item.constant is not None:
+            if not self._is_variable(item):
                 raise _Unusual
-            twin = next((at for at, other in enumerate(tensors) if other is item), None)
+            twin = _position(item, tensors)
             tensors.append(item)
             return kind, self._form(item), twin
         if kind in _PLAIN:
@@ -99,6 +100,11 @@ class Replayer:
         known = [(tensor, vars(tensor).pop("form")) for tensor in tensors if "form" in vars(tensor)]
         return all(self._form(tensor) == form for tensor, form in known)
 
+    def _is_variable(self, item: Any) -> bool:
+        """The tracer computes with the values of small constants, so calls on them differ."""
+        tracked = self._tracked.get(item) if type(item) is FakeTensor else None
+        return tracked is not None and tracked.constant is None and item.constant is None
+
     def _node(self, tensor: Tensor) -> fx.Node:
         return self._tracked[tensor].proxy.node
 
@@ -108,29 +114,15 @@ class Replayer:
         # A size is the same number wherever it was computed, so copies share its node.
         nodes = [node for node in made if not _is_number(node)]
         inside = {*operands, *nodes}
-        for node in nodes:
-            is_op = isinstance(node.target, OpOverload) or node.target is operator.getitem
-            if not is_op or any(
-                free_unbacked_symbols(n.meta.get("val")) for n in (node, *node.all_input_nodes)
-            ):
-                return None
-            if not all(source in inside or _is_number(source) for source in node.all_input_nodes):
-                return None
         container = type(result) if isinstance(result, tuple | list) else None
         items = result if container else [] if result is None else [result]
-        if not (items or nodes):
+        if not (items or nodes) or not all(_can_copy(node, inside) for node in nodes):
             return None
-        results = []
-        for item in items:
-            tracked = self._tracked.get(item) if type(item) is FakeTensor else None
-            if tracked is None or tracked.constant is not None or item.constant is not None:
-                return None
-            position = next((at for at, tensor in enumerate(tensors) if tensor is item), None)
-            if position is None and (
-                tracked.proxy.node not in nodes or item.layout != torch.strided
-            ):
-                return None
-            results.append((position, tracked.proxy.node, self._form(item)))
+        if not all(self._is_variable(x) and x.layout is torch.strided for x in items):
+            return None
+        results = [(_position(x, tensors), self._node(x), self._form(x)) for x in items]
+        if any(position is None and node not in nodes for position, node, _ in results):
+            return None
         return _Recording(operands, nodes, list(map(self._node, tensors)), results, container)
 
     def _replay(self, recording: _Recording, tensors: list[Tensor]) -> Any:
@@ -139,14 +131,14 @@ class Replayer:
         for node in recording.nodes:
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: copies.get(n, n))  # type: ignore[misc]
             copy = copies[node] = self._tracer.graph.create_node(
-                node.op, node.target, args, kwargs, _stem(node)
+                node.op, node.target, args, kwargs, operator_of(node).__name__
             )
             copy.meta["val"] = node.meta.get("val")
         for tensor, before, after in zip(
             tensors, recording.operands, recording.operands_after, strict=True
         ):
             if after is not before:
-                self._track(tensor, copies[after])
+                track(self._tracer, tensor, copies[after])
         results = [
             self._result(copies[node], form) if position is None else tensors[position]
             for position, node, form in recording.results
@@ -158,11 +150,8 @@ class Replayer:
         with no_dispatch():
             tensor = fast_detach(example.fake_mode, example)
         vars(tensor)["form"] = form
-        self._track(tensor, node)
-        return tensor
-
-    def _track(self, tensor: Tensor, node: fx.Node) -> None:
         track(self._tracer, tensor, node)
+        return tensor
 
 
 def track(tracer: Any, tensor: Tensor, node: fx.Node, constant: Tensor | None = None) -> None:
@@ -170,16 +159,11 @@ def track(tracer: Any, tensor: Tensor, node: fx.Node, constant: Tensor | None = 
     tracer.tensor_tracker[tensor] = _ProxyTensor(fx.Proxy(node, tracer), constant)
 
 
-def _stem(node: fx.Node) -> str:
-    return getattr(node.target, "overloadpacket", node.target).__name__.strip("_") or node.name  # type: ignore[union-attr]
-
-
 def _settings() -> Hashable:
     """The global settings that decide a result's type."""
     autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    is_in_transform = torch._C._functorch.peek_interpreter_stack() is not None
-    if is_in_transform:
-        raise _Unusual
+    if torch._C._functorch.peek_interpreter_stack() is not None:
+        raise _Unusual  # Inside vmap.
     return autocast, torch.get_default_dtype(), torch.is_grad_enabled()
 
 
@@ -189,6 +173,20 @@ def _is_pytorch(func: Any) -> bool:
         return True
     owner = getattr(func, "__objclass__", func)
     return (getattr(owner, "__module__", None) or "").partition(".")[0] == "torch"
+
+
+def _can_copy(node: fx.Node, inside: set[fx.Node]) -> bool:
+    """A size that depends on the data is another number in each copy."""
+    sources = node.all_input_nodes
+    return (
+        (isinstance(node.target, OpOverload) or node.target is operator.getitem)
+        and all(source in inside or _is_number(source) for source in sources)
+        and not any(free_unbacked_symbols(each.meta.get("val")) for each in (node, *sources))
+    )
+
+
+def _position(tensor: Tensor, tensors: list[Tensor]) -> int | None:
+    return next((at for at, other in enumerate(tensors) if other is tensor), None)
 
 
 def _is_number(node: fx.Node) -> bool:

@@ -38,7 +38,7 @@ class Subject:
 
 
 class Method(nn.Module):
-    """A function or a bound method, as a module with the same submodules."""
+    """A function or a bound method, as a module that holds what its owner does."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
@@ -46,6 +46,7 @@ class Method(nn.Module):
         owner = owner_of(function)
         if isinstance(owner, nn.Module):
             self._modules, self._parameters = owner._modules, owner._parameters
+            self._buffers = owner._buffers
 
 
 def owner_of(function: Any) -> Any:

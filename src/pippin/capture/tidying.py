@@ -7,6 +7,7 @@ from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.amp import autocast_mode
 
+from pippin.capture.nodes import new_placeholder
 from pippin.errors import PippinError
 
 aten = torch.ops.aten
@@ -17,12 +18,12 @@ _MODES = (torch._C._set_grad_enabled, autocast_mode._enter_autocast, autocast_mo
 
 def tidy(module: fx.GraphModule, inputs: list[fx.Node], held: dict[fx.Node, Tensor]) -> None:
     """Tensors that the tracer made attributes are added to `held`."""
-    drop_modes(module)
+    _drop_modes(module)
     _lift_constants(module, held)
     _read_sizes_from_inputs(module.graph, inputs)
 
 
-def drop_modes(module: fx.GraphModule) -> None:
+def _drop_modes(module: fx.GraphModule) -> None:
     for each in module.modules():
         if isinstance(each, fx.GraphModule):
             for node in reversed(each.graph.nodes):
@@ -42,13 +43,11 @@ def _lift_constants(module: fx.GraphModule, held: dict[fx.Node, Tensor]) -> None
                 continue
             raise PippinError(
                 "The model makes a tensor in a way that tracing cannot follow, such as"
-                " torch.Tensor(...) or nn.Parameter(...) in forward. Use torch.tensor or torch.zeros."
+                " torch.Tensor(...) in forward. Use torch.tensor or torch.zeros."
             )
         if tensor not in nodes:
-            with graph.inserting_before():
-                lifted = nodes[tensor] = graph.placeholder(f"held_{len(held)}")
-            lifted.meta["val"] = node.meta["val"]
-            held[lifted] = tensor
+            nodes[tensor] = new_placeholder(graph, f"held_{len(held)}", node.meta["val"])
+            held[nodes[tensor]] = tensor
         node.replace_all_uses_with(nodes[tensor])
         graph.erase_node(node)
 

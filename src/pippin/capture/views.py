@@ -11,6 +11,7 @@ from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
+from pippin.capture.nodes import arguments_of, operator_of
 from pippin.capture.origins import refusal_of
 from pippin.errors import Refused
 
@@ -24,11 +25,8 @@ _KEEP_ORDER = _DROPOUTS | {
 }
 _OWN_INVERSE = {aten.transpose, aten.swapaxes, aten.swapdims, aten.t, aten.mT, aten.numpy_T}
 _SCATTERS = {aten.slice: aten.slice_scatter.default, aten.select: aten.select_scatter.default}
+_CONJUGATES = {aten.conj, aten._conj, aten.mH, aten.matrix_H, aten.adjoint, aten._neg_view}
 _SPLITS = {aten.split, aten.split_with_sizes, aten.chunk}
-
-
-def packet_of(node: fx.Node) -> Any:
-    return getattr(node.target, "overloadpacket", None)
 
 
 class Editor:
@@ -67,7 +65,7 @@ class Editor:
             return source if self.viewed(source) else None
         if not isinstance(op, OpOverload) or not isinstance(source.meta.get("val"), Tensor):
             return None
-        if packet_of(node) in _DROPOUTS:
+        if operator_of(node) in _DROPOUTS:
             # Eager PyTorch returns the operand itself, though its tracer makes a copy.
             return None if all(node.args[1:3]) else source
         if not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
@@ -87,13 +85,14 @@ class Editor:
 
     def write_back(self, views: list[fx.Node], whole: fx.Node, part: fx.Node) -> fx.Node:
         """`whole` with `part` where a view lies: one call, or a split and the choice of a piece."""
-        view, op = views[0], packet_of(views[0])
+        view, op = views[0], operator_of(views[0])
         before, after = whole.meta["val"], part.meta["val"]
         options = arguments_of(view)
         if op in (aten.view_as_real, aten.view_as_complex):
             inverse = aten.view_as_complex if op is aten.view_as_real else aten.view_as_real
             return self.call(inverse.default, part, like=whole)
-        if before.dtype != after.dtype or (op is aten.as_strided and not _is_whole(before)):
+        is_reread = before.dtype != after.dtype or op in _CONJUGATES
+        if is_reread or (op is aten.as_strided and not _is_whole(before)):
             reason = f"it writes through {op}, which Pippin cannot follow"
             raise Refused([refusal_of(self.at, reason, "Compute a new tensor instead.")])
         if op in _KEEP_ORDER:
@@ -133,11 +132,11 @@ class Editor:
 
 def _bounds(views: list[fx.Node], options: dict[str, Any]) -> tuple[int, int] | None:
     """Where a view that is a slice by another name begins and ends, if that is fixed."""
-    if packet_of(views[0]) in _SPLITS:
+    if operator_of(views[0]) in _SPLITS:
         pieces = views[0].meta["val"][: views[1].args[1] + 1]  # type: ignore[operator]
         *earlier, length = (piece.shape[options["dim"]] for piece in pieces)
         start = sum(earlier)
-    elif packet_of(views[0]) is aten.narrow:
+    elif operator_of(views[0]) is aten.narrow:
         start, length = options["start"], options["length"]
     else:
         return None
@@ -151,11 +150,3 @@ def _is_whole(tensor: Tensor) -> bool:
 
 def _tensors(example: Any) -> list[Tensor]:
     return [item for item in pytree.tree_leaves(example) if isinstance(item, Tensor)]
-
-
-def arguments_of(node: fx.Node) -> dict[str, Any]:
-    """An ATen call's arguments by name, defaults included."""
-    schema = getattr(node.target, "_schema", None)
-    parameters = schema.arguments if schema else ()
-    given = dict(zip((item.name for item in parameters), node.args, strict=False))
-    return {item.name: item.default_value for item in parameters} | given | dict(node.kwargs)

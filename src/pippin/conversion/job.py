@@ -23,6 +23,10 @@ class Job(ABC):
     def verify(self, models: list[Model]) -> Verification:
         """Runs these models beside the source, and raises `Mismatch` if they differ."""
 
+    def needs_verifying(self) -> bool:
+        """Whether only a run can show that the package is right, so that it cannot be skipped."""
+        return False
+
     def mend(self) -> bool:
         """After a mismatch: whether `models` now gives something worth another try."""
         return False

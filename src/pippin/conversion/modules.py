@@ -83,6 +83,9 @@ class ModuleJob(Draft):
         sources = (getattr(each.model, "__self__", each.model) for each in self._entries.values())
         return {name: held for each in sources for name, held in quantized_weights(each).items()}
 
+    def needs_verifying(self) -> bool:
+        return any(capture.needs_verifying for capture in self.captures.values())
+
     def make_reference(self) -> Reference:
         return Reference(*self._calls())
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from pippin.capture import nesting
 from pippin.capture.entries import Entry, capture_entries
 from pippin.conversion.job import Verification
 from pippin.conversion.options import Options
@@ -131,11 +131,11 @@ def _as_call(
 
 
 def _like(call: Call, example: Example) -> Call:
-    items, layout = pytree.tree_flatten(example)
+    items = nesting.leaves(example)
     tensors = {str(at): item for at, item in enumerate(items) if isinstance(item, Tensor)}
     others = varied(tensors, {name: tensor.shape for name, tensor in tensors.items()}, seed=1)
-    other = pytree.tree_unflatten(
-        [others.get(str(at), item) for at, item in enumerate(items)], layout
+    other = nesting.with_leaves(
+        example, (others.get(str(at), item) for at, item in enumerate(items))
     )
     return replace(
         given_call(call.entry, call.module, call.signature, other, "a sample"), is_required=False

@@ -22,6 +22,7 @@ def save(
 
     With no folder, the models are verified in memory, to be compressed and written later.
     """
+    verifies = options.verify or job.needs_verifying()
 
     def attempt() -> tuple[list[Model], Verification | None]:
         models = job.models()
@@ -30,7 +31,7 @@ def save(
             model.description, model.version = options.description, options.version
         if folder:
             write_parts(models, folder, steps)
-        if not options.verify:
+        if not verifies:
             return models, None
         with steps.step("Verifying against PyTorch"):
             return models, job.verify(read_with_origins(folder) if folder else models)
@@ -39,7 +40,7 @@ def save(
         return attempt()
     except Mismatch:
         with steps.step("Finding what needs float32"):
-            if not options.verify or not job.mend():
+            if not verifies or not job.mend():
                 raise
     if folder:
         shutil.rmtree(folder, ignore_errors=True)

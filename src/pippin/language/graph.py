@@ -7,6 +7,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from pippin.capture.nodes import operator_of
 from pippin.capture.origins import origin_of
 from pippin.capture.program import Capture, Weight
 from pippin.errors import Refusal
@@ -91,13 +92,6 @@ class TextGraph:
                 self.graph.erase_node(node)
 
 
-def operator_of(node: Any) -> Any:
-    """A call's op, whichever its overload. None for anything but a call."""
-    if not isinstance(node, fx.Node) or node.op != "call_function":
-        return None
-    return getattr(node.target, "overloadpacket", node.target)
-
-
 def data_inputs(node: fx.Node) -> list[fx.Node]:
     if operator_of(node) in _BLIND_TO_FIRST:
         return []
@@ -116,14 +110,6 @@ def shape_of(node: Any) -> tuple[Any, ...]:
 
 def flexible_axes(node: Any) -> list[int]:
     return [axis for axis, size in enumerate(shape_of(node)) if not isinstance(size, int)]
-
-
-def arguments_of(node: fx.Node) -> dict[str, Any]:
-    """An ATen call's arguments by name, defaults included."""
-    schema = getattr(node.target, "_schema", None)
-    parameters = schema.arguments if schema else ()
-    given = dict(zip((item.name for item in parameters), node.args, strict=False))
-    return {item.name: item.default_value for item in parameters} | given | dict(node.kwargs)
 
 
 def refusal(node: fx.Node, reason: str, cure: str = "") -> Refusal:

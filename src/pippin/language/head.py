@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from pippin.language.graph import EMBED_IN_PIECES, TextGraph, operator_of, shape_of
+from pippin.capture.nodes import operator_of
+from pippin.language.graph import EMBED_IN_PIECES, TextGraph, shape_of
 
 aten = torch.ops.aten
 

@@ -4,17 +4,10 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
+from pippin.capture.nodes import arguments_of, operator_of
 from pippin.errors import Refused
 from pippin.language.attention import ATTENTION, MASK
-from pippin.language.graph import (
-    WITH_HISTORY,
-    TextGraph,
-    arguments_of,
-    flexible_axes,
-    operator_of,
-    refusal,
-    shape_of,
-)
+from pippin.language.graph import WITH_HISTORY, TextGraph, flexible_axes, refusal, shape_of
 
 aten = torch.ops.aten
 

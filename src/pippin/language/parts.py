@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import fx
 
+from pippin.capture.nodes import operator_of
 from pippin.errors import PippinError
 from pippin.language.attention import ATTENTION
-from pippin.language.graph import TextGraph, operator_of
+from pippin.language.graph import TextGraph
 from pippin.package.language_model import INPUT_IDS, LOGITS
 
 _MOST_BYTES = 0.95e9

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from pippin.language.graph import RMS_NORM, TextGraph, operator_of, shape_of
+from pippin.capture.nodes import operator_of
+from pippin.language.graph import RMS_NORM, TextGraph, shape_of
 from pippin.language.tables import Evaluator
 
 aten = torch.ops.aten

@@ -5,15 +5,17 @@ from typing import Any
 import torch
 from torch import fx
 
+from pippin.capture.nodes import arguments_of, operator_of
+from pippin.capture.program import Weight
+from pippin.errors import Refused
 from pippin.language.attention import ATTENTION, MASK
 from pippin.language.graph import (
     RMS_NORM,
     SWAP_HALVES,
     WITH_HISTORY,
     TextGraph,
-    arguments_of,
     flexible_axes,
-    operator_of,
+    refusal,
     shape_of,
 )
 
@@ -28,6 +30,7 @@ _CHANGE_TYPE_AT_MOST = {
 def simplify(text: TextGraph) -> None:
     for node in list(text.graph.nodes):
         _skip_identity(text, node)
+    _require_constant_buffers(text)
     for node in text.calls_of(ATTENTION):
         if getattr(mask := node.args[3], "target", None) is MASK:
             node.update_arg(3, mask.args[1])  # type: ignore[union-attr]
@@ -53,6 +56,17 @@ def _skip_identity(text: TextGraph, node: fx.Node) -> None:
         ):
             node.replace_all_uses_with(source)
             text.graph.erase_node(node)
+
+
+def _require_constant_buffers(text: TextGraph) -> None:
+    """A buffer that is only cast to its own type is a weight. No layout keeps one that changes."""
+    logits, *updates = text.outputs
+    for state in text.capture.states:
+        if state.before not in updates:
+            reason = f"it changes the buffer {state.name} at each call, which a cache cannot rewind"
+            raise Refused([refusal(state.after, reason)])
+        text.capture.weights[state.before] = Weight(state.name, state.initial)
+    text.graph.output_node().args = ((logits,),)
 
 
 def _operands(node: Any, op: Any) -> tuple[Any, ...]:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, fx
 
 from pippin.capture.mapping import InFloat32
+from pippin.capture.nodes import operator_of
 from pippin.errors import PippinError, Refused
 from pippin.language.graph import (
     ROWS_AT_POSITIONS,
     TextGraph,
     data_inputs,
     flexible_axes,
-    operator_of,
     refusal,
     shape_of,
 )

@@ -11,7 +11,7 @@ from torch import fx
 
 from pippin.capture.program import Capture
 from pippin.errors import PippinError, Refused
-from pippin.lowering.assertions import spoiled_unless, subjects_of
+from pippin.lowering.assertions import spoiled_unless
 from pippin.lowering.high_rank import too_many_axes
 from pippin.lowering.interpreter import Interpreter
 from pippin.lowering.lowered import Lowered
@@ -47,7 +47,8 @@ def lower(
     names = Names([*capture.inputs, *capture.outputs, *(state.name for state in capture.states)])
     buffers = read_buffers(b, capture.states, names, precise)
     results = [*capture.outputs.values(), *(state.after for state in capture.states)]
-    b.run(capture.graph, [*results, *subjects_of(capture.assertions)])
+    asserted = [node for each in capture.assertions for node in each.sources.values()]
+    b.run(capture.graph, [*results, *asserted])
     for node in (*capture.inputs.values(), *capture.outputs.values()):
         _require_feature_shape(b, node)
     if refusals := [*capture.unmet(sizes or {}), *b.refusals.values()]:

@@ -17,7 +17,8 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from pippin.capture.guards import holds, is_about_layout
+from pippin.capture.guards import is_about_layout
+from pippin.capture.search import holds
 from pippin.lowering import size_arithmetic
 from pippin.lowering.value import Size, Value, plain
 from pippin.package.types import MAX_RANK

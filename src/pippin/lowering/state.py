@@ -58,7 +58,7 @@ class Buffer:
         shape = self._expected.shape
         if len(shape) > MAX_RANK or 0 in shape:
             raise Unsupported(
-                f"{state.name} has shape {shape}, and state must have 1 to {MAX_RANK} axes, none empty",
+                f"its shape is {shape}, and state has at most {MAX_RANK} axes, none empty",
                 "Merge two axes, or leave out the empty buffer.",
             )
         self._own = b.state(state.name, shape or (1,))
@@ -70,7 +70,7 @@ class Buffer:
         if state.initial.dtype not in _FITS_HALF and not (is_float and is_rounded):
             rows = _DIGITS if is_float else _DIGITS - 1
             self._rest = b.state(names.claim(f"{state.name}_rest"), (rows, math.prod(shape)))
-        if state.initial.any():
+        if state.initial.count_nonzero():
             self._started = b.state(names.claim(f"{state.name}_started"), (1,))
 
     def read(self) -> None:

@@ -1,0 +1,39 @@
+"""What a trace takes to be true of the data, which only a run can tell."""
+
+from collections.abc import Mapping
+
+import sympy
+import torch
+from torch import fx
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from pippin.capture.nodes import operator_of
+from pippin.capture.program import Assertion
+from pippin.capture.tracing import Trace
+
+aten = torch.ops.aten
+
+
+def assertions_of(trace: Trace, numbers: Mapping[sympy.Symbol, ValueRanges]) -> list[Assertion]:
+    """`numbers` are the integer inputs. Core ML holds a shape to its range, but not a number."""
+    found = [Assertion(_within(symbol, allowed), {}) for symbol, allowed in numbers.items()]
+    read: dict[sympy.Symbol, fx.Node] = {}
+    for node in trace.module.graph.nodes:
+        if operator_of(node) in (aten.item, aten._local_scalar_dense):
+            read |= dict.fromkeys(node.meta.get("unbacked_bindings", ()), node.args[0])
+        elif operator_of(node) is aten._assert_async:
+            flag = sympy.Dummy(real=True)
+            found.append(Assertion(sympy.Ne(flag, 0), {flag: node.args[0]}))
+    for condition, _, author in trace.assertions:
+        # PyTorch's own inequalities only check an index, as the op itself does.
+        if not author and not isinstance(condition, sympy.Eq):
+            continue
+        sources = {symbol: read[symbol] for symbol in condition.free_symbols & read.keys()}
+        sizes = {s: trace.shape_env.replace(s) for s in condition.free_symbols - read.keys()}
+        found.append(Assertion(condition.xreplace(sizes), sources))
+    return [assertion for assertion in found if assertion.expression != sympy.true]
+
+
+def _within(symbol: sympy.Symbol, allowed: ValueRanges) -> sympy.Basic:
+    ends = [(sympy.Ge, allowed.lower), (sympy.Le, allowed.upper)]
+    return sympy.And(*(relation(symbol, end) for relation, end in ends if end.is_Integer))

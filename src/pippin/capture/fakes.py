@@ -1,0 +1,65 @@
+"""The arguments that a model is traced with: tensors without data, and symbols for sizes."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch._dynamo.source import LocalSource
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from pippin.capture import nesting
+from pippin.capture.dims import Flexible, Form, Multiple, between
+from pippin.capture.mapping import HALVES
+from pippin.capture.subject import Subject
+
+
+class Fakes:
+    def __init__(self, subject: Subject, sizes: Mapping[str, int], widens: bool) -> None:
+        """`sizes` are values to trace with, in place of the example's."""
+        self._subject, self._widens = subject, widens
+        self.shape_env = ShapeEnv(tracked_fakes=[], trace_asserts=True)
+        with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+            self.mode = FakeTensorMode(
+                shape_env=self.shape_env, allow_non_fake_inputs=True, export=True
+            )
+        self._sizes = {
+            name: self._symbolic(name, flexible, sizes.get(name, flexible.traced))
+            for name, flexible in subject.dims.flexible.items()
+        }
+        self.symbols = {name: size.node.expr for name, size in self._sizes.items()}
+
+    def call(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """New arguments like the example's. Call it with `mode` on."""
+        example = self._subject.args, self._subject.kwargs
+        pairs = zip(nesting.leaves(example), self._subject.dims.forms, strict=True)
+        return nesting.with_leaves(example, itertools.starmap(self._fake, pairs))
+
+    def _symbolic(self, name: str, flexible: Flexible, hint: int) -> Any:
+        env, source = self.shape_env, LocalSource(name)
+        if flexible.is_number:
+            lower = flexible.lower
+            symbol = env.create_unspecified_symbol(hint, source, DimDynamic.DYNAMIC)
+        else:
+            reaches_one = shape_config.backed_size_oblivious
+            lower = max(flexible.lower, 1 if reaches_one else 2)
+            symbol = env.create_symbol(
+                hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=reaches_one
+            )
+        # A range that holds only the hint would make the size a constant.
+        allowed = between(lower, max(flexible.upper, lower + 1, 3))
+        env._constrain_range(symbol, allowed.lower, allowed.upper)
+        return env.create_symintnode(symbol, hint=hint, source=source)
+
+    def _fake(self, example: Any, form: Form) -> Any:
+        if form is None:
+            return example
+        if isinstance(form, Multiple):
+            return self._size(form)
+        dtype = torch.float32 if self._widens and example.dtype in HALVES else example.dtype
+        return torch.empty(list(map(self._size, form)), dtype=dtype)
+
+    def _size(self, size: int | Multiple) -> Any:
+        return size if isinstance(size, int) else self._sizes[size.name] * size.factor + size.offset
