@@ -1,36 +1,61 @@
 """Turn PyTorch models into Core ML packages, and prove them right on any machine."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pippin.errors import Mismatch, PippinError, Refusal, Refused
 
+if TYPE_CHECKING:
+    from pippin.capture.entries import Entry
+    from pippin.checker import Finding, check
+    from pippin.compression import Compression
+    from pippin.conversion import Report, compress, convert, explain, verify
+    from pippin.conversion.images import Image
+    from pippin.generation import load_lm
+    from pippin.lowering import Unsupported, decomposes, lowers
+    from pippin.runtime import load
+
 # Imported on first use, so that `import pippin` and `pippin --help` do not wait for PyTorch.
 _HOMES = {
-    "Entry": "pippin.capture.entries",
-    "Finding": "pippin.checker",
-    "Image": "pippin.conversion.images",
-    "Unsupported": "pippin.lowering",
-    "decomposes": "pippin.lowering",
-    "lowers": "pippin.lowering",
-    "verify": "pippin.conversion",
-    "check": "pippin.checker",
-    "compress": "pippin.conversion",
-    "Compression": "pippin.compression",
-    "convert": "pippin.conversion",
-    "explain": "pippin.conversion",
-    "load": "pippin.runtime",
-    "load_lm": "pippin.generation",
+    "capture.entries": ["Entry"],
+    "checker": ["Finding", "check"],
+    "compression": ["Compression"],
+    "conversion": ["Report", "compress", "convert", "explain", "verify"],
+    "conversion.images": ["Image"],
+    "generation": ["load_lm"],
+    "lowering": ["Unsupported", "decomposes", "lowers"],
+    "runtime": ["load"],
 }
 
-__all__ = ["Mismatch", "PippinError", "Refusal", "Refused"]
+__all__ = [
+    "Compression",
+    "Entry",
+    "Finding",
+    "Image",
+    "Mismatch",
+    "PippinError",
+    "Refusal",
+    "Refused",
+    "Report",
+    "Unsupported",
+    "check",
+    "compress",
+    "convert",
+    "decomposes",
+    "explain",
+    "load",
+    "load_lm",
+    "lowers",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'pippin' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"pippin.{home}"), name)
+    raise AttributeError(f"module 'pippin' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_HOMES]
+    return __all__

@@ -86,7 +86,7 @@ def test_an_embedder_pools_and_normalizes(cli, tmp_path, path, mode):
             "lasttoken": states[-1],
         }[mode]
         assert_same(embedding, pooled / pooled.norm(), 1e-2)
-    assert "tokenizer.json" in read(path).attachments
+    assert "tokenizer/tokenizer.json" in read(path).attachments
 
 
 @pytest.mark.parametrize("problem", [None, "multi_label_classification"])
