@@ -12,10 +12,10 @@ def functions(x, *names):
     return [getattr(F, f"{name}_pool{x.dim() - 2}d") for name in names]
 
 
-def sliding(x):
+def sliding(x, windows=WINDOWS):
     average, largest = functions(x, "avg", "max")
     results = [average(x, 2), largest(x, 2), average(x[0], 3, 1, 1), largest(x[0], 3, 1, 1)]
-    for window in WINDOWS:
+    for window in windows:
         results += [average(x, *window, True, counted) for counted in (True, False)]
         results.append(largest(x, *window, ceil_mode=True))
     return results
@@ -44,7 +44,12 @@ def test_fixed_sizes(pool, shape):
     assert pool is not sliding or "gather" not in ops
 
 
-@pytest.mark.parametrize("pool", [sliding, gathered, adaptive])
+def overlapping(x):
+    """With gaps between the windows, PyTorch's count of them branches on the size."""
+    return sliding(x, WINDOWS[:2])
+
+
+@pytest.mark.parametrize("pool", [overlapping, gathered, adaptive])
 def test_flexible_sizes(pool):
     flexible = ({3: Dim.DYNAMIC(min=9, max=16)},)
     others = [(rand(1, 2, 6, width),) for width in (9, 11, 16)]
@@ -68,3 +73,11 @@ def test_even_adaptive_pooling_is_one_op():
         return F.adaptive_avg_pool2d(x, 1), F.adaptive_max_pool2d(x, (2, 3))
 
     assert assert_converts(pool, rand(1, 2, 4, 6)) == ["reduce_mean", "max_pool"]
+
+
+def test_a_window_of_the_whole_flexible_input():
+    def pool(x):
+        return F.avg_pool2d(x, x.shape[2:]), F.max_pool1d(x[0], kernel_size=x.size(3))
+
+    flexible = ({2: Dim("height", max=9), 3: Dim("width", max=9)},)
+    assert_converts(pool, rand(1, 2, 4, 6), dynamic_shapes=flexible, others=[(rand(1, 2, 9, 3),)])

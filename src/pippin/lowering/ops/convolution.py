@@ -109,7 +109,7 @@ def conv_transpose(
     inside = weight.is_constant and not any(extras)
     margins = [(0, 0) if inside else (-n, e - n) for n, e in zip(crops, extras, strict=True)]
     takes_bias = bias is not None and bias.is_constant and all(after <= 0 for _, after in margins)
-    options = {"bias": bias if takes_bias else None, "groups": groups}
+    options: dict[str, Any] = {"bias": bias if takes_bias else None, "groups": groups}
     if weight.is_constant:
         options |= padding_options([(n, n) if inside else (0, 0) for n in crops])
         full = b.emit(

@@ -72,10 +72,11 @@ def batch_norm(
 
 
 @lowers(aten._native_batch_norm_legit_no_training)
-def batch_norm_no_training(b: Builder, *arguments: Any) -> Any:
+def batch_norm_no_training(b: Builder, x: Value, *arguments: Any) -> Any:
     if not _only_first_is_used(b):
         return NotImplemented
-    return [batch_norm(b, *arguments[:5], False, *arguments[5:]), None, None]  # type: ignore[call-arg]
+    weight, bias, mean, variance, momentum, eps = arguments
+    return [batch_norm(b, x, weight, bias, mean, variance, False, momentum, eps), None, None]
 
 
 @lowers(aten.instance_norm, promote=True)

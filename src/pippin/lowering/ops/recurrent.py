@@ -59,7 +59,8 @@ def recurrent(
         for direction in range(directions):
             slot = layer * directions + direction
             own = parameters[slot * each : (slot + 1) * each]
-            weights = Weights(*own) if has_biases else Weights(*own[:2], None, None, *own[2:])
+            names = [name for name in Weights._fields if has_biases or "bias" not in name]
+            weights = Weights(**dict(zip(names, own, strict=False)))
             start = [shapes.pick(part, 0, slot) for part in state]
             run = _by_op if _has_op(kind, weights) else _by_steps
             sequence, *final = run(kind, x, start, weights, bool(direction))
@@ -91,7 +92,11 @@ def _has_op(kind: str, weights: Weights) -> bool:
 
 def _by_op(kind: str, x: Value, start: list[Value], weights: Weights, reverse: bool) -> list[Value]:
     b = x.builder
-    parameters = {"weight_ih": weights.input, "weight_hh": weights.hidden, "bias": weights.bias}
+    parameters: dict[str, Any] = {
+        "weight_ih": weights.input,
+        "weight_hh": weights.hidden,
+        "bias": weights.bias,
+    }
     if kind == "lstm":
         parameters = {
             name: b.shared(("gates", weight), functools.partial(_output_gate_third, weight))

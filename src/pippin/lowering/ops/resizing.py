@@ -26,34 +26,34 @@ class Stretch(NamedTuple):
     """How one axis changes."""
 
     size: Size
-    count: Size
+    length: Size
     scale: float | None
-    """The user's factor. PyTorch samples by it, even where the count was rounded."""
+    """The user's factor. PyTorch samples by it, even where the new length was rounded."""
 
     @property
     def is_even(self) -> bool:
         """Whether the samples divide the whole axis into equal parts."""
         if self.scale is None or float(self.scale).is_integer():
             return True
-        return is_static(self.size, self.count) and self.size * self.scale == self.count
+        return is_static(self.size, self.length) and self.size * self.scale == self.length
 
     @property
     def whole_factor(self) -> int | None:
-        factor = sympy.Rational(self.scale) if self.scale else sympy.S(self.count) / self.size
+        factor = sympy.Rational(self.scale) if self.scale else sympy.S(self.length) / self.size
         return int(factor) if factor.is_Integer else None
 
     def step(self, b: Builder, align_corners: bool = False) -> Value:
         """The distance between samples, rounded as PyTorch rounds it."""
         if align_corners:
-            return b.value(plain(self.size - 1)) / b.sizes.maximum(plain(self.count - 1), 1)
-        return b.value(1 / self.scale) if self.scale else b.value(self.size) / self.count
+            return b.value(plain(self.size - 1)) / b.sizes.maximum(plain(self.length - 1), 1)
+        return b.value(1 / self.scale) if self.scale else b.value(self.size) / self.length
 
     def copying_step(self, b: Builder, align_corners: bool) -> Value:
         """Some modes copy an axis whose size stays the same, whatever the factor."""
         step = self.step(b, align_corners)
         if self.is_even:
             return step
-        return b.where(formulas.equal(b.value(self.size), self.count), 1.0, step)
+        return b.where(formulas.equal(b.value(self.size), self.length), 1.0, step)
 
 
 class Filter(NamedTuple):
@@ -86,7 +86,7 @@ def nearest(offset: float, b: Builder, x: Value, _: Any, *scales: Any) -> Value:
     counts = b.result.shape[2:]
     if not offset and len(counts) == 2 and b.sizes.is_at_most(sum(counts), _SMALL_IMAGE):
         stretches = [
-            each._replace(scale=None) if each.count in (each.size, 2 * each.size) else each
+            each._replace(scale=None) if each.length in (each.size, 2 * each.size) else each
             for each in stretches
         ]
     factors = [stretch.whole_factor for stretch in stretches]
@@ -95,7 +95,7 @@ def nearest(offset: float, b: Builder, x: Value, _: Any, *scales: Any) -> Value:
     for axis, stretch in enumerate(stretches, 2):
         if stretch.whole_factor != 1:
             with b.exact():
-                places = b.cast((b.iota(stretch.count) + offset) * stretch.step(b), DType.INT32)
+                places = b.cast((b.iota(stretch.length) + offset) * stretch.step(b), DType.INT32)
             x = indices.take(x, axis, formulas.clamp(places, None, plain(stretch.size - 1)))
     return x
 
@@ -105,7 +105,7 @@ def linear(b: Builder, x: Value, _: Any, align_corners: bool, *scales: Any) -> V
     stretches = _stretches(b, x, scales)
     # Apple's formula for aligned corners divides by zero when there is one sample.
     fits = len(stretches) <= 2 and all(
-        b.sizes.is_at_most(2, stretch.count) if align_corners else stretch.is_even
+        b.sizes.is_at_most(2, stretch.length) if align_corners else stretch.is_even
         for stretch in stretches
     )
     factors = [stretch.whole_factor for stretch in stretches]
@@ -175,7 +175,7 @@ def _separable(
 
 def _taps(b: Builder, kind: Filter, align_corners: bool, stretch: Stretch) -> tuple[Value, Value]:
     """Taps beyond an edge repeat it."""
-    index = windows.column(b, stretch.count)
+    index = windows.column(b, stretch.length)
     step = (
         stretch.step(b, align_corners) if kind is CUBIC else stretch.copying_step(b, align_corners)
     )
@@ -190,12 +190,12 @@ def _widened_taps(b: Builder, kind: Filter, align: bool, stretch: Stretch) -> tu
     """To shrink, the filter widens by the step. Taps beyond an edge are left out."""
     step = stretch.copying_step(b, align)
     width = formulas.clamp(step, 1, None)
-    centre = (windows.column(b, stretch.count) + 0.5) * step
+    centre = (windows.column(b, stretch.length) + 0.5) * step
     first = b.cast(b.unary("floor", centre - width * (kind.taps / 2) + 0.5), DType.INT32)
     if width.is_constant:
         taps = math.ceil(width.data().item() * kind.taps) + 1
     else:
-        most = shapes.floor_divide(stretch.size, b.sizes.maximum(plain(stretch.count - 1), 1))
+        most = shapes.floor_divide(stretch.size, b.sizes.maximum(plain(stretch.length - 1), 1))
         taps = plain((most + 1) * kind.taps + 1)
     places = first + b.iota(taps)
     inside = formulas.clamp(places, 0, plain(stretch.size - 1))

@@ -13,7 +13,7 @@ Polynomial = Mapping[tuple[Operand, ...], float]
 _DEPTH = 5
 _ROOT = math.sqrt(2 / math.pi)
 # By the function inside: the coefficients of x, x^2 and x^3 in its argument, and the fused op.
-_FORMS = {
+_FORMS: dict[str, list[tuple[tuple[float, ...], str, dict[str, str]]]] = {
     "tanh": [((_ROOT, 0, _ROOT * 0.044715), "gelu", {"mode": "TANH_APPROXIMATION"})],
     "erf": [((math.sqrt(0.5),), "gelu", {"mode": "EXACT"})],
     "sigmoid": [((1,), "silu", {}), ((1.702,), "gelu", {"mode": "SIGMOID_APPROXIMATION"})],

@@ -38,7 +38,8 @@ def fold(graph: Graph, operation: Operation) -> bool:
     step = _as_step(graph, operation)
     if step is None:
         return False
-    x, axis, path = step.x, step.axis, []
+    x, axis = step.x, step.axis
+    path: list[Operation] = []
     passable = (*_MOVES, *(_LINEAR_IN_X if step.is_scale and axis is None else ()))
     while len(path) < _LONGEST_PATH and (passed := graph.private(x, *passable)):
         if axis is not None and (axis := _axis_before(passed, axis)) is None:

@@ -28,7 +28,8 @@ def cancel_transposes(graph: Graph, operation: Operation) -> bool:
     """Between a transpose and its inverse, ops that take any layout work in the original one."""
     if operation.type != "transpose":
         return False
-    order, x, path = operation.literal("perm"), operation.operand("x"), []
+    order, x = operation.literal("perm"), operation.operand("x")
+    path: list[Operation] = []
     kinds = (*_UNARY, *_BINARY, "layer_norm", "softmax")
     while len(path) < _LONGEST_PATH and (passed := graph.private(x, *kinds)):
         if passed.type == "layer_norm" and len(passed.literal("axes")) > 1:
