@@ -130,7 +130,7 @@ def test_a_tokenizer_from_a_folder_of_its_own(source, lm, tmp_path):
 
 
 def test_other_packages_are_not_language_models(tmp_path):
-    path = pippin.convert(torch.nn.ReLU(), (torch.ones(2),), path=tmp_path / "relu").path
+    path = pippin.convert(torch.nn.ReLU().eval(), (torch.ones(2),), path=tmp_path / "relu").path
     with pytest.raises(pippin.PippinError, match="not a language model"):
         pippin.load_lm(path)
 

@@ -73,6 +73,7 @@ TRAITS = {
             "hidden_size_per_layer_input": 8,
         },
     ),
+    "a buffer that is cast at each call": ("ctrl", {"dff": 64}),
     "short convolutions": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
 }
 
@@ -157,4 +158,12 @@ def test_what_a_cache_cannot_follow_is_refused_without_verification(change, reas
     model = tiny(num_hidden_layers=1)
     model.model.layers[0].mlp.register_forward_hook(lambda _module, _args, output: change(output))
     with pytest.raises(pippin.Refused, match=rf"model\.layers\.0.*{reason}"):
+        converted(model, tmp_path, verify=False)
+
+
+def test_a_buffer_that_changes_is_refused(tmp_path):
+    model = tiny(num_hidden_layers=1)
+    model.model.norm.calls = torch.nn.Buffer(torch.zeros(1))
+    model.model.norm.register_forward_hook(lambda norm, _args, output: output + norm.calls.add_(1))
+    with pytest.raises(pippin.Refused, match=r"changes the buffer .*calls"):
         converted(model, tmp_path, verify=False)
