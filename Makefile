@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test sweep
+.PHONY: demo test sweep bench
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -20,3 +20,7 @@ test: .venv/installed
 
 sweep: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m sweep
+
+bench: .venv/installed
+	$(BIN)/pip install --quiet --pre --upgrade --no-deps --target .venv/peer coremltools
+	$(BIN)/python -m benchmarks --peer .venv/peer

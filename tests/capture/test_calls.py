@@ -146,6 +146,10 @@ def test_tensors_held_anywhere_are_weights():
     assert_converts(Loose(), rand(4, 3))
 
 
+def test_vmap():
+    assert_converts(lambda x: torch.vmap(lambda row: row.dot(row) * row)(x), rand(3, 4))
+
+
 def test_an_exported_program_is_left_as_it_was(path):
     program = torch.export.export(Fn(lambda x: (x + 1).relu_()), (rand(3),))
     before = str(program)

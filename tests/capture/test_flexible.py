@@ -1,5 +1,7 @@
 """`dynamic_shapes` in each of its forms, and what a trace assumes of sizes and data."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -48,13 +50,22 @@ def test_automatic_dims_take_what_the_model_allows(path):
     table = rand(8)
     auto = ({0: Dim.AUTO, 1: Dim.AUTO},) * 2
     pippin.convert(
-        lambda x, y: (x + y) @ torch.ones(3, 1) + table.narrow(0, 0, x.shape[0])[:, None],
+        lambda x, y: (x + y) @ torch.ones(3, 1) + table[: x.shape[0], None],
         (rand(4, 3), rand(4, 3)),
         path=path,
         dynamic_shapes=auto,
     )
     for feature in read(path).functions["main"].interface.inputs:
         assert feature.ranges == ((1, 8), (3, 3))
+
+
+def test_take_along_dim_keeps_sizes_flexible():
+    def function(x):
+        return x.take_along_dim(x.argsort(-1)[:1], -1)
+
+    assert_converts(
+        function, rand(3, 4), others=[(rand(5, 4),)], dynamic_shapes=([Dim("n", max=8), None],)
+    )
 
 
 def in_pairs(x):
@@ -180,8 +191,18 @@ def asserts_on_the_device(x):
     return x * 2
 
 
-@pytest.mark.parametrize("is_exported", [False, True])
-@pytest.mark.parametrize("function", [checks_a_count, asserts_on_the_device])
+# Made from text, because pytest rewrites the asserts of this file.
+ASSERTS = "def asserts(x):\n    assert not (x < -2).any()\n    return x * 2"
+exec(compile(ASSERTS, "model.py", "exec"), _namespace := {})
+
+
+@pytest.mark.parametrize(
+    ("function", "is_exported"),
+    [
+        *itertools.product([checks_a_count, asserts_on_the_device], [False, True]),
+        (_namespace["asserts"], False),
+    ],
+)
 def test_data_that_the_model_rejects_gives_nan(function, is_exported, path):
     good, bad = torch.tensor([1.0, 2, -1]), torch.tensor([1.0, -3, -1])
     source = torch.export.export(Fn(function), (good,)) if is_exported else function

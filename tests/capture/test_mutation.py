@@ -63,6 +63,7 @@ def test_inputs_and_out_arguments():
     def function(x, y):
         x[0].zero_()
         x.clamp_(-1, 1).t_()
+        x[1:].fill_diagonal_(7)
         torch.add(x[0], 1, out=y[:2])
         values, places = torch.empty(2), torch.empty(2, dtype=torch.long)
         torch.max(x, 0, out=(values, places))

@@ -109,6 +109,17 @@ def test_a_cache_that_keeps_its_own_position():
     assert_converts(model, rand(2, 2), others=[(rand(2, 2),) for _ in range(3)], verify=True)
 
 
+def test_a_buffer_that_is_cleared():
+    def step(self, x):
+        result = x + self.first
+        self.first.zero_()
+        return result
+
+    assert_converts(
+        Keeps(step, first=torch.ones(3)), rand(3), others=[(rand(3),)], precision="auto"
+    )
+
+
 def test_a_complex_buffer():
     model = Keeps(lambda self, x: self.phase.mul_(0.5j).add_(x).abs(), phase=torch.ones(3) + 1j)
     assert_converts(model, rand(3), others=[(rand(3),), (rand(3),)])

@@ -120,6 +120,7 @@ def test_the_older_to_backend_finds_our_backend_too():
 def test_our_interpreter_agrees_with_executorchs_runtime(path):
     def body(m, x):
         chosen = torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
+        chosen = chosen + m.fc[0].weight.exp().view(8, 2, 16).chunk(2, 1)[1].sum((0, 1))
         return m.fc[0](chosen).reshape(x.shape[0] * 2, 8).max(1)[1], torch.cat([x, x]).half()
 
     exported = torch.export.export(Layers(body, (16, 16)), (rand(3, 16),), dynamic_shapes=BATCH)

@@ -139,6 +139,12 @@ def test_a_slice_that_is_empty_at_some_sizes_never_reaches_concat():
     assert "slice_update" in op_types
 
 
+def test_a_number_of_chunks_that_depends_on_a_size_is_refused():
+    last = Fn(lambda x: x.chunk(2)[-1] + 1).eval()
+    (refusal,) = pippin.explain(last, (rand(4),), dynamic_shapes=({0: Dim("n", min=1, max=8)},))
+    assert "fewer than 2 pieces" in refusal.reason
+
+
 @pytest.mark.parametrize(
     ("function", "shape", "reason"),
     [

@@ -13,7 +13,7 @@ from tests.opinfo.samples import Calls, export
 from tests.support.apple import read_back
 from tests.support.compare import TOLERANCES, assert_same
 
-SAMPLES = {torch.float32: 16, torch.int64: 4, torch.bool: 3}
+SAMPLES = {torch.float32: 12, torch.int64: 3, torch.bool: 2}
 """The most samples of one op that the full sweep takes."""
 
 

@@ -7,8 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pippin.capture.nodes import SYMBOLIC
+from pippin.capture.nodes import SYMBOLIC, operator_of
 from pippin.capture.tracing import Trace
+
+aten = torch.ops.aten
+
+# Which of these a trace has depends on memory layout, and makes no difference to the result.
+_COPIES = (aten.contiguous, aten.clone, aten.alias)
+_RESHAPES = (aten.reshape, aten._unsafe_view, aten.flatten)
 
 
 def are_alike(first: Trace, second: Trace) -> bool:
@@ -30,7 +36,7 @@ def _number_nodes(
 ) -> dict[fx.Node, int]:
     found: dict[fx.Node, int] = {}
     for node in module.graph.nodes:
-        example = node.meta.get("val")
+        example: Any = node.meta.get("val")
         if isinstance(example, SYMBOLIC):
             key: Hashable = example.node.expr
         elif node.op == "placeholder":
@@ -39,6 +45,11 @@ def _number_nodes(
             body = operator.attrgetter(node.target)(module)
             is_graph = isinstance(body, fx.GraphModule)
             key = tuple(_number_nodes(body, {}, numbers).values()) if is_graph else _identity(body)
+        elif operator_of(node) in _COPIES:
+            found[node] = found[node.all_input_nodes[0]]
+            continue
+        elif operator_of(node) in _RESHAPES:
+            key = aten.reshape, found[node.all_input_nodes[0]], str(example.shape)
         else:
             operands = fx.map_arg((node.args, node.kwargs), lambda source: [found[source]])
             key = node.target, repr(operands), str(getattr(example, "shape", ""))

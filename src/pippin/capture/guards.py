@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import sympy
 import torch
-from torch.utils._sympy.functions import Mod, PythonMod
+from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from pippin.capture.dims import between
@@ -18,7 +18,7 @@ from pippin.capture.nodes import arguments_of, operator_of
 from pippin.capture.notes import Guard
 from pippin.capture.origins import Author, refusal_at, refusal_of
 from pippin.capture.program import Condition
-from pippin.capture.search import Point, as_python, counterexamples, holds
+from pippin.capture.search import Point, as_python, counterexamples, holds, interval
 from pippin.capture.tracing import Trace, Tracer
 from pippin.errors import Refusal, Refused
 from pippin.package.program import Origin
@@ -45,8 +45,7 @@ class SizeCheck:
         conditions = []
         harmless: list[list[Guard]] = []
         refusals: dict[Origin, Refusal] = {}
-        # As in PyTorch, an axis of size 1 counts as any other.
-        ranges = {symbol: self._from_two(symbol) for symbol in self._dims}
+        ranges = {symbol: self._from_two(symbol, whole) for symbol, whole in self.ranges.items()}
         for guard in _telling(self._trace.guards):
             if harm := self._harm(guard, self._breaking(guard, ranges), harmless):
                 refusal = refusals.setdefault(guard.place, self._refusal(guard, harm))
@@ -63,18 +62,24 @@ class SizeCheck:
     def _range(self, symbol: sympy.Symbol) -> ValueRanges:
         dim = self._dims[symbol]
         wanted = between(dim.lower, dim.upper)
-        if dim.is_declared:
-            return wanted
-        found = self._trace.shape_env.var_to_range[symbol]
-        is_assumed = found.lower <= 2 and not dim.is_number
-        least = wanted.lower if is_assumed else min(found.lower, dim.example)
-        return wanted & ValueRanges(least, max(found.upper, dim.example))
+        return wanted if dim.is_declared else self._allowed(symbol, wanted)
 
-    def _from_two(self, symbol: sympy.Symbol) -> ValueRanges:
-        found = self.ranges[symbol]
+    def _allowed(self, symbol: sympy.Symbol, wanted: ValueRanges) -> ValueRanges:
+        """The stretch around the example for which the trace holds."""
+        dim, tested = self._dims[symbol], self._from_two(symbol, wanted)
+        found = tested
+        for guard in _telling(self._trace.guards):
+            condition = self._trace.shape_env.replace(guard.condition)
+            if condition.free_symbols == {symbol}:
+                found = interval(condition, symbol, found, dim.traced)
+        lower = wanted.lower if found.lower == tested.lower else min(found.lower, dim.example)
+        return wanted & ValueRanges(lower, found.upper)
+
+    def _from_two(self, symbol: sympy.Symbol, whole: ValueRanges) -> ValueRanges:
+        """As in PyTorch, an axis of size 1 counts as any other."""
         if self._dims[symbol].is_number:
-            return found
-        return ValueRanges(max(found.lower, 2), max(found.upper, 2))
+            return whole
+        return ValueRanges(max(whole.lower, 2), max(whole.upper, 2))
 
     def _settled(self, symbol: sympy.Symbol) -> sympy.Expr:
         """Refuses a Dim that the model fixes, or ties to another of the user's."""
@@ -127,13 +132,12 @@ class SizeCheck:
     def _refusal(self, guard: Guard, harm: str) -> Refusal:
         symbol, *others = guard.condition.free_symbols
         names = " and ".join(self._names_in(guard))
-        allowed = self._trace.shape_env.var_to_range[symbol] & self._from_two(symbol)
-        if remainders := guard.condition.atoms(Mod, PythonMod):
-            cure = f'Use a multiple, as in {min(remainders, key=str).args[1]} * Dim("n")'
-        elif not others and allowed != self._from_two(symbol):
-            least = allowed.lower if allowed.lower > 2 else self.ranges[symbol].lower
+        allowed = self._allowed(symbol, self.ranges[symbol])
+        if not others and allowed != self.ranges[symbol]:
             most = f", max={allowed.upper}" if allowed.upper.is_Integer else ""
-            cure = f'Use Dim("{names}", min={least}{most})'
+            cure = f'Use Dim("{names}", min={allowed.lower}{most})'
+        elif divisions := guard.condition.atoms(Mod, PythonMod, FloorDiv):
+            cure = f'Use a multiple, as in {min(divisions, key=str).args[1]} * Dim("n")'
         else:
             cure = "Narrow the Dim"
         condition = as_python(self._named(guard.condition))

@@ -1,6 +1,7 @@
 """All that a model keeps between calls: its names for things, and what a call has changed."""
 
 import functools
+import inspect
 import logging
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -90,7 +91,7 @@ class Holdings:
             self._places.append(place := _Place(vars(module), path))
             own = {key: item for key, item in vars(module).items() if key not in _BOOKKEEPING}
             self._visit_all(place, own, 1)
-            self._visit(type(module).forward, "", 1)
+            self._visit(inspect.getattr_static(type(module), "forward"), "", 1)
             for hooks in (module._modules, module._forward_hooks, module._forward_pre_hooks):
                 if isinstance(hooks, dict):
                     self._places.append(_Place(hooks, path))

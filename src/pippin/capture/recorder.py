@@ -4,7 +4,6 @@ The real tensors are never computed with or written to, wherever the model keeps
 """
 
 from collections.abc import Container, Mapping
-from types import EllipsisType
 from typing import Any
 
 import torch
@@ -14,14 +13,13 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils._mode_utils import no_dispatch
 
+from pippin.capture.equivalents import CPU, traceable
 from pippin.capture.mapping import HALVES
 from pippin.capture.nodes import new_placeholder
 from pippin.capture.notes import Notes
 from pippin.capture.origins import Author
 from pippin.capture.quantized import is_quantized, plain
 from pippin.capture.replay import Replayer, track
-
-CPU = torch.device("cpu")
 
 _ACCELERATORS = ("cuda", "mps", "xpu")
 _DESCRIBE = {
@@ -31,13 +29,6 @@ _DESCRIBE = {
 _READ = {
     *(Tensor.item, Tensor.tolist, Tensor.__bool__),
     *(Tensor.__int__, Tensor.__float__, Tensor.__index__),
-}
-# The tracer does not see `.data`, and would lose a write that goes through it.
-_EQUIVALENT = {
-    Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
-    Tensor.data.__set__: Tensor.copy_,  # type: ignore[attr-defined]
-    Tensor.device.__get__: lambda _: CPU,  # type: ignore[attr-defined]
-    Tensor.cuda: lambda tensor, *_, **__: tensor,
 }
 
 
@@ -84,9 +75,7 @@ class Recorder(TorchFunctionMode):
             kwargs = {name: self.substitute(item) for name, item in kwargs.items()}
             if func in _DESCRIBE:
                 return func(*args, **kwargs)
-            if func is Tensor.__setitem__ and _is_placed_by_data(args[1]):
-                func = _assign_to_view
-        func = _EQUIVALENT.get(func, func)
+            func = traceable(func, args)
         if self._widens and func in (Tensor.half, Tensor.bfloat16):
             func = Tensor.float
         self.notes.catch_up(Author.USER)
@@ -141,30 +130,6 @@ def _blank_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
             "Pass the model with dense float weights, and quantize with compress=.",
         )
     return torch.empty_like(tensor, dtype=dtype, device="meta")
-
-
-def _is_placed_by_data(index: Any) -> bool:
-    """Whether it picks a view, at a position or between bounds that a tensor holds."""
-    parts = index if isinstance(index, tuple) else (index,)
-    items = [x for p in parts for x in ((p.start, p.stop) if isinstance(p, slice) else (p,))]
-    tensors = [
-        item for item in items if not isinstance(item, int | torch.SymInt | EllipsisType | None)
-    ]
-    return bool(tensors) and all(
-        isinstance(x, Tensor) and not x.ndim and x.dtype in (torch.int32, torch.int64)
-        for x in tensors
-    )
-
-
-def _assign_to_view(tensor: Tensor, index: Any, value: Any) -> None:
-    """PyTorch can trace reading at such an index, but not assigning there."""
-    view = tensor[index]
-    if not isinstance(value, Tensor):
-        view.fill_(value)
-        return
-    while value.ndim > view.ndim:
-        value = value.squeeze(0)
-    view.copy_(value)
 
 
 def is_real(item: Any) -> bool:

@@ -45,5 +45,7 @@ class WholeRecurrentLayers(TorchFunctionMode):
             x, state, weights, has_biases, layers, dropout, train, *layout = args
             if not (train and dropout):
                 parts = [state] if isinstance(state, Tensor) else list(state)
-                return tuple(RECURRENT(_KINDS[func], x, parts, weights, has_biases, layers, *layout))
+                return tuple(
+                    RECURRENT(_KINDS[func], x, parts, weights, has_biases, layers, *layout)
+                )
         return func(*args, **(kwargs or {}))

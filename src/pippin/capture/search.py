@@ -31,6 +31,19 @@ def counterexamples(
     return [point for point in points if not holds(condition, point)]
 
 
+def interval(
+    condition: sympy.Basic, symbol: sympy.Symbol, within: ValueRanges, start: int
+) -> ValueRanges:
+    """The part of a range where a condition holds, if that is one stretch; or else all of it."""
+    bad = [point[symbol] for point in counterexamples(condition, {symbol: within}, {symbol: start})]
+    lower = max((size + 1 for size in bad if size < start), default=within.lower)
+    upper = min((size - 1 for size in bad if size > start), default=within.upper)
+    beyond = [size + step for size in bad[:64] for step in (-1, 1)]
+    outside = (size for size in beyond if size in within and not lower <= size <= upper)
+    is_broken_up = any(holds(condition, {symbol: size}) for size in outside)
+    return within if is_broken_up else ValueRanges(lower, upper)
+
+
 def holds(condition: sympy.Basic, point: Point) -> bool:
     try:
         return bool(_compiled(condition)({symbol.name: size for symbol, size in point.items()}))

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
@@ -60,12 +60,13 @@ def subject_of(
     model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
 ) -> Subject:
     function = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
-    _require_eager(function)
+    owner = owner_of(function)
+    for part in (function, *(owner.modules() if isinstance(owner, nn.Module) else ())):
+        _require_eager(part)
     forward = function.forward if isinstance(function, nn.Module) else function
     bound = bind(forward, args, kwargs)
     dims = dims_of(forward, bound, args, kwargs, dynamic_shapes)
     parameters = _positional_names(bound)
-    owner = owner_of(function)
     holder = owner if isinstance(owner, nn.Module) else function
     return Subject(function, holder, parameters, args, kwargs, dims)
 
@@ -101,10 +102,7 @@ def dims_of(
         dynamic_shapes = _mirror(arguments, lambda leaf: given.get(id(leaf)))
     elif isinstance(dynamic_shapes, AdditionalInputs):
         dynamic_shapes = dynamic_shapes.dynamic_shapes(forward, args, kwargs)
-    elif isinstance(dynamic_shapes, tuple | list) and len(dynamic_shapes) == len(args) != len(
-        arguments
-    ):
-        # torch.export wants what `*args` collects in a tuple of its own; one each is taken too.
+    elif isinstance(dynamic_shapes, tuple | list) and _has_one_each(dynamic_shapes, bound):
         dynamic_shapes = bound.signature.bind_partial(*dynamic_shapes).arguments
     dims = read_dims(arguments, dynamic_shapes)
     # Binding puts keyword arguments in the order of the parameters, and the call's own counts.
@@ -126,6 +124,15 @@ def require_evaluation_mode(subject: Subject, found: Mapping[nn.Module, str]) ->
             )
 
 
+def _has_one_each(specs: Sequence[Any], bound: inspect.BoundArguments) -> bool:
+    """torch.export wants those for `*args` in a tuple of their own, which is easy to forget."""
+    if not specs or len(specs) != len(bound.args) or bound.kwargs:
+        return False
+    last = bound.signature.parameters[next(reversed(bound.arguments))]
+    is_flat = len(specs) != len(bound.arguments) or isinstance(specs[-1], dict)
+    return last.kind is _KIND.VAR_POSITIONAL and is_flat
+
+
 def _mirror(item: Any, spec_of: Callable[[Any], Any]) -> Any:
     held = nesting.children(item)
     return spec_of(item) if held is None else {k: _mirror(v, spec_of) for k, v in held.items()}
@@ -144,8 +151,8 @@ def _positional_names(bound: inspect.BoundArguments) -> list[str]:
 def _require_eager(model: Any) -> None:
     if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction | torch.ScriptMethod):
         raise PippinError(
-            "This is a TorchScript model. Pass the nn.Module that it was traced or scripted from,"
-            " in eval mode, or a program from torch.export.export."
+            "The model is TorchScript, or has a part that is. Pass the nn.Module that it was made"
+            " from, in eval mode, or a program from torch.export.export."
         )
     if isinstance(model, type) or not callable(model):
         what = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler, _override_builtin_ops
 from torch._export.utils import _compiling_state_context
+from torch._functorch.predispatch import _add_batch_dim
 from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export._trace import DEFAULT_EXPORT_DYNAMO_CONFIG, _ignore_backend_decomps
@@ -86,7 +87,9 @@ class Tracer:
         # As torch.export does it: each call is worked out, and no flexible size is taken to be 1.
         return self._trace(sizes or {}, again, replays=False)
 
-    def _trace(self, sizes: Mapping[str, int], again: bool, replays: bool) -> Trace:
+    def _trace(
+        self, sizes: Mapping[str, int], again: bool, replays: bool, keeps_composites: bool = True
+    ) -> Trace:
         fakes = Fakes(self.subject, sizes, self.widens)
         run = _Run(self, fakes, replays)
         with _as_export(fakes.mode):
@@ -97,13 +100,16 @@ class Tracer:
             try:
                 module = make_fx(
                     lambda *_: run.make(calls),
-                    pre_dispatch=True,
+                    pre_dispatch=keeps_composites,
                     _disable_torch_fn_metadata_mode=True,
                 )(*given, *_computed(calls[:-1]))
             finally:
                 self.holdings.restore()
 
         graph, recorder, held = module.graph, run.recorder, run.recorder.held
+        if graph.find_nodes(op="call_function", target=_add_batch_dim):
+            # Only further down PyTorch's dispatcher has `vmap` become ordinary ops.
+            return self._trace(sizes, again, replays, keeps_composites=False)
         reads_data = len(fakes.shape_env.var_to_range) > len(fakes.symbols)
         if recorder.replayer.replayed and reads_data and any(map(mutates, graph.nodes)):
             raise _Doubtful

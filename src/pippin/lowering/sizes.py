@@ -18,7 +18,7 @@ from torch.utils._sympy.symbol import SymT, symbol_is_type
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from pippin.capture.guards import is_about_layout
-from pippin.capture.search import holds
+from pippin.capture.search import counterexamples
 from pippin.lowering import size_arithmetic
 from pippin.lowering.value import Size, Value, plain
 from pippin.package.types import MAX_RANK
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from pippin.lowering.builder import Builder
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_MOST_POINTS = 1 << 18
 _FROM_DATA = (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT)
 
 
@@ -144,15 +143,10 @@ class Sizes:
         }
         if is_about_layout(condition) or bound_sympy(condition, ranges).lower == sympy.true:
             return True
-        symbols = list(condition.free_symbols)
-        found = [ranges.get(symbol, ValueRanges.unknown_int()) for symbol in symbols]
-        if not all(each.lower.is_Integer and each.upper.is_Integer for each in found):
+        symbols = condition.free_symbols
+        if not symbols or not symbols <= ranges.keys():
             return False
-        values = [range(each.lower, each.upper + 1) for each in found]
-        return math.prod(map(len, values)) <= _MOST_POINTS and all(
-            holds(condition, dict(zip(symbols, point, strict=True)))
-            for point in itertools.product(*values)
-        )
+        return not counterexamples(condition, ranges, dict.fromkeys(symbols, 2))
 
     def minimum(self, first: Size, second: Size) -> Size:
         if self.is_at_most(first, second):

@@ -118,10 +118,11 @@ class Buffer:
     def _store(self, held: Value, value: Value) -> None:
         b = self._b
         value = b.cast(value, DType.FP32)
-        if value.is_constant or (value.unexpanded is not None and value.unexpanded.is_constant):
+        smallest = value if value.unexpanded is None else value.unexpanded
+        if smallest.is_constant:
             # Writing a constant crashes the load.
             zeros = b.emit("fill_like", ref_tensor=b.read_state(held), value=0.0)
-            value = b.emit("add", x=zeros, y=value.unexpanded or value)
+            value = b.emit("add", x=zeros, y=smallest)
         b.write_state(held, value)
 
     def _write_integer(self, value: Value) -> list[Value]:

@@ -1,7 +1,8 @@
 """Runs a partitioned package: its segments on a backend, and the gaps between them on PyTorch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -167,21 +168,27 @@ class PlanEngine:
                 f"The package leaves {name} to its caller. Supply it, as in"
                 f" pippin.load(path, ops={{{name!r}: function}})."
             )
-        try:
+        with cpu_call(call.op + f" in {call.place}" * bool(call.place)):
             args = [_argument(each, values) for each in call.args]
             kwargs = {name: _argument(each, values) for name, each in call.kwargs.items()}
-            with torch.no_grad(), torch.autocast("cpu", enabled=False):
-                result = op(*args, **kwargs)
+            result = op(*args, **kwargs)
             results = result if isinstance(result, tuple | list) else [result]
             return {
                 name: _as_declared(each, route.values[name])
                 for name, each in zip(call.results, results, strict=True)
                 if name is not None
             }
-        except Exception as error:  # Kernels, and a caller's own ops, raise anything.
-            where = f" in {call.place}" if call.place else ""
-            reason = str(error).strip().partition("\n")[0]
-            raise PippinError(f"{call.op}{where} failed on the CPU: {reason}") from error
+
+
+@contextmanager
+def cpu_call(call: str) -> Iterator[None]:
+    """Runs a call on the CPU, whatever the caller's modes, and names it in any error."""
+    try:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            yield
+    except Exception as error:  # Kernels, and a caller's own ops, raise anything.
+        reason = str(error).strip().partition("\n")[0]
+        raise PippinError(f"{call} failed on the CPU: {reason}") from error
 
 
 def as_feature(value: Any) -> Tensor:

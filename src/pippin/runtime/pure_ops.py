@@ -85,10 +85,9 @@ def only_computes(op: OpOverload) -> bool:
         return False
     slots = [slot for slot in (*schema.arguments, *schema.returns) if slot.name not in _CHOICES]
     types = {word for slot in slots for word in re.findall(r"\w+", str(slot.type))}
+    has_result = bool(schema.returns) or any(slot.is_out for slot in schema.arguments)
     # TorchScript's own built-ins share the namespace, and have no kernel.
-    return (
-        bool(schema.returns) and types <= _PLAIN_TYPES and torch._C._dispatch_has_kernel(op.name())
-    )
+    return has_result and types <= _PLAIN_TYPES and torch._C._dispatch_has_kernel(op.name())
 
 
 def _on_numbers(function: Op) -> Op:

@@ -103,8 +103,15 @@ def stack(b: Builder, tensors: list[Value], dim: int) -> Value:
 
 @lowers(aten.split, aten.split_with_sizes, aten.chunk, aten.unsafe_split, aten.unsafe_chunk)
 @lowers(aten.split_copy, aten.split_with_sizes_copy, aten.unsafe_split_with_sizes)
-def split(b: Builder, x: Value, _: Any, dim: int) -> list[Value]:
-    return _split(b, x, x.axis(dim), [result.shape[dim] for result in b.results])
+def split(b: Builder, x: Value, sizes: Any, dim: int) -> list[Value]:
+    lengths = [result.shape[dim] for result in b.results]
+    is_listed = isinstance(sizes, list | tuple)
+    if not is_listed and len(lengths) > 1 and b.sizes.may_be_zero(lengths[-1]):
+        raise Unsupported(
+            f"it gives fewer than {len(lengths)} pieces when its flexible axis is short",
+            "Raise the minimum of the Dim.",
+        )
+    return _split(b, x, x.axis(dim), lengths)
 
 
 @lowers(aten.unbind, aten.unbind_copy)

@@ -60,6 +60,16 @@ def stable_sort(b: Builder, x: Value, *, stable: bool, dim: int, descending: boo
     return sort(b, x, dim, descending, stable)
 
 
+@lowers(aten.argsort.default)
+def argsort(b: Builder, x: Value, dim: int, descending: bool) -> Value:
+    return sort(b, x, dim, descending)[1]
+
+
+@lowers(aten.argsort.stable)
+def stable_argsort(b: Builder, x: Value, *, stable: bool, dim: int, descending: bool) -> Value:
+    return sort(b, x, dim, descending, stable)[1]
+
+
 @lowers(aten.topk)
 def topk(b: Builder, x: Value, k: Size, dim: int, largest: bool, _sorted: bool) -> list[Value]:
     data, axis = _sortable(x), x.axis(dim)

@@ -1,0 +1,191 @@
+"""Runs each benchmark beside its peer, and prints the tables of docs/performance.md.
+
+    python -m benchmarks --peer FOLDER [--work FOLDER] [SECTION ...]
+
+`make bench` installs the newest coremltools into the peer folder and runs them all.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks import checkpoints
+from benchmarks.convert import EXAMPLES
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PLAIN_INT4 = {"compress": {"format": "int4", "method": "round"}}
+
+
+class Bench:
+    def __init__(self, peer, work):
+        self.peer, self.work = peer, work
+
+    def run(self, *arguments, as_peer=False):
+        """A fresh process: its whole time, and its lines of JSON."""
+        environment = os.environ | ({"PYTHONPATH": str(self.peer)} if as_peer else {})
+        command = [sys.executable, "-m", *map(str, arguments)]
+        start = time.perf_counter()
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
+        lines = [json.loads(line) for line in done.stdout.splitlines() if line[:2] == '{"']
+        return time.perf_counter() - start, lines
+
+    def convert(self, *leading, path, trailing=(), as_peer=False):
+        shutil.rmtree(self.work / path, ignore_errors=True)
+        whole, (figures,) = self.run(*leading, self.work / path, *trailing, as_peer=as_peer)
+        return figures | {"whole": whole}
+
+    def ours(self, source, path="ours.mlpackage", **options):
+        how = {"path": path, "trailing": [json.dumps(options)]}
+        return self.convert("benchmarks.convert", "pippin", source, **how)
+
+    def peer_llm(self, source, *flags):
+        how = {"path": "peer.mlpackage", "trailing": flags, "as_peer": True}
+        return self.convert("benchmarks.peer_llm", source, **how)
+
+    def peer_routes(self, source):
+        how = {"path": "peer.mlpackage", "as_peer": True}
+        routes = [
+            self.convert("benchmarks.convert", way, source, **how) for way in ("trace", "export")
+        ]
+        return min(routes, key=lambda figures: figures["seconds"])
+
+    def checkpoint(self, name):
+        return checkpoints.make(checkpoints.SHAPES[name], self.work / name)
+
+
+def row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def table(*headings):
+    print()
+    row(*headings)
+    print("|---" * len(headings) + "|")
+
+
+def conversion_table():
+    table("Conversion", "Pippin", "coremltools", "Times as fast", "Whole process", "Peak GB", "Ops")
+
+
+def conversion_row(title, ours, peer=None):
+    def pair(key, form):
+        return " / ".join(form.format(each[key]) for each in (ours, peer) if each)
+
+    beside = (
+        (f"{peer['seconds']:.1f} s", f"{peer['seconds'] / ours['seconds']:.1f}")
+        if peer
+        else ("", "")
+    )
+    others = pair("whole", "{:.0f} s"), pair("peak_gb", "{:.1f}"), pair("ops", "{:,}")
+    row(title, f"{ours['seconds']:.1f} s", *beside, *others)
+
+
+def small_models(bench):
+    conversion_table()
+    peer = bench.peer_llm(SMOL)
+    conversion_row("SmolLM2-135M", bench.ours(SMOL), peer)
+    conversion_row("SmolLM2-135M, verified", bench.ours(SMOL, verify=True), peer)
+    for layout in ("swift", "ane"):
+        conversion_row(f"SmolLM2-135M, `{layout}` layout", bench.ours(SMOL, layout=layout))
+    for source in EXAMPLES:
+        conversion_row(source.partition("/")[2], bench.ours(source), bench.peer_routes(source))
+
+
+def compression(bench):
+    conversion_table()
+    peer = bench.peer_llm(SMOL, "--int4")
+    conversion_row("SmolLM2-135M, int4, rounded", bench.ours(SMOL, **PLAIN_INT4), peer)
+    conversion_row("SmolLM2-135M, int4, calibrated", bench.ours(SMOL, compress="int4"), peer)
+
+
+def large_models(bench):
+    conversion_table()
+    llama = bench.checkpoint("llama-1b")
+    peer = bench.peer_llm(llama)
+    conversion_row("Llama 3.2 1B's shape", bench.ours(llama), peer)
+    conversion_row("Llama 3.2 1B's shape, verified", bench.ours(llama, verify=True), peer)
+    mistral = bench.ours(bench.checkpoint("mistral-7b"), "7b.mlpackage", **PLAIN_INT4)
+    conversion_row("Mistral 7B's shape, int4, rounded", mistral)
+
+
+def running(bench):
+    bench.ours(SMOL, "fp16.mlpackage")
+    bench.ours(SMOL, "int4.mlpackage", **PLAIN_INT4)
+    packages = bench.work / "fp16.mlpackage", bench.work / "int4.mlpackage"
+    _, (speeds,) = bench.run("benchmarks.decode", *packages)
+    table("On the portable runtime", "Pippin", "PyTorch in float32")
+    for kind in ("fp16", "int4"):
+        rates = (
+            f"{speeds[f'{who}_tokens_per_second']:.0f} tokens/s" for who in (kind, "transformers")
+        )
+        row(f"SmolLM2-135M in {kind}, decoding", *rates)
+        times = (
+            f"{1000 * speeds[f'{who}_prefill_seconds']:.0f} ms" for who in (kind, "transformers")
+        )
+        row(f"SmolLM2-135M in {kind}, a prompt of 128 tokens", *times)
+    for each in bench.run("benchmarks.predict", as_peer=True)[1]:
+        row(
+            f"{each['model']} from coremltools",
+            f"{each['portable_ms']:.0f} ms",
+            f"{each['eager_ms']:.0f} ms",
+        )
+
+
+def commands(bench):
+    bench.ours(bench.checkpoint("llama-1b"), "1b.mlpackage")
+    smol, large = bench.work / "smol.mlpackage", bench.work / "1b.mlpackage"
+    table("Command", "Whole process")
+    for title, *arguments in [
+        ("`--help`", "--help"),
+        ("`convert`, SmolLM2", "convert", SMOL, "-o", smol),
+        ("`generate`, SmolLM2, a short answer", "generate", smol, "What is the capital of France?"),
+        ("`verify`, SmolLM2", "verify", smol, SMOL),
+        ("`explain`, SmolLM2", "explain", SMOL),
+        (
+            "`compress`, SmolLM2 to int8",
+            "compress",
+            smol,
+            "-o",
+            bench.work / "8.mlpackage",
+            "--compress",
+            "int8",
+        ),
+        ("`inspect`, 1B", "inspect", large),
+        ("`check`, 1B", "check", large),
+    ]:
+        row(title, f"{bench.run('pippin', *arguments)[0]:.2f} s")
+    row("Importing coremltools, which `check` needs", f"{bench.run('pippin.apple')[0]:.2f} s")
+
+
+def scaling(bench):
+    table("Ten times the", "From", "To", "Times as long")
+    for name, seconds in bench.run("benchmarks.scaling")[1][0].items():
+        small, large = seconds.values()
+        row(
+            name, *(f"{size}: {taken} s" for size, taken in seconds.items()), f"{large / small:.1f}"
+        )
+
+
+SECTIONS = {
+    each.__name__: each
+    for each in (small_models, compression, large_models, running, commands, scaling)
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    parser.add_argument("--peer", type=Path, required=True, help="holds the peer's coremltools")
+    parser.add_argument("--work", type=Path, help="keeps the checkpoints; needs 30 GB")
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(given.peer.resolve(), given.work or Path(scratch))
+        for section in given.sections or SECTIONS:
+            SECTIONS[section](bench)
