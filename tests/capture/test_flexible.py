@@ -80,8 +80,8 @@ def by_length(x):
     return x * 2 if x.shape[0] < 6 else x
 
 
-def fixed_by_len(x):
-    return x / len(x)
+def fixed_by_int(x):
+    return x / int(x.shape[0])
 
 
 def pooled(x):
@@ -98,7 +98,7 @@ def squeezed(x):
         (in_pairs, '2 * Dim("n")'),
         (special_at_three, "something else for n=3"),
         (by_length, "max=5"),
-        (fixed_by_len, "only for n = 4"),
+        (fixed_by_int, "only for n = 4"),
         (pooled, "min=4"),
         (squeezed, "only when that is 1"),
     ],

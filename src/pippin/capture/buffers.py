@@ -7,18 +7,16 @@ from typing import Protocol
 import torch
 from torch import Tensor, fx, nn
 
-from pippin.capture.failures import summary
-from pippin.capture.fingerprint import are_alike
 from pippin.capture.holdings import Holdings
-from pippin.capture.nodes import arguments_of, operator_of
+from pippin.capture.nodes import arguments_of, dtype_of, operator_of
 from pippin.capture.origins import origin_of, refusal_at
 from pippin.capture.program import Update
-from pippin.capture.tracing import Trace, Tracer, replaces_tensor
-from pippin.errors import Refusal, Refused
+from pippin.capture.tracing import Trace, has_same_form
+from pippin.errors import Refused
 
 aten = torch.ops.aten
 
-_AS_BUFFER = "Keep it in a buffer of fixed shape, made with register_buffer in __init__."
+AS_BUFFER = "Keep it in a buffer of fixed shape, made with register_buffer in __init__."
 _OVERWRITE_PART = {
     *(aten.slice_scatter, aten.select_scatter, aten.index_put, aten.index_copy, aten.scatter),
 }
@@ -41,8 +39,7 @@ def find_state(traces: Sequence[Trace], holdings: Holdings) -> dict[Tensor, Upda
         tensor: None
         for trace in traces
         for tensor, after in trace.updates.items()
-        if trace.held.get(after) is not tensor
-        and (tensor in used or (tensor in buffers and _has_same_form(tensor, after)))
+        if tensor in used or (tensor in buffers and has_same_form(tensor, after.meta["val"]))
     }
     refusals = [
         refusal_at(
@@ -57,55 +54,41 @@ def find_state(traces: Sequence[Trace], holdings: Holdings) -> dict[Tensor, Upda
     return {tensor: max(updates_of(tensor, traces, changed)) for tensor in changed}
 
 
-def require_no_python_state(tracer: Tracer, trace: Trace) -> None:
-    """A call that assigns to attributes must not leave the next one to do something else."""
-    paths = [change.path for change in trace.changes if not replaces_tensor(change)]
-    if not paths:
-        return
-    try:
-        if are_alike(trace, tracer.trace(again=True)):
-            return
-        effect = "computes something else"
-    except Exception as error:  # The model's own code may raise anything.
-        effect = f"cannot be traced ({summary(error)})"
-    reason = f"a call changes this in Python, and the next call then {effect}"
-    source = origin_of(trace.outputs[0]).source if trace.outputs else ""
-    raise Refused(
-        [Refusal(", ".join(paths[:4]), reason, source, paths[0].rpartition(".")[0], _AS_BUFFER)]
-    )
-
-
-def _has_same_form(tensor: Tensor, after: fx.Node) -> bool:
-    new = after.meta["val"]
-    is_same_kind = new.dtype == tensor.dtype or (
-        new.is_floating_point() and tensor.is_floating_point()
-    )
-    return is_same_kind and str(tuple(new.shape)) == str(tuple(tensor.shape))
-
-
 def _fault(
     tensor: Tensor, trace: Trace, holdings: Holdings, used: set[Tensor]
 ) -> tuple[str, str] | None:
     new = trace.updates[tensor].meta["val"]
     if isinstance(tensor, nn.Parameter):
-        return "the model changes this parameter, and only buffers become state", _AS_BUFFER
+        return (
+            "the model changes this parameter, and only buffers become state",
+            "Make it a buffer; or, for a constraint such as max_norm, apply it once beforehand.",
+        )
     if tensor not in holdings.tensors:
-        return "the model changes a tensor that none of its modules holds", _AS_BUFFER
-    if not _has_same_form(tensor, trace.updates[tensor]):
+        return "the model changes a tensor that none of its modules holds", AS_BUFFER
+    if not has_same_form(tensor, new):
         return (
             f"it is {tensor.dtype} {tuple(tensor.shape)} before a call and {new.dtype}"
             f" {tuple(new.shape)} after, and state has one type and shape",
             "Make it at its full size and final dtype, and write into slices of it.",
         )
-    replaced = sum(change.old is tensor for change in trace.changes)
-    memory = tensor.untyped_storage()
-    shares = any(other is not tensor and other.untyped_storage() is memory for other in used)
-    if shares or 0 < replaced < holdings.count(tensor):
+    if _is_shared(tensor, trace, holdings, used):
         return (
             "it shares its memory with another of the model's tensors",
             "Give each its own clone.",
         )
     return None
+
+
+def _is_shared(tensor: Tensor, trace: Trace, holdings: Holdings, used: set[Tensor]) -> bool:
+    """Whether two names for one tensor come apart in a call, or two tensors become one."""
+    successors = [new for old, new in trace.replaced if old is tensor]
+    if len(set(successors)) > 1 or 0 < len(successors) < holdings.counts[tensor]:
+        return True
+    twins = {other for other, after in trace.updates.items() if after is trace.updates[tensor]}
+    if len(twins) > 1 and not twins.isdisjoint(trace.written):
+        return True
+    memory = tensor.untyped_storage()
+    return any(other is not tensor and other.untyped_storage() is memory for other in used)
 
 
 class Holder(Protocol):
@@ -149,8 +132,8 @@ def _computed_from_state(
                 continue
         sources = node.all_input_nodes[op in _IGNORE_FIRST :]
         if op in _OVERWRITE_PART or op in (aten.index, aten.index_select, aten.gather, aten.where):
-            sources = [x for x in sources if _dtype(x) == _dtype(node)]
-        if reached.isdisjoint(sources) or not getattr(_dtype(node), "is_floating_point", True):
+            sources = [x for x in sources if dtype_of(x) == dtype_of(node)]
+        if reached.isdisjoint(sources) or not getattr(dtype_of(node), "is_floating_point", True):
             continue
         reached.add(node)
         options = arguments_of(node)
@@ -159,7 +142,3 @@ def _computed_from_state(
         if not moves or not computed.isdisjoint(sources):
             computed.add(node)
     return computed
-
-
-def _dtype(node: fx.Node) -> torch.dtype | None:
-    return getattr(node.meta.get("val"), "dtype", None)

@@ -1,19 +1,23 @@
 """Everyday PyTorch that its tracer stumbles on, each in a form that it can follow."""
 
 import dis
-import sys
+import re
 import traceback
-from collections.abc import Callable, Sequence
-from types import EllipsisType
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from types import EllipsisType, FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, _refs
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from pippin.capture.origins import author_of
+from pippin.capture import nesting
+from pippin.capture.origins import calling_frame
 
 CPU = torch.device("cpu")
+_DETECTS_CAUSAL = torch.nn.modules.transformer._detect_is_causal_mask.__code__
+_TURNS = re.compile("JUMP|RETURN|RAISE|YIELD")
 
 
 def traceable(func: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any]:
@@ -21,7 +25,26 @@ def traceable(func: Callable[..., Any], args: Sequence[Any]) -> Callable[..., An
         return _assign_to_view
     if func is torch._assert and isinstance(args[0], Tensor):
         return torch._assert_async
+    if func in (torch.tensor, torch.as_tensor) and args and _lists_tensors(args[0]):
+        return _from_tensors
     return _EQUIVALENT.get(func, func)
+
+
+@contextmanager
+def flexible_len(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
+    """Python's own `len` returns only plain integers, so these modules get another."""
+    changed = [names for names in namespaces if "len" not in names]
+    for names in changed:
+        names["len"] = _len
+    try:
+        yield
+    finally:
+        for names in changed:
+            del names["len"]
+
+
+def _len(item: Any) -> int:
+    return item.shape[0] if isinstance(item, Tensor) and item.ndim else len(item)
 
 
 def _is_placed_by_data(index: Any) -> bool:
@@ -49,25 +72,38 @@ def _assign_to_view(tensor: Tensor, index: Any, value: Any) -> None:
 
 
 def _truth(tensor: Tensor) -> bool:
-    """An `assert` is taken to hold, and becomes a check in the graph."""
+    """An `assert`, or an `if` that only raises, is taken to pass, and becomes a check."""
     try:
         return bool(tensor)
     except GuardOnDataDependentSymNode:
-        if (asserted := _asserted_truth()) is None:
+        if any(frame.f_code is _DETECTS_CAUSAL for frame, _ in traceback.walk_stack(None)):
+            return False  # Only a hint. Without it, attention uses the mask itself.
+        if (passing := _passing_truth(calling_frame())) is None:
             raise
-    torch._assert_async(tensor if asserted else tensor.logical_not())
-    return asserted
+    torch._assert_async(tensor if passing else tensor.logical_not())
+    return passing
 
 
-def _asserted_truth() -> bool | None:
-    """If the model's code stands at an `assert`, the answer that gets past it."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    frame = next(frame for frame in frames if author_of(frame.f_code.co_filename))
+def _passing_truth(frame: FrameType) -> bool | None:
+    """If the code stands at a test whose one side leads straight to `raise`, the other answer."""
     ahead = (step for step in dis.get_instructions(frame.f_code) if step.offset >= frame.f_lasti)
-    steps = (step for step in ahead if step.opname not in ("TO_BOOL", "NOT_TAKEN"))
-    jump, after = next(steps), next(steps)
-    is_assert = after.opname == "LOAD_ASSERTION_ERROR" or after.argval is AssertionError
-    return jump.opname.endswith("IF_TRUE") if is_assert and "POP_JUMP" in jump.opname else None
+    jump = next(step for step in ahead if step.opname != "TO_BOOL")
+    if not jump.opname.startswith("POP_JUMP"):
+        return None
+    end = next(step for step in ahead if _TURNS.search(step.opname))
+    raises = end.opname == "RAISE_VARARGS" and end.offset < jump.argval
+    return jump.opname.endswith("IF_TRUE") if raises else None
+
+
+def _lists_tensors(data: Any) -> bool:
+    return isinstance(data, list | tuple) and any(map(torch.is_tensor, nesting.leaves(data)))
+
+
+def _from_tensors(data: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    """`torch.tensor` of a list with tensors in it, each of which counts as a number."""
+    if not isinstance(data, list | tuple):
+        return torch.as_tensor(data, dtype=dtype).reshape(())
+    return torch.stack([_from_tensors(item, dtype) for item in data])
 
 
 def _fill_diagonal(tensor: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
@@ -91,7 +127,8 @@ _EQUIVALENT: dict[Any, Callable[..., Any]] = {
     torch.take_along_dim: _take_along_dim,
     # The tracer does not see `.data`, and would lose a write that goes through it.
     Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
-    Tensor.data.__set__: Tensor.copy_,  # type: ignore[attr-defined]
     Tensor.device.__get__: lambda _: CPU,  # type: ignore[attr-defined]
+    Tensor.__deepcopy__: lambda tensor, _: tensor.clone(),
+    Tensor.__format__: lambda *_: "(a tensor)",
     Tensor.cuda: lambda tensor, *_, **__: tensor,
 }

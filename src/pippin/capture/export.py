@@ -2,7 +2,8 @@
 
 import gc
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.export import ExportedProgram
 
 from pippin.capture import nesting
 from pippin.capture.assertions import assertions_of
-from pippin.capture.buffers import find_state, require_no_python_state
+from pippin.capture.buffers import find_state
 from pippin.capture.exported import exported_subject
 from pippin.capture.failures import explained
 from pippin.capture.guards import SizeCheck
@@ -19,13 +20,14 @@ from pippin.capture.holdings import Holdings
 from pippin.capture.mapping import HALVES
 from pippin.capture.nodes import new_placeholder
 from pippin.capture.program import Capture, State, Update, Weight
+from pippin.capture.python_state import require_no_python_state
 from pippin.capture.quantized import prepare_quantized
 from pippin.capture.signature import COMPUTED, argument_tree, dtype_name, result_tree
 from pippin.capture.subject import Subject, require_evaluation_mode, subject_of
 from pippin.capture.tracing import Trace, Tracer
 from pippin.errors import PippinError, Refused
 from pippin.package.names import Names
-from pippin.package.signature import Signature, leaves
+from pippin.package.signature import Signature, Tree, leaves
 
 
 def capture(
@@ -53,10 +55,12 @@ def capture_all(subjects: Mapping[str, Subject]) -> dict[str, Capture]:
     with _collector_paused():
         holdings = Holdings(_roots(subjects))
         for each in subjects.values():
-            if not each.is_exported:
-                require_evaluation_mode(each, holdings.modules)
+            require_evaluation_mode(each, holdings.modules)
         changing: set[Tensor] = set()
-        tracers = {name: Tracer(each, holdings, changing) for name, each in subjects.items()}
+        widens = any(isinstance(x, nn.Parameter) and x.dtype in HALVES for x in holdings.tensors)
+        tracers = {
+            name: Tracer(each, holdings, changing, widens) for name, each in subjects.items()
+        }
         traces = _settled_traces(tracers, changing)
         updates = find_state(list(traces.values()), holdings)
         names = Names()
@@ -69,7 +73,7 @@ def capture_all(subjects: Mapping[str, Subject]) -> dict[str, Capture]:
 
 def _roots(subjects: Mapping[str, Subject]) -> dict[str, Any]:
     """The outermost modules name everything. If there are several, each takes its entry's name."""
-    owners = {id(each.owner): (name, each.owner) for name, each in reversed(subjects.items())}
+    owners = {id(each.owner): (name, each.owner) for name, each in [*subjects.items()][::-1]}
     inner = {
         id(child)
         for _, owner in owners.values()
@@ -102,8 +106,8 @@ def _settled_traces(tracers: Mapping[str, Tracer], changing: set[Tensor]) -> dic
 
 
 def _assemble(tracer: Tracer, trace: Trace, shared: Mapping[Tensor, tuple[str, Update]]) -> Capture:
-    require_no_python_state(tracer, trace)
     check = SizeCheck(tracer, trace)
+    require_no_python_state(tracer, trace)
     signature = _signature(tracer, trace, Names(name for name, _ in shared.values()))
     arguments = [leaf for tree in signature.arguments.values() for leaf in leaves(tree)]
     inputs = {leaf.feature: node for leaf, node in zip(arguments, trace.inputs, strict=True)}
@@ -163,19 +167,23 @@ def _signature(tracer: Tracer, trace: Trace, names: Names) -> Signature:
         parameters=subject.parameters, arguments=arguments, result=result_tree(trace.result, names)
     )
     if tracer.widens:
-        # Callers still pass, and get back, the dtype that they use with the model.
-        pairs = zip(
-            nesting.leaves(trace.arguments),
-            nesting.leaves((subject.args, subject.kwargs)),
-            strict=True,
-        )
-        examples = [example for traced, example in pairs if isinstance(traced, COMPUTED)]
-        features = [leaf for tree in arguments.values() for leaf in leaves(tree)]
-        for leaf, example in zip(features, examples, strict=True):
-            if getattr(example, "dtype", None) in HALVES:
-                for each in (leaf, *leaves(signature.result)):
-                    each.dtype = each.dtype.replace("float32", dtype_name(example.dtype))
+        # Callers still pass, and get back, the dtypes that they use with the model.
+        given = subject.named(subject.args, subject.kwargs)
+        for name, tree in arguments.items():
+            _take_dtypes(tree, trace.arguments[name], given[name])
+        with suppress(Exception):  # Some models run only in float32.
+            _take_dtypes(
+                signature.result, trace.result, replace(tracer, widens=False).trace().result
+            )
     return signature
+
+
+def _take_dtypes(tree: Tree, traced: Any, actual: Any) -> None:
+    pairs = zip(nesting.leaves(traced), nesting.leaves(actual), strict=True)
+    examples = [example for item, example in pairs if isinstance(item, COMPUTED)]
+    for leaf, example in zip(leaves(tree), examples, strict=True):
+        if getattr(example, "dtype", None) in HALVES:
+            leaf.dtype = dtype_name(example.dtype)
 
 
 @contextmanager

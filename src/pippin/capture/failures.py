@@ -12,7 +12,7 @@ from pippin.capture import nesting
 from pippin.capture.mapping import InFloat32
 from pippin.capture.notes import place_in_model
 from pippin.capture.origins import refusal_at
-from pippin.capture.recorder import UnusableTensor
+from pippin.capture.recorder import Untraceable
 from pippin.capture.tracing import Tracer
 from pippin.capture.unchanged import unchanged
 from pippin.errors import PippinError, Refused
@@ -30,7 +30,7 @@ def explained(tracer: Tracer) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The model's own code may raise anything.
-        if type(error).__module__.startswith("pippin.") and not isinstance(error, UnusableTensor):
+        if type(error).__module__.startswith("pippin.") and not isinstance(error, Untraceable):
             raise
         raise _explanation(error, tracer) from None
 
@@ -43,15 +43,15 @@ def summary(error: BaseException) -> str:
 def _explanation(error: Exception, tracer: Tracer) -> PippinError:
     frames = reversed(list(traceback.walk_tb(error.__traceback__)))
     place = place_in_model(frames, tracer.holdings.modules)
-    if isinstance(error, UnusableTensor):
-        cause = "a weight", *error.args
+    if isinstance(error, Untraceable):
+        cause = error.args
     elif isinstance(error, _NEEDS_DATA):
         cause = (
             "data-dependent Python",
             "a branch, loop or size here depends on the values in a tensor, which a graph of fixed"
             " steps cannot follow",
             "Use torch.where, torch.cond or torch.while_loop; or, if it always goes one way, say so"
-            " with torch._check.",
+            " with torch._check. To compute with a value, use .item() and not float() or int().",
         )
     elif "numpy" in str(error).lower() or "data pointer" in str(error):
         cause = (

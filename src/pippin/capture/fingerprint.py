@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pippin.capture.nodes import SYMBOLIC, operator_of
+from pippin.capture.nodes import SYMBOLIC, is_copy, operator_of
 from pippin.capture.tracing import Trace
 
 aten = torch.ops.aten
 
 # Which of these a trace has depends on memory layout, and makes no difference to the result.
-_COPIES = (aten.contiguous, aten.clone, aten.alias)
 _RESHAPES = (aten.reshape, aten._unsafe_view, aten.flatten)
 
 
@@ -35,6 +34,13 @@ def _number_nodes(
     module: fx.GraphModule, given: dict[fx.Node, Any], numbers: dict[Hashable, int]
 ) -> dict[fx.Node, int]:
     found: dict[fx.Node, int] = {}
+
+    def operand(source: fx.Node) -> Any:
+        """A size that tracing went on to fix is a plain number in later calls."""
+        size: Any = source.meta.get("val")
+        is_fixed = isinstance(size, torch.SymInt) and size.node.expr.is_Integer
+        return int(size) if is_fixed else [found[source]]
+
     for node in module.graph.nodes:
         example: Any = node.meta.get("val")
         if isinstance(example, SYMBOLIC):
@@ -45,13 +51,13 @@ def _number_nodes(
             body = operator.attrgetter(node.target)(module)
             is_graph = isinstance(body, fx.GraphModule)
             key = tuple(_number_nodes(body, {}, numbers).values()) if is_graph else _identity(body)
-        elif operator_of(node) in _COPIES:
+        elif is_copy(node):
             found[node] = found[node.all_input_nodes[0]]
             continue
         elif operator_of(node) in _RESHAPES:
             key = aten.reshape, found[node.all_input_nodes[0]], str(example.shape)
         else:
-            operands = fx.map_arg((node.args, node.kwargs), lambda source: [found[source]])
+            operands = fx.map_arg((node.args, node.kwargs), operand)
             key = node.target, repr(operands), str(getattr(example, "shape", ""))
         found[node] = numbers.setdefault(key, len(numbers))
     return found

@@ -47,7 +47,7 @@ class _Rewriter:
         self._graph = graph
         self._editor = Editor()
         self._parent = functools.cache(self._find_parent)
-        self._writes = {node: _written(node) for node in graph.nodes if mutates(node)}
+        self._writes = {node: written_by(node) for node in graph.nodes if mutates(node)}
         self._root: dict[fx.Node, fx.Node] = {}
         """For each tensor that is written to, and each of its views, the owner of the memory."""
         self._same: dict[fx.Node, fx.Node] = {}
@@ -62,7 +62,7 @@ class _Rewriter:
         for node in list(self._graph.nodes):
             self._editor.at = node
             if any(source in self._root for source in node.all_input_nodes):
-                node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), self._present)  # type: ignore[assignment,misc]
+                node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), self._present)
             if node in self._writes:
                 self._write(node)
             elif node in self._root and node not in self._same:
@@ -76,7 +76,7 @@ class _Rewriter:
     def _find_parent(self, node: fx.Node) -> fx.Node | None:
         if node in self._writes:
             return self._writes[node][0] if len(self._writes[node]) == 1 else None
-        if node.target is operator.getitem and len(self._writes.get(node.args[0], ())) > 1:  # type: ignore[arg-type]
+        if node.target is operator.getitem and len(self._writes.get(node.args[0], ())) > 1:
             return self._writes[node.args[0]][node.args[1]]  # type: ignore[index]
         return self._editor.viewed(node)
 
@@ -113,7 +113,7 @@ class _Rewriter:
         if twin is None:
             _refuse(node, "it writes to its operands, and has no form that returns a result")
         taken = {item.name for item in twin._schema.arguments}
-        kwargs = {name: item for name, item in node.kwargs.items() if name in taken}
+        kwargs: dict[str, Any] = {name: item for name, item in node.kwargs.items() if name in taken}
         if twin is aten.copy.default:
             result = editor.call(twin, *node.args[:2], like=node)
         else:
@@ -139,7 +139,7 @@ class _Rewriter:
         self._fresh[root] = values
 
 
-def _written(node: fx.Node) -> list[fx.Node]:
+def written_by(node: fx.Node) -> list[fx.Node]:
     parameters = node.target._schema.arguments  # type: ignore[union-attr]
     given = arguments_of(node)
     written = [given[item.name] for item in parameters if item.is_write]

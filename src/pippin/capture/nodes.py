@@ -6,7 +6,11 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
+aten = torch.ops.aten
+
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_COPIES = (aten.contiguous, aten.clone, aten.alias, aten.detach)
+CASTS = (aten.to, aten._to_copy, aten.type_as)
 
 
 def operator_of(node: Any) -> Any:
@@ -26,6 +30,29 @@ def arguments_of(node: fx.Node) -> dict[str, Any]:
 
 def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def dtype_of(node: fx.Node) -> torch.dtype | None:
+    return getattr(node.meta.get("val"), "dtype", None)
+
+
+def is_copy(node: fx.Node) -> bool:
+    """Whether it has the very values of its operand."""
+    op = operator_of(node)
+    return op in _COPIES or (op in CASTS and dtype_of(node) == dtype_of(node.all_input_nodes[0]))
+
+
+def original(node: fx.Node) -> fx.Node:
+    while is_copy(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def nodes_after(last: fx.Node) -> list[fx.Node]:
+    nodes = []
+    while (last := last.next).op != "root":
+        nodes.append(last)
+    return nodes
 
 
 def new_placeholder(graph: fx.Graph, name: str, example: Any) -> fx.Node:

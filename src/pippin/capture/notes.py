@@ -11,6 +11,7 @@ import sympy
 from torch import fx, nn
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from pippin.capture.nodes import nodes_after
 from pippin.capture.origins import Author, author_of, place_of, source_among
 from pippin.package.program import Origin
 
@@ -52,7 +53,7 @@ class Notes:
         if self._placed.next.op == "root" and not guards and not env.deferred_runtime_asserts:
             return
         place = place_in_model(traceback.walk_stack(sys._getframe()), self._paths)
-        while (node := self._placed.next).op != "root":
+        for node in nodes_after(self._placed):
             node.meta["place"], self._placed = place, node
         for condition, where, _ in guards:
             self.guards.append(_guard(condition, place, where.framework_loc if author else None))

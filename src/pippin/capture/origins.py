@@ -3,6 +3,7 @@
 import functools
 import re
 import site
+import sys
 import sysconfig
 from collections.abc import Iterable, Mapping
 from enum import IntEnum
@@ -62,6 +63,14 @@ def place_of(frames: Iterable[tuple[FrameType, int]], paths: Mapping[nn.Module, 
         elif author_of(code.co_filename):
             lines.append((code.co_filename, line))
     return Origin(module or "", source_among(lines))
+
+
+def calling_frame() -> FrameType:
+    """The innermost frame that is neither PyTorch's nor Pippin's, or else the outermost."""
+    frame = sys._getframe()
+    while frame.f_back and not author_of(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
 
 
 def source_among(lines: Iterable[tuple[str, int | str]]) -> str:

@@ -3,21 +3,26 @@
 The real tensors are never computed with or written to, wherever the model keeps them.
 """
 
+import inspect
 from collections.abc import Container, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 from torch.utils._mode_utils import no_dispatch
 
 from pippin.capture.equivalents import CPU, traceable
+from pippin.capture.fakes import Fakes
+from pippin.capture.known import Known
 from pippin.capture.mapping import HALVES
 from pippin.capture.nodes import new_placeholder
 from pippin.capture.notes import Notes
-from pippin.capture.origins import Author
+from pippin.capture.origins import Author, author_of, calling_frame
 from pippin.capture.quantized import is_quantized, plain
 from pippin.capture.replay import Replayer, track
 
@@ -26,20 +31,23 @@ _DESCRIBE = {
     *(Tensor.shape.__get__, Tensor.dtype.__get__, Tensor.ndim.__get__),  # type: ignore[attr-defined]
     *(Tensor.size, Tensor.dim, Tensor.is_floating_point),
 }
+_SET_DATA = inspect.getattr_static(Tensor, "data").__set__
 _READ = {
     *(Tensor.item, Tensor.tolist, Tensor.__bool__),
-    *(Tensor.__int__, Tensor.__float__, Tensor.__index__),
+    *(Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.__format__),
+    *(Tensor.numpy, Tensor.__array__, Tensor.__contains__),
+    *(torch.equal, Tensor.equal, torch.allclose, Tensor.allclose),
 }
 
 
-class UnusableTensor(Exception):
-    """With the reason and the cure."""
+class Untraceable(Exception):
+    """With what it is, the reason and the cure."""
 
 
 class Recorder(TorchFunctionMode):
     def __init__(
         self,
-        fake_mode: FakeTensorMode,
+        fakes: Fakes,
         paths: Mapping[nn.Module, str],
         changing: Container[Tensor],
         widens: bool,
@@ -51,14 +59,18 @@ class Recorder(TorchFunctionMode):
         self.held: dict[fx.Node, Tensor] = {}
         """The real tensor of each placeholder that was added."""
         self.stand_ins: dict[Tensor, Tensor] = {}
-        self.read: set[Tensor] = set()
-        """Real tensors whose values may have gone into Python, and so into the graph."""
-        self.replayer = Replayer(self.tracer)
-        self.notes = Notes(self.tracer.graph, fake_mode.shape_env, paths)
-        self._fake_mode = fake_mode
+        self.rebound: dict[Tensor, Tensor] = {}
+        """What was assigned to the `data` of real tensors."""
+        self.swallowed: Exception | None = None
+        """An error of tracing's own, which the user's `except` must not hide."""
+        self.measurers: dict[int, dict[str, Any]] = {}
+        """The globals of code that has fixed a flexible size by calling `len`."""
+        self.known = Known(self.tracer, self.held, changing)
+        self.replayer = Replayer(self.tracer, replays)
+        self.notes = Notes(self.tracer.graph, fakes.shape_env, paths)
+        self._fake_mode = fakes.mode
         self._changing = changing
         self._widens = widens
-        self._replays = replays
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -67,19 +79,27 @@ class Recorder(TorchFunctionMode):
         if getattr(get_proxy_mode(), "tracer", None) is not self.tracer:
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
-            if func in _READ and is_real(args[0]) and args[0] not in self._changing:
-                self.read.add(args[0])
-                with no_dispatch():
-                    return func(*args)
+            if func == _SET_DATA:
+                return self._set_data(*args)
             args = self.substitute(args)
+            if func in _READ and (values := self._values(args)):
+                return _read(func, values, kwargs)
             kwargs = {name: self.substitute(item) for name, item in kwargs.items()}
+            if func is Tensor.__len__ and args[0].ndim and type(args[0].size(0)) is not int:
+                names = calling_frame().f_globals
+                self.measurers[id(names)] = names
             if func in _DESCRIBE:
                 return func(*args, **kwargs)
             func = traceable(func, args)
         if self._widens and func in (Tensor.half, Tensor.bfloat16):
             func = Tensor.float
         self.notes.catch_up(Author.USER)
-        result = self.replayer.call(func, args, kwargs) if self._replays else func(*args, **kwargs)
+        try:
+            result = self.replayer.call(func, args, kwargs)
+        except GuardOnDataDependentSymNode as error:
+            if author_of(calling_frame().f_code.co_filename) is Author.USER:
+                self.swallowed = error
+            raise
         self.notes.catch_up(Author.FRAMEWORK)
         return result
 
@@ -103,6 +123,35 @@ class Recorder(TorchFunctionMode):
             self.stand_ins[item] = self._stand_in(item)
         return self.stand_ins[item]
 
+    def forget(self) -> None:
+        """The next call starts from the real tensors again."""
+        self.stand_ins.clear()
+        self.rebound.clear()
+
+    def _values(self, args: tuple[Any, ...]) -> list[Any] | None:
+        """The arguments with real tensors in place of fake ones, if all are known."""
+        values = [self.known.value(x) if isinstance(x, Tensor) else x for x in args]
+        unknown = [x for x, value in zip(args, values, strict=True) if value is None is not x]
+        for tensor in unknown:
+            # The tracer goes on believing in a small constant that was written through a view.
+            if tracked := self.tracer.tensor_tracker.get(tensor):
+                track(self.tracer, tensor, tracked.proxy.node)
+        return None if unknown else values
+
+    def _set_data(self, tensor: Tensor, data: Tensor) -> None:
+        """The tensor stands for other memory from now on. Its views keep the old."""
+        old, new = self.substitute((tensor, data))
+        if old is new:
+            return
+        if is_real(tensor):
+            self.stand_ins[tensor] = self.rebound[tensor] = new
+        elif old not in set(self.stand_ins.values()) and self.replayer.have_same_form(old, new):
+            self.tracer.tensor_tracker[old] = self.tracer.tensor_tracker[new]
+        else:
+            raise Untraceable(
+                "Tensor.data", "tracing cannot follow this assignment", "Assign to the variable."
+            )
+
     def _stand_in(self, tensor: Tensor) -> Tensor:
         dtype, constant = self.substitute(tensor.dtype), None
         with no_dispatch():
@@ -111,22 +160,31 @@ class Recorder(TorchFunctionMode):
             # The tracer computes with a single known number, so that Python can branch on it.
             if tensor.numel() == 1 and tensor not in self._changing and not tensor.is_meta:
                 constant = plain(tensor).detach().to(CPU, dtype, copy=True)
-                self.read.add(tensor)
+                self.known.read.add(tensor)
         node = new_placeholder(self.tracer.graph, f"held_{len(self.held)}", example)
         self.held[node] = tensor
         track(self.tracer, fake, node, constant)
         return fake
 
 
+def _read(func: Any, values: list[Any], kwargs: dict[str, Any]) -> Any:
+    with no_dispatch():
+        result = func(*values, **kwargs)
+    if isinstance(result, np.ndarray):
+        result.flags.writeable = False  # The graph would miss a write to it.
+    return result
+
+
 def _blank_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if nn.parameter.is_lazy(tensor):
-        raise UnusableTensor("a lazy module has no weights yet", "Call the model once first.")
+        raise Untraceable("a weight", "a lazy module has none yet", "Call the model once first.")
     if is_quantized(tensor):
         return torch.empty(tensor.shape, dtype=dtype, device="meta")
     is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     if is_wrapper or tensor.is_quantized or tensor.layout is not torch.strided:
-        raise UnusableTensor(
-            "a weight is sparse, or quantized in a way that Pippin cannot read",
+        raise Untraceable(
+            "a weight",
+            "it is sparse, or quantized in a way that Pippin cannot read",
             "Pass the model with dense float weights, and quantize with compress=.",
         )
     return torch.empty_like(tensor, dtype=dtype, device="meta")

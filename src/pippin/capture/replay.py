@@ -18,7 +18,7 @@ from torch.fx.experimental.proxy_tensor import _ProxyTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._mode_utils import no_dispatch
 
-from pippin.capture.nodes import SYMBOLIC, operator_of
+from pippin.capture.nodes import SYMBOLIC, nodes_after, operator_of
 
 _PLAIN = {
     *(int, bool, str, type(None), type(...)),
@@ -41,14 +41,16 @@ class _Recording(NamedTuple):
 
 
 class Replayer:
-    def __init__(self, tracer: Any) -> None:
-        self._tracer = tracer
+    def __init__(self, tracer: Any, is_on: bool) -> None:
+        self._tracer, self._is_on = tracer, is_on
         self._tracked = tracer.tensor_tracker
         self._recordings: dict[Hashable, _Recording | None] = {}
         self._forms: dict[Hashable, int] = {}
         self.replayed = 0
 
     def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if not self._is_on:
+            return func(*args, **kwargs)
         tensors: list[Tensor] = []
         with torch._C.DisableTorchFunction():
             try:
@@ -63,10 +65,13 @@ class Replayer:
         with torch._C.DisableTorchFunction():
             is_intact = self._refresh_forms(_tensors_in((args, *kwargs.values())))
             if key and is_intact and _is_pytorch(func):
-                self._recordings[key] = self._record(tensors, operands, _nodes_after(last), result)
+                self._recordings[key] = self._record(tensors, operands, nodes_after(last), result)
         return result
 
-    def _key(self, item: Any, tensors: list[Tensor]) -> Hashable:
+    def have_same_form(self, first: Tensor, second: Tensor) -> bool:
+        return self._form(first) == self._form(second)
+
+    def _key(self, item: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
         kind = type(item)
         if kind is FakeTensor:
             if not self._is_variable(item):
@@ -89,9 +94,9 @@ class Replayer:
     def _form(self, tensor: Tensor) -> int:
         """A number for all that PyTorch knows of a fake tensor. Reading symbolic sizes is slow."""
         if (form := vars(tensor).get("form")) is None:
-            sizes = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
+            sizes: tuple[Any, ...] = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
             flags = (tensor.dtype, tensor.requires_grad, tensor.is_conj(), tensor.is_neg())
-            key = (*flags, *(size if type(size) is int else size.node.expr for size in sizes))  # type: ignore[attr-defined]
+            key = (*flags, *(size if type(size) is int else size.node.expr for size in sizes))
             form = vars(tensor)["form"] = self._forms.setdefault(key, len(self._forms))
         return form
 
@@ -129,7 +134,7 @@ class Replayer:
         self.replayed += 1
         copies = dict(zip(recording.operands, map(self._node, tensors), strict=True))
         for node in recording.nodes:
-            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: copies.get(n, n))  # type: ignore[misc]
+            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: copies.get(n, n))
             copy = copies[node] = self._tracer.graph.create_node(
                 node.op, node.target, args, kwargs, operator_of(node).__name__
             )
@@ -191,13 +196,6 @@ def _position(tensor: Tensor, tensors: list[Tensor]) -> int | None:
 
 def _is_number(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), SYMBOLIC)
-
-
-def _nodes_after(last: fx.Node) -> list[fx.Node]:
-    nodes = []
-    while (last := last.next).op != "root":
-        nodes.append(last)
-    return nodes
 
 
 def _tensors_in(item: Any) -> Iterator[Tensor]:

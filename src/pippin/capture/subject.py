@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.export import AdditionalInputs, ShapesCollection
 
 from pippin.capture import nesting
@@ -113,12 +113,17 @@ def dims_of(
 
 
 def require_evaluation_mode(subject: Subject, found: Mapping[nn.Module, str]) -> None:
-    """Of the modules that are only referred to, just those that behave differently count."""
-    owned = set(subject.owner.modules()) if isinstance(subject.owner, nn.Module) else set()
-    sensitive = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase)
-    for module, path in found.items():
-        if module.training and (module in owned or isinstance(module, sensitive)):
-            name = "The model" if module is subject.owner else f"The module {path}"
+    """Of the modules that a function refers to, just those that behave differently count."""
+    owner, sensitive = (
+        subject.owner,
+        (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase),
+    )
+    if isinstance(owner, fx.GraphModule):
+        return  # Its calls have their mode built in, and an exported one refuses `eval()`.
+    is_module = isinstance(owner, nn.Module)
+    for module in owner.modules() if is_module else found:
+        if module.training and (is_module or isinstance(module, sensitive)):
+            name = "The model" if module is owner else f"The module {found[module]}"
             raise PippinError(
                 f"{name} is in training mode, and a package only infers. Pass model.eval()."
             )

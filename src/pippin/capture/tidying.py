@@ -42,8 +42,8 @@ def _lift_constants(module: fx.GraphModule, held: dict[fx.Node, Tensor]) -> None
             if not node.users:
                 continue
             raise PippinError(
-                "The model makes a tensor in a way that tracing cannot follow, such as"
-                " torch.Tensor(...) in forward. Use torch.tensor or torch.zeros."
+                "The model makes a tensor where tracing cannot follow, such as in autograd or on"
+                " another thread. Compute it in forward, with torch functions."
             )
         if tensor not in nodes:
             nodes[tensor] = new_placeholder(graph, f"held_{len(held)}", node.meta["val"])

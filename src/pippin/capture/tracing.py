@@ -5,14 +5,14 @@ and loses buffers that a submodule assigns to.
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler, _override_builtin_ops
 from torch._export.utils import _compiling_state_context
 from torch._functorch.predispatch import _add_batch_dim
@@ -25,13 +25,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from pippin.capture import nesting
+from pippin.capture.equivalents import flexible_len
 from pippin.capture.fakes import Fakes
-from pippin.capture.holdings import Change, Holdings
-from pippin.capture.mapping import HALVES
+from pippin.capture.holdings import Holdings
 from pippin.capture.mutation import remove_mutation
-from pippin.capture.nodes import mutates
+from pippin.capture.nodes import CASTS, mutates, operator_of, original
 from pippin.capture.notes import Guard, call_model
 from pippin.capture.origins import Author
+from pippin.capture.places import Change
 from pippin.capture.pooling import GlobalPooling
 from pippin.capture.recorder import Recorder, is_real
 from pippin.capture.recurrent import WholeRecurrentLayers
@@ -39,6 +40,9 @@ from pippin.capture.signature import COMPUTED
 from pippin.capture.subject import Subject
 from pippin.capture.tidying import tidy
 from pippin.quiet import quietly
+
+Between = Callable[[list[Change]], None]
+"""Runs between two calls, and is told what the first has changed in Python."""
 
 
 @dataclass
@@ -56,9 +60,12 @@ class Trace:
     held: dict[fx.Node, Tensor]
     updates: dict[Tensor, fx.Node]
     """The new value of each held tensor that the call writes to or replaces."""
+    written: set[Tensor]
+    replaced: list[tuple[Tensor, fx.Node]]
+    """Once for each place where Python now keeps another tensor."""
     read: set[Tensor]
     changes: list[Change]
-    """All that the call assigns to in Python."""
+    """All else that the call changes in Python."""
     guards: list[Guard]
     assertions: list[Guard]
 
@@ -73,33 +80,39 @@ class Tracer:
     holdings: Holdings
     changing: set[Tensor] = field(default_factory=set)
     """Held tensors whose values Python may not read while tracing."""
+    widens: bool = False
+    """Whether to trace the model as `model.float()` would be."""
+    measurers: dict[int, dict[str, Any]] = field(default_factory=dict)
 
-    @property
-    def widens(self) -> bool:
-        """A model with 16-bit parameters is traced as `model.float()` would be."""
-        held = self.holdings.tensors
-        return any(isinstance(tensor, nn.Parameter) and tensor.dtype in HALVES for tensor in held)
-
-    def trace(self, sizes: Mapping[str, int] | None = None, *, again: bool = False) -> Trace:
+    def trace(self, sizes: Mapping[str, int] | None = None, again: Between | None = None) -> Trace:
         """With `again`, the trace is of a call that follows one with other inputs."""
-        with suppress(Exception), shape_config.patch(backed_size_oblivious=True):
+        with (
+            suppress(Exception),
+            shape_config.patch(  # type: ignore[attr-defined]
+                backed_size_oblivious=True
+            ),
+        ):
             return self._trace(sizes or {}, again, replays=True)
         # As torch.export does it: each call is worked out, and no flexible size is taken to be 1.
         return self._trace(sizes or {}, again, replays=False)
 
     def _trace(
-        self, sizes: Mapping[str, int], again: bool, replays: bool, keeps_composites: bool = True
+        self,
+        sizes: Mapping[str, int],
+        again: Between | None,
+        replays: bool,
+        keeps_composites: bool = True,
     ) -> Trace:
         fakes = Fakes(self.subject, sizes, self.widens)
         run = _Run(self, fakes, replays)
         with _as_export(fakes.mode):
             # The model may change its arguments' containers, so the signature gets its own.
             arguments = self.subject.named(*fakes.call())
-            calls = [fakes.call() for _ in range(1 + again)]
+            calls = [fakes.call() for _ in range(2 if again else 1)]
             given = _computed(calls[-1])
             try:
                 module = make_fx(
-                    lambda *_: run.make(calls),
+                    lambda *_: run.make(calls, again),
                     pre_dispatch=keeps_composites,
                     _disable_torch_fn_metadata_mode=True,
                 )(*given, *_computed(calls[:-1]))
@@ -110,6 +123,9 @@ class Tracer:
         if graph.find_nodes(op="call_function", target=_add_batch_dim):
             # Only further down PyTorch's dispatcher has `vmap` become ordinary ops.
             return self._trace(sizes, again, replays, keeps_composites=False)
+        if not recorder.measurers.keys() <= self.measurers.keys():
+            self.measurers |= recorder.measurers
+            return self._trace(sizes, again, replays, keeps_composites)
         reads_data = len(fakes.shape_env.var_to_range) > len(fakes.symbols)
         if recorder.replayer.replayed and reads_data and any(map(mutates, graph.nodes)):
             raise _Doubtful
@@ -120,6 +136,8 @@ class Tracer:
         results: Any = graph.output_node().args[0]
         count = len(results) - len(run.replaced)
         updates = {tensor: written[node] for node, tensor in held.items() if node in written}
+        replaced = list(zip((old for old, _ in run.replaced), results[count:], strict=True))
+        last = updates | dict(replaced)
         return Trace(
             module=module,
             shape_env=fakes.shape_env,
@@ -129,9 +147,11 @@ class Tracer:
             inputs=inputs,
             outputs=list(results[:count]),
             held=held,
-            updates=updates | dict(zip(run.replaced, results[count:], strict=True)),
-            read=recorder.read,
-            changes=run.changes,
+            updates={old: new for old, new in last.items() if held.get(_uncast(new)) is not old},
+            written=set(updates),
+            replaced=replaced[: len(replaced) - len(recorder.rebound)],
+            read=recorder.known.read,
+            changes=[change for change in run.changes if not is_state_like(change)],
             guards=recorder.notes.guards,
             assertions=list(recorder.notes.assertions.values()),
         )
@@ -147,40 +167,73 @@ class _Run:
     recorder: Recorder = field(init=False)
     result: Any = field(init=False)
     changes: list[Change] = field(init=False)
-    replaced: dict[Tensor, Tensor] = field(init=False)
+    replaced: list[tuple[Tensor, Tensor]] = field(init=False)
 
-    def make(self, calls: list[Any]) -> list[Any]:
+    def make(self, calls: list[Any], between: Between | None) -> list[Any]:
         """Returns the last call's outputs, and then the tensors that it puts in place of others."""
-        tracer, holdings = self.tracer, self.tracer.holdings
+        tracer = self.tracer
         recorder = self.recorder = Recorder(
-            self.fakes.mode, holdings.modules, tracer.changing, tracer.widens, self.replays
+            self.fakes, tracer.holdings.modules, tracer.changing, tracer.widens, self.replays
         )
-        for index, (args, kwargs) in enumerate(calls):
-            if index:
-                # Only what the earlier call did to Python objects remains: the rest is state.
-                for change in filter(replaces_tensor, holdings.changes()):
+        result = self._call(*calls[0])
+        if between:
+            # Only what the earlier call did to Python objects remains: the rest is state.
+            for change in tracer.holdings.changes():
+                if is_state_like(change):
                     change.undo()
-                recorder.stand_ins.clear()
-            with (
-                _NonStrictTorchFunctionHandler(),
-                recorder,
-                WholeRecurrentLayers(),
-                GlobalPooling(),
-            ):
-                result = call_model(tracer.subject.function, args, kwargs)
+            between(tracer.holdings.changes())
+            recorder.forget()
+            result = self._call(*calls[1])
         recorder.notes.catch_up(Author.USER)
-        self.changes = holdings.changes()
         with torch._C.DisableTorchFunction():
             self.result = nesting.map_leaves(recorder.substitute, nesting.without_caches(result))
-            self.replaced = {
-                change.old: recorder.substitute(change.new)
-                for change in filter(replaces_tensor, self.changes)
-            }
-        return [*_computed(self.result), *self.replaced.values()]
+            self.changes = tracer.holdings.changes()
+            pairs = [pair for change in self.changes for pair in replacements(change)]
+            pairs = [(old, recorder.substitute(new)) for old, new in pairs]
+            # `self.x += y` puts back the tensor that was there.
+            self.replaced = [
+                pair for pair in pairs if pair[1] is not recorder.stand_ins.get(pair[0])
+            ]
+            self.replaced += recorder.rebound.items()
+        return [*_computed(self.result), *(new for _, new in self.replaced)]
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
+        recorder = self.recorder
+        with (
+            flexible_len(self.tracer.measurers.values()),
+            _NonStrictTorchFunctionHandler(),
+            recorder,
+            WholeRecurrentLayers(),
+            GlobalPooling(),
+        ):
+            result = call_model(self.tracer.subject.function, args, kwargs)
+        if recorder.swallowed:
+            raise recorder.swallowed
+        return result
 
 
-def replaces_tensor(change: Change) -> bool:
-    return is_real(change.old) and isinstance(change.new, Tensor)
+def replacements(change: Change) -> list[tuple[Tensor, Tensor]]:
+    """Each old tensor with its new one, if the change swaps only tensors, alone or in a tuple."""
+    old, new = (x if isinstance(x, tuple | list) else (x,) for x in (change.old, change.new))
+    old, new = nesting.leaves(old), nesting.leaves(new)
+    are_tensors = all(map(is_real, old)) and all(map(torch.is_tensor, new))
+    return list(zip(old, new, strict=True)) if are_tensors and len(old) == len(new) else []
+
+
+def is_state_like(change: Change) -> bool:
+    pairs = replacements(change)
+    return bool(pairs) and all(has_same_form(*pair) for pair in pairs)
+
+
+def has_same_form(old: Tensor, new: Tensor) -> bool:
+    is_same_kind = new.dtype == old.dtype or (new.is_floating_point() and old.is_floating_point())
+    return is_same_kind and str(tuple(new.shape)) == str(tuple(old.shape))
+
+
+def _uncast(node: fx.Node) -> fx.Node:
+    """A tensor that is only moved or recast, as by `self.to(x)`, has not changed."""
+    node = original(node)
+    return original(node.all_input_nodes[0]) if operator_of(node) in CASTS else node
 
 
 def _computed(item: Any) -> list[Any]:

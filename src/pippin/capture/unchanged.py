@@ -14,21 +14,25 @@ class Snapshot:
 
     def __init__(self, *roots: nn.Module) -> None:
         self._holdings = Holdings({str(index): root for index, root in enumerate(roots)})
-        self._contents = {
-            tensor: tensor.detach().clone()
+        self._memory = {
+            tensor: tensor.data
             for tensor in self._holdings.tensors
-            if type(tensor) is torch.Tensor
-            and not isinstance(tensor, nn.Parameter)
+            if type(tensor) in (torch.Tensor, nn.Parameter)
             and tensor.layout is torch.strided
-            and not tensor.is_meta
+            and not (tensor.is_meta or tensor.is_quantized)
         }
+        # A model that writes to a parameter is refused, and copies would double its memory.
+        buffers = (data for held, data in self._memory.items() if type(held) is torch.Tensor)
+        self._contents = {data: data.clone() for data in buffers}
 
     def restore(self) -> None:
         self._holdings.restore()
-        with torch.no_grad():
-            for tensor, contents in self._contents.items():
-                if not torch.equal(tensor, contents):
-                    tensor.copy_(contents)
+        for tensor, data in self._memory.items():
+            if tensor.data_ptr() != data.data_ptr() or tensor.shape != data.shape:
+                tensor.data = data
+        for data, contents in self._contents.items():
+            if not torch.equal(data, contents):
+                data.copy_(contents)
 
 
 @contextmanager

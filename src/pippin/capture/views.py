@@ -49,7 +49,7 @@ class Editor:
         """The fake result of a call on nodes. Repeated blocks share their fake operands."""
         key = op, repr(fx.map_arg((args, kwargs), lambda node: id(node.meta["val"])))
         if key not in self._examples:
-            args, kwargs = fx.map_arg((args, kwargs), lambda node: node.meta["val"])  # type: ignore[misc]
+            args, kwargs = fx.map_arg((args, kwargs), lambda node: node.meta["val"])
             fake_mode = detect_fake_mode(pytree.tree_leaves(self.at.meta["val"]) + list(args))
             with fake_mode, enable_python_dispatcher():  # type: ignore[union-attr]
                 # The operands are kept, so that no other object takes their ids.
@@ -89,8 +89,8 @@ class Editor:
         before, after = whole.meta["val"], part.meta["val"]
         options = arguments_of(view)
         if op in (aten.view_as_real, aten.view_as_complex):
-            inverse = aten.view_as_complex if op is aten.view_as_real else aten.view_as_real
-            return self.call(inverse.default, part, like=whole)
+            other = aten.view_as_complex if op is aten.view_as_real else aten.view_as_real
+            return self.call(other.default, part, like=whole)
         is_reread = before.dtype != after.dtype or op in _CONJUGATES
         if is_reread or (op is aten.as_strided and not _is_whole(before)):
             reason = f"it writes through {op}, which Pippin cannot follow"
