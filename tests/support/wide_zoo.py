@@ -1,5 +1,6 @@
-"""More transformers architectures, chosen for how they differ from those of the zoo."""
+"""More transformers and timm architectures, chosen for how they differ from those of the zoo."""
 
+import pytest
 import torch
 import transformers as tf
 
@@ -40,6 +41,17 @@ def add(kind, model_class, inputs, **config):
 
     define.__name__ = model_class
     register(WIDE_ZOO, kind)(define)
+
+
+def add_timm(name, side=64, **options):
+    """Its tests are skipped where timm is not installed."""
+
+    def define():
+        model = pytest.importorskip("timm").create_model(name, num_classes=10, **options)
+        return model, {"x": image(side)["pixel_values"]}
+
+    define.__name__ = f"timm_{name}"
+    register(WIDE_ZOO, "vision")(define)
 
 
 def backbone():
@@ -254,3 +266,32 @@ add(
     upsample_rates=[2, 2],
     upsample_kernel_sizes=[4, 4],
 )
+
+add_timm("resnet10t")
+add_timm("resnest14d")
+add_timm("res2net50_48w_2s", layers=(1, 1, 1, 1))
+add_timm("skresnet18")
+add_timm("resnetblur18")
+add_timm("densenet121", block_config=(2, 2, 2, 2))
+add_timm("tf_efficientnet_lite0")
+add_timm("mixnet_s")
+add_timm("mobilenetv3_small_050")
+add_timm("mobilenetv4_hybrid_medium")
+add_timm("ghostnetv2_100")
+add_timm("test_nfnet")
+add_timm("convnextv2_atto")
+add_timm("repvit_m0_9")
+add_timm("fastvit_t8")
+add_timm("efficientvit_b0")
+add_timm("edgenext_xx_small")
+add_timm("levit_128s", img_size=64)
+add_timm("xcit_nano_12_p16_224", depth=2)
+add_timm("cait_xxs24_224", img_size=64, depth=2)
+add_timm("eva02_tiny_patch14_224", 56, img_size=56, depth=2)
+add_timm("mixer_s32_224", img_size=64)
+add_timm("maxvit_pico_rw_256", img_size=64)
+add_timm("swin_tiny_patch4_window7_224", img_size=64, depths=(2, 2), num_heads=(3, 6))
+add_timm("coat_lite_tiny", img_size=64)
+add_timm("pvt_v2_b0")
+add_timm("tiny_vit_5m_224")
+add_timm("eca_halonext26ts", 256)

@@ -67,7 +67,8 @@ def randomize(model: nn.Module, inputs: Inputs) -> None:
             p.normal_(std=p.shape[-1] ** -0.5)
 
     norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
-    if not norms or "pixel_values" not in inputs:
+    key = next((key for key in ("pixel_values", "x") if key in inputs), None)
+    if not norms or key is None:
         return
 
     def calibrate(norm: nn.Module, args: tuple[torch.Tensor]) -> None:
@@ -78,11 +79,11 @@ def randomize(model: nn.Module, inputs: Inputs) -> None:
         norm.running_var.copy_(x.square().mean(1) + 0.25 * x.square().mean())
 
     # Statistics of one image would let deep stacks explode on any other, so use a varied batch.
-    example = inputs["pixel_values"]
+    example = inputs[key]
     others = [image(example.shape[-1])["pixel_values"] for _ in range(12)]
     batch = torch.cat([example, *others, *(torch.randn_like(example) for _ in range(8))])
     hooks = [m.register_forward_pre_hook(calibrate) for m in norms]
-    model(**{**inputs, "pixel_values": batch})
+    model(**{**inputs, key: batch})
     for hook in hooks:
         hook.remove()
 
