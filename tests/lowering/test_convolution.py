@@ -59,3 +59,16 @@ def test_integers_are_refused():
     x = torch.ones(1, 1, 4, dtype=torch.long)
     (refusal,) = pippin.explain(Fn(lambda x: F.conv1d(x, x)).eval(), (x,))
     assert "only floats" in refusal.reason
+
+
+@pytest.mark.parametrize("target", ["ios17", "ios18", "ios26"])
+def test_layers_whose_parameters_are_too_long_for_the_type_check_to_be_shown(target):
+    wide = Branches(
+        nn.Conv2d(40, 48, 3, dilation=2),
+        nn.ConvTranspose2d(40, 48, 3),
+        nn.ConvTranspose2d(40, 48, 3, stride=2, groups=2, output_padding=1),
+        nn.PReLU(40),
+        nn.InstanceNorm2d(40, affine=True),
+        nn.LayerNorm((40, 6, 6)),
+    )
+    assert_converts(wide, rand(1, 40, 6, 6), target=target)

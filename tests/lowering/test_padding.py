@@ -37,8 +37,11 @@ def test_values_and_sizes_beyond_the_op():
 
 @pytest.mark.parametrize("mode", MODES)
 def test_amounts_known_only_at_run_time(mode):
+    # PyTorch takes another path when a circular amount is 0.
+    least = int(mode == "circular")
+
     def pad(x, like):
-        return F.pad(x, (like.shape[0], like.shape[0] % 3), mode)
+        return F.pad(x, (like.shape[0], like.shape[0] % 3 + least), mode)
 
     calls = [(rand(1, 2, 7), rand(size)) for size in (4, 2, 3, 6)]
     flexible = (None, {0: Dim.DYNAMIC(min=2, max=6)})

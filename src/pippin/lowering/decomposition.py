@@ -16,11 +16,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
+from pippin.capture.nodes import SYMBOLIC, mutates
 from pippin.lowering.registry import DECOMPOSITIONS, PAIR_DECOMPOSITIONS, is_complex, look_up
 from pippin.lowering.sizes import Sizes
 from pippin.lowering.unsupported import Unsupported
-
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class _Declined(Exception):
@@ -45,7 +44,7 @@ class Decomposer:
         examples = [leaf.meta.get("val") if isinstance(leaf, fx.Node) else leaf for leaf in leaves]
         forms = [self._form(example) for example in examples]
         is_static = not any(isinstance(leaf, sympy.Basic) for leaf in pytree.tree_leaves(forms))
-        variable_kinds = torch.Tensor if is_static else (torch.Tensor, *_SYMBOLIC)
+        variable_kinds = torch.Tensor if is_static else (torch.Tensor, *SYMBOLIC)
         varying = [i for i, example in enumerate(examples) if isinstance(example, variable_kinds)]
 
         key = (node.target, layout, repr(forms))
@@ -84,9 +83,10 @@ class Decomposer:
 
     def _trace(self, function: Callable[..., Any], examples: list[Any]) -> fx.GraphModule | None:
         mode = detect_fake_mode(examples) or self._static_mode
-        symbolic = [example for example in examples if isinstance(example, _SYMBOLIC)]
+        symbolic = [example for example in examples if isinstance(example, SYMBOLIC)]
         shape_env = symbolic[0].node.shape_env if symbolic else mode.shape_env
-        guards_before = len(shape_env.guards)
+        guards = shape_env.guards if shape_env else []
+        guards_before = len(guards)
 
         def trace(traced: Callable[..., Any]) -> fx.GraphModule:
             with mode, enable_python_dispatcher(), torch.no_grad():
@@ -96,10 +96,10 @@ class Decomposer:
 
         try:
             graph = trace(function)
-            if any(map(_mutates, graph.graph.nodes)):
+            if any(map(mutates, graph.graph.nodes)):
                 # Of the graph: a composite kernel that is called directly escapes the transform.
                 graph = trace(torch.func.functionalize(graph))
-            if any(map(_mutates, graph.graph.nodes)):
+            if any(map(mutates, graph.graph.nodes)):
                 raise Unsupported("it writes to one of its arguments")
         except _Declined:
             return None
@@ -109,7 +109,7 @@ class Decomposer:
             # PyTorch's decompositions raise anything at all on forms that they do not cover.
             first_line = str(error).strip().partition("\n")[0].rstrip(".")
             raise Unsupported(f"PyTorch cannot decompose this form ({first_line})") from error
-        for guard in shape_env.guards[guards_before:]:
+        for guard in guards[guards_before:]:
             if not self._sizes.always_holds(guard.expr):
                 raise Unsupported(
                     "this form converts only when its sizes are fixed",
@@ -128,7 +128,3 @@ def _candidates(node: fx.Node) -> list[Callable[..., Any]]:
         decomposition_table.get(op),
     ]
     return [candidate for candidate in found if candidate]
-
-
-def _mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable

@@ -9,11 +9,14 @@ import sympy
 
 from pippin.apple import coremltools, mil
 from pippin.lowering.unsupported import Unsupported
-from pippin.package.constant import ArrayConstant, Constant
+from pippin.package.constant import ArrayConstant
+from pippin.package.program import Operand
 from pippin.package.types import DType, Target
 
 # The MIL builder keeps the current block in a global.
 _builder_lock = threading.Lock()
+# These need not be constant, yet type inference reads their values.
+_ALSO_INSPECTED = {("conv", "weight"), ("conv_transpose", "bias")}
 
 
 class Form(NamedTuple):
@@ -28,7 +31,7 @@ class Form(NamedTuple):
 
 class Inferred(NamedTuple):
     outputs: tuple[Form, ...]
-    defaults: dict[str, tuple[Constant]]
+    defaults: dict[str, tuple[Operand, ...]]
     """Devices require these "optional" parameters to be written."""
 
 
@@ -37,10 +40,11 @@ def definition(op_type: str, target: Target) -> Any:
     versions = mil.ops.registry.SSAOpRegistry.core_ops.get(op_type)
     if not versions:
         raise KeyError(f"MIL has no op {op_type}")
-    if target not in versions:
+    if target < min(versions):
         first = Target(min(versions))
         raise Unsupported(f"Core ML has `{op_type}` only from {first}", f'Pass target="{first}".')
-    return versions[target]
+    # The registry ends at the last opset that changed an op.
+    return versions[min(target, max(versions))]
 
 
 @functools.cache
@@ -68,8 +72,7 @@ def infer(
         with scratch:
             arguments = {}
             for name, forms in inputs:
-                # `conv` takes a computed weight too, but dilates only a constant one.
-                is_inspected = declared[name].const or (op_type, name) == ("conv", "weight")
+                is_inspected = declared[name].const or (op_type, name) in _ALSO_INSPECTED
                 made = [_variable(form, is_inspected) for form in forms]
                 variadic = isinstance(declared[name], mil.input_type.TupleInputType)
                 arguments[name] = made if variadic else made[0]
@@ -79,7 +82,7 @@ def infer(
                 detail = " ".join(str(error.args[0] if error.args else error).split()).rstrip(".")
                 raise Unsupported(f"Core ML's `{op_type}` rejects this form ({detail})") from error
     op = scratch.operations[-1]
-    defaults = {
+    defaults: dict[str, tuple[Operand, ...]] = {
         name: (ArrayConstant(var.val),) for name, var in op.inputs.items() if name not in arguments
     }
     return Inferred(tuple(map(_form, op.outputs)), defaults)

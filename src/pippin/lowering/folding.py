@@ -1,5 +1,6 @@
 """Constant folding: a call on constants alone is left to PyTorch, so it is exact for any op."""
 
+import functools
 from typing import Any
 
 import sympy
@@ -53,7 +54,11 @@ def fold(b: Builder, op: Any, args: Any, kwargs: Any) -> Any:
         return NotImplemented
     if isinstance(b.node.meta["val"], torch.Tensor):
         return b.lazy(compute, b.result.dtype, b.result.shape, name)
+
+    def compute_one(index: int) -> torch.Tensor:
+        return compute()[index]
+
     return [
-        b.lazy(lambda index=index: compute()[index], result.dtype, result.shape, name)  # type: ignore[misc]
+        b.lazy(functools.partial(compute_one, index), result.dtype, result.shape, name)
         for index, result in enumerate(b.results)
     ]

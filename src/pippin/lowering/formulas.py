@@ -37,8 +37,8 @@ def clamp(x: Value, least: Value | Scalar | None, most: Value | Scalar | None) -
     b = x.builder
     least = None if least == -math.inf else least
     most = None if most == math.inf else most
-    are_numbers = isinstance(least, int | float) and isinstance(most, int | float)
-    if x.dtype is DType.FP32 and are_numbers and least < most:  # type: ignore[operator]
+    is_range = isinstance(least, int | float) and isinstance(most, int | float) and least < most
+    if x.dtype is DType.FP32 and is_range:
         return b.emit("clip", x=x, alpha=b.cast(least, x.dtype), beta=b.cast(most, x.dtype))
     if least is not None:
         x = b.elementwise("maximum", x, least)

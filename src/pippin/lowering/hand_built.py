@@ -67,7 +67,7 @@ class _Translator:
                     var.val, _tensor_type(var.sym_type).dtype, var.name
                 )
             return []
-        current = op._op_variants.get(self._target)
+        current = op._op_variants.get(min(self._target, max(op._op_variants)))
         if (
             current is None
             or current.input_spec.input_types.keys() != op.input_spec.input_types.keys()

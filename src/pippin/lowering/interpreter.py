@@ -9,6 +9,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
+from pippin.capture.nodes import SYMBOLIC
 from pippin.capture.origins import origin_of
 from pippin.errors import Refusal
 from pippin.lowering.builder import Builder, Expected
@@ -22,7 +23,6 @@ from pippin.lowering.unsupported import Unsupported
 from pippin.lowering.value import Value, is_static
 from pippin.package.types import DType, Target
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _DEFAULT_CURE = "Write it with other ops, or register a lowering for it with pippin.lowers."
 
 
@@ -38,7 +38,7 @@ class Interpreter(Builder):
     def run(self, graph: fx.Graph, wanted: Iterable[fx.Node]) -> None:
         """Lowers the calls that `wanted` needs. It goes on past a refusal, to list them all."""
         results = set(wanted)
-        for node in _needed(graph, results, self.values):
+        for node in _needed(results, self.values):
             if node not in self.values:
                 self.origin = origin_of(node)
                 try:
@@ -66,7 +66,7 @@ class Interpreter(Builder):
         outer = self.node, self.results
         try:
             with self.sizes.own_symbols(graph):
-                for node in _needed(graph, output.all_input_nodes):
+                for node in _needed(output.all_input_nodes):
                     if node not in values:
                         values[node] = self._evaluate(node, values)
         finally:
@@ -94,15 +94,18 @@ class Interpreter(Builder):
             found = operator.attrgetter(str(node.target))(node.graph.owning_module)
             return self.constant(found) if isinstance(found, torch.Tensor) else found
         example = node.meta.get("val")
-        if isinstance(example, (*_SYMBOLIC, int, float)):
+        if isinstance(example, (*SYMBOLIC, int, float)):
             number = self.sizes.resolve(example)
             if self.sizes.knows(number):
                 return number
-        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)  # type: ignore[misc]
+        arguments: Any = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        args, kwargs = arguments
         if node.target is operator.getitem:
-            if args[0][args[1]] is None and example is not None:
-                raise Unsupported(f"result {args[1]} of {node.args[0].target} is not computed")  # type: ignore[union-attr]
-            return args[0][args[1]]
+            results, index = args
+            if results[index] is None and example is not None:
+                source = node.all_input_nodes[0].target
+                raise Unsupported(f"result {index} of {source} is not computed")
+            return results[index]
 
         examples = example if isinstance(example, list | tuple) else [example]
         self.node = node
@@ -148,7 +151,7 @@ class Interpreter(Builder):
 
     def _conform(self, result: Any, example: Any) -> Any:
         """Gives a result the dtype and the sizes that the exported graph has for it."""
-        if isinstance(example, _SYMBOLIC):
+        if isinstance(example, SYMBOLIC):
             return self._name_number(result, self.sizes.resolve(example))
         if not isinstance(example, torch.Tensor) or result is None:
             return result
@@ -180,7 +183,7 @@ class Interpreter(Builder):
         return result
 
     def _stand_in(self, example: Any) -> Any:
-        if isinstance(example, _SYMBOLIC):
+        if isinstance(example, SYMBOLIC):
             return self._name_number(self.variable("", DType.FP32, ()), self.sizes.resolve(example))
         if not isinstance(example, torch.Tensor):
             return example
@@ -190,12 +193,11 @@ class Interpreter(Builder):
         return value
 
 
-def _needed(
-    graph: fx.Graph, wanted: Iterable[fx.Node], known: Container[fx.Node] = ()
-) -> list[fx.Node]:
+def _needed(wanted: Iterable[fx.Node], known: Container[fx.Node] = ()) -> list[fx.Node]:
     """In order, the nodes that feed `wanted`. Assertions feed nothing, and so are dropped."""
-    live = set(wanted)
-    for node in reversed(graph.nodes):
-        if node in live and node not in known:
-            live.update(node.all_input_nodes)
-    return [node for node in graph.nodes if node in live]
+    live, waiting = set(), list(wanted)
+    while waiting:
+        if (node := waiting.pop()) not in live:
+            live.add(node)
+            waiting += [] if node in known else node.all_input_nodes
+    return sorted(live)

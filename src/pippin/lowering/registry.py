@@ -85,6 +85,13 @@ def is_complex(node: fx.Node) -> bool:
     )
 
 
+def uses_only_first(node: fx.Node) -> bool:
+    """Whether the graph reads no other of a call's several results."""
+    return all(
+        user.args[1:] == (0,) or not (user.users or user.op == "output") for user in node.users
+    )
+
+
 def look_up(table: dict[Any, Any], op: Any) -> Any:
     """An op that may not be defined yet is registered by its name."""
     packet = getattr(op, "overloadpacket", None)

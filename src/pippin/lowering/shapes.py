@@ -9,11 +9,9 @@ import torch
 from pippin.lowering import regions
 from pippin.lowering.regions import Region, Span
 from pippin.lowering.unsupported import Unsupported
-from pippin.lowering.value import Shape, Size, Value, floor_divide, is_static, plain
+from pippin.lowering.value import Shape, Size, Value, is_static, plain
 from pippin.package.program import Operation
 from pippin.package.types import MAX_RANK, DType, Target
-
-__all__ = ["floor_divide"]
 
 # Broadcasts and other growth of constants are stored up to this size, and computed beyond it.
 MOST_GROWN_CONSTANT = 1 << 22

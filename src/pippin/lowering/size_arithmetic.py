@@ -10,6 +10,7 @@ import torch
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from pippin.lowering.formulas import modulo
 from pippin.lowering.unsupported import Unsupported
 from pippin.lowering.value import Value, plain
 from pippin.package.types import DType
@@ -77,7 +78,7 @@ def compute(b: Builder, expression: sympy.Basic) -> Value:
         return b.unary(_FUNCTIONS[kind], operands[0])
     match kind:
         case "Mod" | "PythonMod":
-            return operands[0] - operands[0] // operands[1] * operands[1]
+            return modulo(*operands)
         case "ToFloat":
             return b.cast(operands[0], DType.FP32)
         case "Not":

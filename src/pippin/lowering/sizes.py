@@ -18,6 +18,7 @@ from torch.utils._sympy.symbol import SymT, symbol_is_type
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from pippin.capture.guards import is_about_layout
+from pippin.capture.nodes import SYMBOLIC
 from pippin.capture.search import counterexamples
 from pippin.lowering import size_arithmetic
 from pippin.lowering.value import Size, Value, plain
@@ -26,7 +27,6 @@ from pippin.package.types import MAX_RANK
 if TYPE_CHECKING:
     from pippin.lowering.builder import Builder
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FROM_DATA = (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT)
 
 
@@ -43,7 +43,7 @@ def _symbols_from_data(graph: fx.Graph) -> dict[sympy.Symbol, ValueRanges]:
         example = node.meta.get("val")
         for item in example if isinstance(example, list | tuple) else [example]:
             for number in item.shape if isinstance(item, torch.Tensor) else [item]:
-                if not isinstance(number, _SYMBOLIC):
+                if not isinstance(number, SYMBOLIC):
                     continue
                 for symbol in number.node.expr.free_symbols:
                     if node.op == "placeholder":
@@ -67,7 +67,7 @@ class Sizes:
 
     def resolve(self, item: Any) -> Any:
         """PyTorch's symbolic number as a number if it is settled, or else as an expression."""
-        if not isinstance(item, _SYMBOLIC):
+        if not isinstance(item, SYMBOLIC):
             return item
         expression = item.node.expr
         if self._renamed:

@@ -11,9 +11,10 @@ from pippin.lowering import shapes
 from pippin.lowering.builder import Builder, is_uniformly
 from pippin.lowering.ops import windows
 from pippin.lowering.ops.products import matmul
+from pippin.lowering.passes.flow import MOVES
 from pippin.lowering.registry import lowers
 from pippin.lowering.unsupported import Unsupported
-from pippin.lowering.value import Size, Value, is_static
+from pippin.lowering.value import Size, Value, floor_divide, is_static
 from pippin.package.types import DType, Target
 
 aten = ops.aten
@@ -23,9 +24,10 @@ _HIDDEN = torch.finfo(torch.float32).min
 # With larger heads, the fused op has crashed on the CPU.
 WIDEST_FUSED_HEAD = 256
 _KEEP_MAGNITUDE = {
-    *("reshape", "expand_dims", "squeeze", "transpose", "tile", "fill", "concat", "stack", "pad"),
-    *("slice_by_index", "split", "gather", "select", "cast", "minimum", "maximum", "band_part"),
-    *("slice_update", "scatter", "scatter_nd", "scatter_along_axis"),
+    *MOVES,
+    *("fill", "pad", "select", "cast", "minimum", "maximum", "band_part", "abs", "scatter"),
+    *("scatter_along_axis", "reduce_min", "reduce_max", "reduce_sum", "reduce_mean", "cumsum"),
+    *("max_pool", "upsample_nearest_neighbor", "pixel_shuffle", "pixel_unshuffle"),
 }
 
 
@@ -95,7 +97,7 @@ def attend(query: Value, key: Value, value: Value, mask: Mask, scale: Any = None
 def repeat_heads(x: Value, heads: Size) -> Value:
     """Keys or values with each head repeated, for `heads` query heads."""
     *batch, own, length, width = x.shape
-    grouped = (*batch, own, shapes.floor_divide(heads, own), length, width)
+    grouped = (*batch, own, floor_divide(heads, own), length, width)
     repeated = shapes.expand(shapes.unsqueeze(x, -3), grouped)
     return shapes.reshape(repeated, (*batch, heads, length, width))
 

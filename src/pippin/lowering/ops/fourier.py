@@ -16,7 +16,7 @@ from pippin.lowering.ops.complex import join, on_complex, split
 from pippin.lowering.ops.products import matmul
 from pippin.lowering.registry import decomposes, lowers
 from pippin.lowering.unsupported import Unsupported
-from pippin.lowering.value import Size, Value, is_static
+from pippin.lowering.value import Size, Value, floor_divide, is_static
 from pippin.package.types import DType
 
 aten = ops.aten
@@ -49,7 +49,7 @@ def complex_to_real(b: Builder, pair: Value, dims: list[int], norm: int, length:
     *others, last = dims
     with b.exact():
         z = _over_axes(split(pair), others, norm, 1)
-        z = [shapes.narrow(part, last, 0, shapes.floor_divide(length, 2) + 1) for part in z]
+        z = [shapes.narrow(part, last, 0, floor_divide(length, 2) + 1) for part in z]
         bins = positions(z[0], last)
         counts = b.where((bins > 0) & (bins * 2 < length), 2.0, 1.0)
         return _along([part * counts for part in z], last, length, length, norm, 1)[0]

@@ -8,9 +8,9 @@ from torch import ops
 
 from pippin.lowering import shapes
 from pippin.lowering.builder import Builder
-from pippin.lowering.registry import lowers
+from pippin.lowering.registry import lowers, uses_only_first
 from pippin.lowering.unsupported import Unsupported
-from pippin.lowering.value import Size, Value, is_static
+from pippin.lowering.value import Size, Value, floor_divide, is_static
 
 aten = ops.aten
 
@@ -28,7 +28,7 @@ def layer_norm(
 
 @lowers(aten.native_layer_norm)
 def native_layer_norm(b: Builder, *arguments: Any) -> Any:
-    return [layer_norm(b, *arguments), None, None] if _only_first_is_used(b) else NotImplemented
+    return [layer_norm(b, *arguments), None, None] if uses_only_first(b.node) else NotImplemented
 
 
 @lowers(aten.rms_norm)
@@ -73,7 +73,7 @@ def batch_norm(
 
 @lowers(aten._native_batch_norm_legit_no_training)
 def batch_norm_no_training(b: Builder, x: Value, *arguments: Any) -> Any:
-    if not _only_first_is_used(b):
+    if not uses_only_first(b.node):
         return NotImplemented
     weight, bias, mean, variance, momentum, eps = arguments
     return [batch_norm(b, x, weight, bias, mean, variance, False, momentum, eps), None, None]
@@ -108,7 +108,7 @@ def group_norm(
     if groups == 1:
         normalized = b.emit("layer_norm", x=x, axes=list(range(1, x.rank)), epsilon=float(eps))
     else:
-        members = shapes.floor_divide(channels, groups)
+        members = floor_divide(channels, groups)
         grouped = shapes.reshape(x, (batch, groups, members, math.prod(spatial)))
         normalized = b.emit("instance_norm", x=grouped, epsilon=float(eps))
     return _channel_affine(shapes.reshape(normalized, x.shape), weight, bias)
@@ -119,7 +119,7 @@ def native_group_norm(
     b: Builder, x: Value, weight: Value | None, bias: Value | None, *rest: Any
 ) -> Any:
     *_, groups, eps = rest
-    if not _only_first_is_used(b):
+    if not uses_only_first(b.node):
         return NotImplemented
     return [group_norm(b, x, groups, weight, bias, eps), None, None]
 
@@ -134,13 +134,6 @@ def dropout(b: Builder, x: Value, probability: float, train: bool) -> Value:
 
 def _are_constant(*parameters: Value | None) -> bool:
     return all(parameter is None or parameter.is_constant for parameter in parameters)
-
-
-def _only_first_is_used(b: Builder) -> bool:
-    """The other results of a norm are statistics for training."""
-    return all(
-        user.args[1:] == (0,) or not (user.users or user.op == "output") for user in b.node.users
-    )
 
 
 def _require_no_statistics(running_mean: Value | None) -> None:

@@ -15,7 +15,7 @@ from pippin.lowering.ops.convolution import padding_options, per_axis, unbatched
 from pippin.lowering.ops.padding import Margins, pad_constant
 from pippin.lowering.registry import lowers
 from pippin.lowering.unsupported import Unsupported
-from pippin.lowering.value import Size, Value, is_static, plain
+from pippin.lowering.value import Size, Value, floor_divide, is_static, plain
 from pippin.package.types import DType
 
 aten = ops.aten
@@ -156,7 +156,7 @@ def _adaptive_places(b: Builder, size: Size, count: Size) -> tuple[Value, Value,
     """Each window's places, with the last repeated to fill its row; then its start and stop."""
     index = windows.column(b, count)
     start, stop = index * size // count, ((index + 1) * size + plain(count - 1)) // count
-    longest = plain(shapes.floor_divide(plain(size + count - 1), count) + 1)
+    longest = plain(floor_divide(plain(size + count - 1), count) + 1)
     return b.elementwise("minimum", start + b.iota(longest), stop - 1), start, stop
 
 

@@ -56,7 +56,8 @@ def reduce(x: Value, op_type: str, dims: Dims = None, keepdim: bool = False) -> 
 def _reduction(
     op_type: str, b: Builder, x: Value, dims: Dims = None, keepdim: bool = False
 ) -> Value:
-    if b.node.target.namespace == "prims" and not dims:  # type: ignore[union-attr]
+    # Unlike ATen, prims takes no dims for none.
+    if str(b.node.target).startswith("prims.") and not dims:
         return x
     return reduce(x, op_type, dims, keepdim)
 

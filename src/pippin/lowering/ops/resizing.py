@@ -13,7 +13,7 @@ from pippin.lowering.builder import Builder
 from pippin.lowering.ops import windows
 from pippin.lowering.registry import lowers
 from pippin.lowering.unsupported import Unsupported
-from pippin.lowering.value import Size, Value, is_static, plain
+from pippin.lowering.value import Size, Value, floor_divide, is_static, plain
 from pippin.package.types import DType
 
 aten = ops.aten
@@ -139,7 +139,7 @@ def _require_float(x: Value) -> None:
 def _stretches(b: Builder, x: Value, scales: tuple[Any, ...]) -> list[Stretch]:
     """One overload takes a scale for each axis, and the other one optional list of them."""
     axes = x.rank - 2
-    if b.node.target._overloadname == "vec":  # type: ignore[union-attr]
+    if str(b.node.target).endswith(".vec"):
         scales = scales[0] or (None,) * axes
     if not all(scale is None or isinstance(scale, int | float) for scale in scales):
         raise Unsupported("its scale factor depends on a flexible size", "Pass size= instead.")
@@ -195,7 +195,7 @@ def _widened_taps(b: Builder, kind: Filter, align: bool, stretch: Stretch) -> tu
     if width.is_constant:
         taps = math.ceil(width.data().item() * kind.taps) + 1
     else:
-        most = shapes.floor_divide(stretch.size, b.sizes.maximum(plain(stretch.length - 1), 1))
+        most = floor_divide(stretch.size, b.sizes.maximum(plain(stretch.length - 1), 1))
         taps = plain((most + 1) * kind.taps + 1)
     places = first + b.iota(taps)
     inside = formulas.clamp(places, 0, plain(stretch.size - 1))

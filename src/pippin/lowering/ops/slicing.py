@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import ops
 
-from pippin.lowering import indices, shapes
+from pippin.lowering import formulas, indices, shapes
 from pippin.lowering.builder import Builder
 from pippin.lowering.regions import Span
 from pippin.lowering.registry import lowers
@@ -144,6 +144,5 @@ def roll(b: Builder, x: Value, shifts: list[Size], dims: list[int]) -> Value:
                 [shapes.narrow(x, dim, cut, size), shapes.narrow(x, dim, 0, cut)], dim
             )
         else:
-            places = b.iota(size) - shift
-            x = indices.take(x, dim, places - places // size * size)
+            x = indices.take(x, dim, formulas.modulo(b.iota(size) - shift, size))
     return x

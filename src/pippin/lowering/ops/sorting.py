@@ -4,13 +4,13 @@ import math
 
 from torch import ops
 
-from pippin.lowering import indices, shapes
+from pippin.lowering import formulas, indices, shapes
 from pippin.lowering.builder import Builder
 from pippin.lowering.ops.reductions import reduce
-from pippin.lowering.registry import lowers
+from pippin.lowering.registry import lowers, uses_only_first
 from pippin.lowering.shapes import flatten, reshape, with_rank
 from pippin.lowering.unsupported import Unsupported
-from pippin.lowering.value import Scalar, Size, Value, is_static, plain
+from pippin.lowering.value import Scalar, Size, Value, floor_divide, is_static, plain
 from pippin.package.types import DType
 
 aten = ops.aten
@@ -100,11 +100,11 @@ def kthvalue(b: Builder, x: Value, k: Size, dim: int, keepdim: bool) -> list[Val
 
 def _median(x: Value, axis: int, *, skips_nan: bool, stable: bool) -> list[Value]:
     b, size = x.builder, x.shape[axis]
-    middle = b.value(shapes.floor_divide(plain(size - 1), 2))
+    middle = b.value(floor_divide(plain(size - 1), 2))
     if x.dtype is not DType.FP32:
         return _ranked(x, axis, middle, stable=stable)
     # Core ML does not say where NaN sorts, so it is sorted as infinity.
-    is_nan = b.elementwise("not_equal", x, x)
+    is_nan = formulas.isnan(x)
     numbers = shapes.unsqueeze(size - indices.count(is_nan, axis), axis)
     if skips_nan:
         rank = b.elementwise("maximum", numbers - 1, 0) // 2
@@ -124,13 +124,8 @@ def median(b: Builder, x: Value) -> Value:
 def median_along(b: Builder, x: Value, dim: int, keepdim: bool) -> list[Value]:
     data, axis = _sortable(x), x.axis(dim)
     skips_nan = b.node.target is aten.nanmedian.dim
-    return _as_results(b, _median(data, axis, skips_nan=skips_nan, stable=is_used(b, 1)))
-
-
-def is_used(b: Builder, result: int) -> bool:
-    """Whether the graph reads this one of the call's several results."""
-    return any(
-        user.op == "output" or (user.args[1] == result and user.users) for user in b.node.users
+    return _as_results(
+        b, _median(data, axis, skips_nan=skips_nan, stable=not uses_only_first(b.node))
     )
 
 
@@ -138,7 +133,7 @@ def is_used(b: Builder, result: int) -> bool:
 def mode(b: Builder, x: Value, dim: int, keepdim: bool) -> list[Value]:
     """The least of the commonest values, and the last place that it is at."""
     data, axis = _sortable(x), x.axis(dim)
-    order = order_of(data, axis, stable=is_used(b, 1))
+    order = order_of(data, axis, stable=not uses_only_first(b.node))
     ordered = indices.take_along(data, axis, order)
     runs = b.emit("cumsum", x=b.cast(run_starts(ordered, axis), DType.INT32), axis=axis)
     lengths = indices.put_along(b.full(data.shape, 0, DType.INT32), axis, runs, b.value(1), "add")

@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import torch
 from numpy.polynomial import chebyshev
+from numpy.typing import NDArray
 from torch import Tensor, ops, special
 
 from pippin.lowering import formulas
@@ -35,8 +38,8 @@ def _fitted(z: Value, smooth: Callable[[Tensor], Tensor], most: float = math.inf
     span = 1 - 2 / (most + 2)
     t = (1 - 2 / (z + 2)) * (2 / span) - 1
 
-    def at(nodes: Tensor) -> Tensor:
-        return smooth(2 / (1 - (torch.as_tensor(nodes) + 1) * span / 2) - 2)
+    def at(nodes: NDArray[np.float64]) -> Any:
+        return smooth(2 / (1 - (torch.as_tensor(nodes) + 1) * span / 2) - 2).numpy()
 
     first, *rest = chebyshev.chebtrim(chebyshev.chebinterpolate(at, 48), _NEGLIGIBLE).tolist()
     # Clenshaw's recurrence.

@@ -8,10 +8,11 @@ from torch import ops
 
 from pippin.lowering import indices, shapes
 from pippin.lowering.builder import Builder
+from pippin.lowering.ops.convolution import per_axis
 from pippin.lowering.registry import lowers
 from pippin.lowering.shapes import flatten, replaced, reshape
 from pippin.lowering.unsupported import Unsupported
-from pippin.lowering.value import Size, Value, is_static, plain
+from pippin.lowering.value import Size, Value, floor_divide, is_static, plain
 
 aten, prims = ops.aten, ops.prims
 
@@ -108,7 +109,7 @@ def _patch_places(b: Builder, image: Any, kernel: Any, dilation: Any, pad: Any, 
     coordinates, inside = [], []
     for axis, size in enumerate(image):
         reach = dilation[axis] * (kernel[axis] - 1) + 1
-        count = shapes.floor_divide(plain(size + 2 * pad[axis] - reach), step[axis]) + 1
+        count = floor_divide(plain(size + 2 * pad[axis] - reach), step[axis]) + 1
         places = _window_places(b, kernel[axis], dilation[axis], count, step[axis]) - pad[axis]
         places = reshape(places, (kernel[0], 1, count, 1) if axis == 0 else (kernel[1], 1, count))
         coordinates.append(places)
@@ -119,13 +120,9 @@ def _patch_places(b: Builder, image: Any, kernel: Any, dilation: Any, pad: Any, 
     return flatten(flatten(places, 2), 0, 1)
 
 
-def _pair(sizes: list[int]) -> list[int]:
-    return list(sizes) * (2 // len(sizes))
-
-
 @lowers(aten.im2col)
 def im2col(b: Builder, x: Value, *window: list[int]) -> Value:
-    kernel, dilation, pad, step = map(_pair, window)
+    kernel, dilation, pad, step = (per_axis(option, 2) for option in window)
     pixels = flatten(x, -2)
     if any(pad):
         pixels = shapes.concat([pixels, b.full((*x.shape[:-2], 1), 0, x.dtype)], -1)
@@ -135,7 +132,7 @@ def im2col(b: Builder, x: Value, *window: list[int]) -> Value:
 
 @lowers(aten.col2im)
 def col2im(b: Builder, x: Value, _: list[Size], *window: list[int]) -> Value:
-    kernel, dilation, pad, step = map(_pair, window)
+    kernel, dilation, pad, step = (per_axis(option, 2) for option in window)
     channels, image = b.result.shape[:-2], b.result.shape[-2:]
     places = _patch_places(b, image, kernel, dilation, pad, step)
     area = shapes.volume(image)
