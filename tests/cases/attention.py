@@ -103,7 +103,7 @@ def transformers_clip_text_model():
     return Case(CLIPTextModel(config), _padded_tokens())
 
 
-class _SliceCache(nn.Module):
+class SliceCache(nn.Module):
     """Keys and values of all layers in two buffers; a call writes the positions just before
     ``end``.
     """
@@ -135,7 +135,7 @@ def _decoding(module, make_input, steps=((3, 5), (1, 6), (2, 8), (1, 9), (4, 4),
 
 
 class _CachedDecoder(nn.Module):
-    """A transformers decoder whose attention layers write to a _SliceCache."""
+    """A transformers decoder whose attention layers write to a SliceCache."""
 
     def __init__(self, model, cache):
         super().__init__()
@@ -173,7 +173,7 @@ def kv_cache_slice_update():
         def __init__(self):
             super().__init__()
             self.qkv = nn.ModuleList(nn.Linear(8, 24) for _ in range(2))
-            self.cache = _SliceCache(layers=2, heads=2, width=4)
+            self.cache = SliceCache(layers=2, heads=2, width=4)
 
         def forward(self, x, causal_mask):
             for layer, qkv in enumerate(self.qkv):
@@ -227,7 +227,7 @@ def transformers_gpt2_with_state():
         bos_token_id=0,
         eos_token_id=1,
     )
-    decoder = _CachedDecoder(GPT2LMHeadModel(config), _SliceCache(layers=2, heads=2, width=8))
+    decoder = _CachedDecoder(GPT2LMHeadModel(config), SliceCache(layers=2, heads=2, width=8))
     return _decoding(decoder, lambda n: torch.randint(32, (1, n)))
 
 
@@ -249,7 +249,7 @@ def transformers_llama_with_state():
         max_position_embeddings=16,
         initializer_range=0.2,
     )
-    decoder = _CachedDecoder(LlamaForCausalLM(config), _SliceCache(layers=2, heads=2, width=4))
+    decoder = _CachedDecoder(LlamaForCausalLM(config), SliceCache(layers=2, heads=2, width=4))
     return _decoding(decoder, lambda n: torch.randint(32, (1, n)))
 
 

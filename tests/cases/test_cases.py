@@ -1,4 +1,5 @@
 import pytest
+from torch._subclasses.fake_tensor import is_fake
 
 import pippin
 from tests.cases import attention, bool_min_max, index_put, reported  # noqa: F401
@@ -11,6 +12,23 @@ KEEP_STATE = (
     "transformers_llama_with_state",
     "buffer_updated_after_use",
 )
+
+
+@pytest.fixture(autouse=True)
+def eager_caches_round_to_float16(precision, monkeypatch):
+    """Core ML keeps a cache in float16 at any precision, which is coarser than float32's tolerance.
+
+    So the reference rounds what it stores, and nothing else. The tracer sees the code as written.
+    """
+    write = attention.SliceCache.write
+
+    def rounding(self, layer, k, v, end):
+        if not is_fake(k):
+            k, v = k.half().float(), v.half().float()
+        return write(self, layer, k, v, end)
+
+    if precision == "float32":
+        monkeypatch.setattr(attention.SliceCache, "write", rounding)
 
 
 def check(name, **options):
