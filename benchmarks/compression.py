@@ -14,6 +14,7 @@ import sys
 import time
 from importlib.resources import files
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 import transformers
@@ -34,12 +35,13 @@ CASES = [
     for maker in ("coremltools", "round", "pippin")
 ]
 PASSAGE = files("pippin.compression").joinpath("passage.txt").read_text("utf-8")
-WINDOW = 128
+TEXT = PASSAGE + " ".join(topics["execmodel"].split())
+WINDOW, WINDOWS = 128, 12
 
 
 def windows(source, text):
     ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(source)(text).input_ids)
-    return ids.unfold(0, WINDOW, WINDOW)
+    return ids.unfold(0, WINDOW, WINDOW)[:WINDOWS]
 
 
 def crops(picture, count):
@@ -56,9 +58,9 @@ class LanguageSubject:
     example = calibration = None
 
     def __init__(self, source):
-        self.texts = windows(source, PASSAGE)
+        self.texts = windows(source, TEXT)
         model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-        self.expected = model(self.texts).logits
+        self.expected = [model(text[None]).logits[0] for text in self.texts]
 
     def loss(self, path):
         package = pippin.load_lm(path, backend="portable")
@@ -81,9 +83,9 @@ class SignalSubject:
                         "input_ids": ids[None].int(),
                         "attention_mask": torch.ones_like(ids)[None].int(),
                     }
-                    for ids in windows(source, text)[:16]
+                    for ids in windows(source, text)
                 ]
-                for text in (transformers.GenerationConfig.__doc__, PASSAGE)
+                for text in (transformers.GenerationConfig.__doc__, TEXT)
             )
         self.example = self.calibration[0]
         self.expected = [{"first": model(**call)[0]} for call in self.calls]

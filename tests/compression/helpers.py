@@ -1,5 +1,6 @@
 """Small models, and views of what a package holds."""
 
+import warnings
 from itertools import pairwise
 
 import numpy as np
@@ -8,6 +9,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 
+from pippin.apple import coremltools
 from pippin.package.reader import read_parts
 from tests.support.apple import read_back
 from tests.support.zoo import randomize
@@ -66,6 +68,13 @@ def apple_decoded(path):
     ops = read_back(path).functions["main"].operations
     compressed = (op for op in ops if op.op_type.startswith("constexpr_"))
     return [np.asarray(op.materialized_val_inference()) for op in compressed]
+
+
+def decompressed(path, destination):
+    with warnings.catch_warnings(action="ignore"):
+        loaded = coremltools.models.MLModel(str(path), skip_model_load=True)
+        coremltools.optimize.coreml.decompress_weights(loaded).save(destination)
+    return destination
 
 
 def formats(report):

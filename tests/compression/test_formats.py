@@ -1,7 +1,5 @@
 """Every format, on every kind of weight, decoded by coremltools and by the runtime."""
 
-import warnings
-
 import numpy as np
 import pytest
 import torch
@@ -17,7 +15,7 @@ from pippin.package.constant import CHUNK_ELEMENTS, ArrayConstant, Constant
 from pippin.package.reader import read
 from pippin.package.types import DType, Target
 from pippin.package.writer import write
-from tests.compression.helpers import apple_decoded, mlp, sqnr
+from tests.compression.helpers import apple_decoded, decompressed, mlp, sqnr
 from tests.support.sketch import Sketch
 
 LEAST_DB = {"int8": 40, "int4": 18, "palette8": 38, "palette6": 29, "palette4": 18, "palette2": 8}
@@ -89,19 +87,12 @@ def test_coremltools_decodes_the_values_that_we_mean(name, target):
 def test_decompress_weights_reads_our_packages(name, tmp_path):
     model, x = mlp(64, 96, 32), torch.randn(4, 64)
     report = pippin.convert(model, (x,), path=tmp_path / "small", compress=name)
-    with warnings.catch_warnings(action="ignore"):
-        loaded = coremltools.models.MLModel(str(report.path), skip_model_load=True)
-        coremltools.optimize.coreml.decompress_weights(loaded).save(tmp_path / "dense.mlpackage")
-
-    dense = [
-        weight.constant.array() for weight in find_weights([read(tmp_path / "dense.mlpackage")])
-    ]
+    copy = decompressed(report.path, tmp_path / "dense.mlpackage")
+    dense = [weight.constant.array() for weight in find_weights([read(copy)])]
     for theirs, decoded, layer in zip(dense, apple_decoded(report.path), model[::2], strict=True):
         np.testing.assert_array_equal(theirs, decoded)
         assert sqnr(layer.weight, theirs) > LEAST_DB[name] - 2
-    outputs = [
-        pippin.load(path, "portable")(x) for path in (report.path, tmp_path / "dense.mlpackage")
-    ]
+    outputs = [pippin.load(path, "portable")(x) for path in (report.path, copy)]
     assert sqnr(*outputs) > 60
 
 

@@ -1,5 +1,6 @@
 """Compression of language models."""
 
+import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer
@@ -13,7 +14,14 @@ from pippin.language.source import tokenizer_files
 from pippin.package.metadata import KEY
 from pippin.package.reader import read
 from pippin.package.writer import write
-from tests.compression.helpers import byte_tokenizer, formats, operations, tiny_llama
+from tests.compression.helpers import (
+    byte_tokenizer,
+    decompressed,
+    formats,
+    operations,
+    sqnr,
+    tiny_llama,
+)
 from tests.support.apple import read_back
 
 
@@ -45,6 +53,44 @@ def test_int4_stores_the_tied_table_once_and_reports_the_real_loss(floats, tmp_p
     assert report.compression.loss.kl == pytest.approx(kl(*logits), rel=0.4)
     assert report.compression.calibrated_on == "text that the model sampled"
     assert report.compression.measured_on == "a fixed passage"
+
+
+@pytest.mark.parametrize(
+    ("layout", "name", "most_kl"),
+    [
+        ("swift", "int4", 0.4),
+        ("swift", "palette8", 0.003),
+        ("gpu", "palette6", 0.04),
+        ("ane", "int8", 0.003),
+        ("ane", Compression("int4", block_size=0), 0.5),
+    ],
+)
+def test_each_layout_decodes_as_it_prefills(layout, name, most_kl, tmp_path):
+    options = {"layout": layout, "context": 128, "tokenizer": byte_tokenizer()}
+    report = pippin.convert(tiny_llama(), path=tmp_path / "m", compress=name, **options)
+    read_back(report.path)
+    assert not [finding for finding in pippin.check(report.path) if finding.level == "error"]
+    assert report.compression.loss.kl < most_kl
+    model, ids = pippin.load_lm(report.path), list(range(40, 48))
+    session = model.session()
+    assert sqnr(model.logits(ids), np.concatenate([session.feed([each]) for each in ids])) > 35
+
+
+def test_coremltools_decompresses_a_stateful_model_to_the_same_logits(floats, tmp_path):
+    report = pippin.compress(floats, tmp_path / "m", Compression("int4", method="round"))
+    paths = report.path, decompressed(report.path, tmp_path / "dense.mlpackage")
+    assert sqnr(*(pippin.load_lm(path).logits(range(20)) for path in paths)) > 60
+
+
+def test_w8a8_takes_no_range_from_a_function_that_hardly_ran(tmp_path):
+    # The last token of this text is the only one that `decode` sees.
+    options = {"layout": "ane", "context": 128, "calibration": [range(65)]}
+    report = pippin.convert(tiny_llama(), path=tmp_path / "m", compress="w8a8", **options)
+    functions = read(report.path).functions.items()
+    quantizing = {
+        name for name, each in functions for op in each.block.walk() if op.type == "quantize"
+    }
+    assert quantizing == {"prefill"}
 
 
 def test_calibrating_on_given_text_lowers_the_loss(floats, tmp_path, cli):
@@ -109,6 +155,11 @@ def test_the_measures_by_hand():
     assert loss.kl == pytest.approx(0.25 * 0.693147 / 2, rel=1e-4)
     assert (loss.top1, loss.tokens) == (0.5, 2)
     assert (loss.perplexity, loss.float_perplexity) == pytest.approx((0.2**-0.5, 0.4**-0.5))
+
+
+def test_a_token_that_both_models_rule_out_costs_nothing():
+    logits = torch.tensor([[0.5, 0.5, 0.0]] * 2).log()
+    assert language_loss([[0, 1]], [logits], [logits]).kl == 0
 
 
 @pytest.mark.hub

@@ -15,7 +15,7 @@ from tests.support.apple import read_back
 @pytest.fixture
 def convert(tmp_path):
     def convert(model, *args, **options):
-        return pippin.convert(model, args, path=tmp_path / "m.mlpackage", **options)
+        return pippin.convert(model.eval(), args, path=tmp_path / "m.mlpackage", **options)
 
     return convert
 
@@ -73,6 +73,31 @@ def test_rules_override_the_default_in_order(convert):
     read_back(report.path)
 
 
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.proj, self.proj_out = nn.Linear(64, 64), nn.Linear(64, 64)
+
+    def forward(self, x):
+        return self.proj_out(self.proj(x).relu())
+
+
+def test_a_rule_names_whole_modules_before_and_after_saving(convert, tmp_path):
+    x, request = torch.randn(2, 64), Compression("int8", rules={"proj": "int4"})
+    wanted = {"proj.weight": "int4/32", "proj_out.weight": "int8"}
+    assert formats(convert(Heads(), x, compress=request)) == wanted
+    assert formats(pippin.compress(convert(Heads(), x).path, tmp_path / "again", request)) == wanted
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_recurrent_layers_whose_inputs_and_state_differ_in_width(kind, convert):
+    model, x = kind(96, 64, bidirectional=True), torch.randn(5, 1, 96)
+    report = convert(model, x, compress="int4")
+    read_back(report.path)
+    assert list(formats(report).values()) == ["int4/32"] * 4
+    assert sqnr(model(x)[0], pippin.load(report.path)(x)[0]) > 17
+
+
 class WithTables(nn.Module):
     def __init__(self):
         super().__init__()
@@ -96,6 +121,20 @@ def test_masks_and_computed_tables_stay_dense(convert):
     found = formats(report)
     assert found.pop("embedding.weight") == "int4/32"
     assert list(found.values()) == ["none"] * 6
+
+
+def test_only_a_rule_for_the_table_itself_compresses_it(convert):
+    rules = {"cos": "int8", "0": "int8"}
+    report = convert(nn.Sequential(WithTables()), torch.arange(70, 90)[None], compress=rules)
+    compressed = {name for name, format in formats(report).items() if format != "none"}
+    assert compressed == {"0.embedding.weight", "0.cos"}
+
+
+def test_a_vocabulary_that_opens_with_unused_tokens_is_no_table(convert):
+    model = nn.Embedding(8192, 32)
+    model.weight.data[:100] = model.weight.data[0]
+    report = convert(model, torch.arange(90, 120)[None], compress="int8")
+    assert formats(report) == {"weight": "int8"}
 
 
 def test_narrow_convolutions_keep_eight_bits(convert):
@@ -184,6 +223,15 @@ def test_max_size_spends_bits_where_they_matter(convert):
     assert report.compression.loss.sqnr > 40
 
 
+@pytest.mark.parametrize("family", [None, "w8a8"])
+def test_max_size_is_never_passed(family, convert, tmp_path):
+    floats, calls = convert(mlp(*[64] * 13), torch.randn(8, 64)), list(torch.randn(5, 8, 64))
+    for limit in (82_000, 90_000) if family else (40_000, 48_000):
+        request = Compression(family, method="round", max_size=limit, calibration=calls)
+        report = pippin.compress(floats.path, tmp_path / "fit", request, verify=False)
+        assert 0.85 * limit < report.size_bytes <= limit
+
+
 def test_a_collapse_is_an_error_and_saves_nothing(convert, tmp_path):
     # Large weights that cancel: rounding leaves nothing of their small difference.
     model = mlp(64, 64)
@@ -215,6 +263,8 @@ def test_a_package_that_decodes_to_other_weights_is_caught(convert, monkeypatch)
     [
         ({"compress": "int5"}, "no format 'int5'. Use one of int8"),
         ({"compress": {"haed": "int8"}}, "rule 'haed' names no weight"),
+        ({"compress": {0: "int8"}}, "by module name"),
+        ({"compress": "int4", "calibration": [torch.full((2, 64), torch.nan)]}, "holds NaN"),
         ({"compress": "int4", "target": "ios17"}, "only from ios18"),
         ({"max_size": "lots"}, "such as 80MB"),
         ({"max_size": "1kB"}, "cannot be made smaller than"),

@@ -90,6 +90,13 @@ def test_a_fourier_basis_stays_dense_and_an_lstm_does_not(tmp_path):
     assert (by_shape[258, 1, 256], by_shape[512, 128]) == ("none", "int8")
 
 
+def test_rules_find_another_converters_weights_by_their_op_names(tmp_path):
+    source = shared("packages", "complete", "silero-vad-encoder.mlpackage")
+    report = pippin.compress(source, tmp_path / "m", {"layers.6": "int8"})
+    (changed,) = (weight for weight in report.compression.weights if not weight.reason)
+    assert "layers_6_weight" in changed.name
+
+
 def test_negative_indices_survive_a_newer_opset(tmp_path):
     sketch, table = Sketch(Target.IOS15), np.arange(12, dtype=np.float32).reshape(4, 3)
     ids = sketch.input("int32[2]", "ids")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pippin.cli import options
+from pippin.cli import options, startup
 from pippin.cli.output import JsonFlag, emit
 
 
@@ -23,6 +23,7 @@ def compress(
     as_json: JsonFlag = False,
 ) -> None:
     """Compress any package's weights, by default to int8, and measure the loss."""
+    startup.import_coremltools_alone()
     from pippin import conversion
 
     if format is None and max_size is None:

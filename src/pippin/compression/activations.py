@@ -1,143 +1,82 @@
-"""Record what each weight is multiplied by while the float model runs."""
+"""Eight-bit inputs for the products of w8a8."""
 
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
 
-import torch
+import numpy as np
 
-from pippin.compression.rewriting import Inputs, Inserter, rewritten
-from pippin.compression.storage import Scratch, Stored
+from pippin.compression.recording import (
+    Recorder,
+    Sample,
+    activation_parameter,
+    means,
+    typical,
+)
+from pippin.compression.rewriting import Inserter
+from pippin.compression.uniform import LEAST_SCALE
 from pippin.compression.weights import Use, Weight
-from pippin.package.program import Model, Operation, Variable
+from pippin.package.constant import ArrayConstant
+from pippin.package.program import Operand, Operation, tensor_type
+from pippin.package.types import DType
 
-_ROWS_AT_ONCE = 2048
-
-
-class Reading(NamedTuple):
-    """How a product reads an activation: as rows as long as those of the weight's matrix."""
-
-    variable: Variable
-    channel_axis: int
-    window: tuple[tuple[int, int, int, int], ...] = ()
-    """For each spatial axis of a convolution: kernel size, stride, dilation and padding."""
+_LEAST_DB = 25
+_ENOUGH_ROWS = 256
+_UINT8 = ArrayConstant(DType.UINT8.value)
 
 
-@dataclass(eq=False)
-class Sample:
-    """Some rows of one activation, on disk, and the range of all of it."""
+@dataclass(frozen=True)
+class ActivationGrid:
+    """Eight bits over the range of an activation."""
 
-    pieces: list[Stored] = field(default_factory=list)
-    count: int = 0
-    low: float = 0.0
-    high: float = 0.0
+    scale: ArrayConstant
+    zero_point: ArrayConstant
 
+    @staticmethod
+    def fitting(sample: Sample, dtype: DType, headroom: float) -> "ActivationGrid | None":
+        """None where outliers stretch the range so far that a typical channel would be lost."""
+        scale = (sample.high - sample.low) * headroom / 255
+        noise = scale**2 / 12
+        if scale < LEAST_SCALE or noise * 10 ** (_LEAST_DB / 10) > typical(means([sample], 2)):
+            return None
+        zero_point = np.uint8(round(-sample.low * headroom / scale))
+        return ActivationGrid(ArrayConstant(scale, dtype), ArrayConstant(zero_point))
 
-class Recorder:
-    """An observer for the runtime, to be used with `models`."""
-
-    def __init__(self, models: Sequence[Model], weights: Iterable[Weight]) -> None:
-        self.rows_per_call = _ROWS_AT_ONCE
-        self._scratch = Scratch()
-        self._random = torch.Generator().manual_seed(0)
-        self._readings = {
-            use.operation: reading
-            for weight in weights
-            for use in weight.uses
-            if (reading := _reading(weight, use))
-        }
-        self._samples = {reading: Sample() for reading in self._readings.values()}
-        self._taps: dict[Variable, dict[Reading, Sample]] = {}
-        self.models = [rewritten(model, self._tap) for model in models]
-
-    @property
-    def typical_count(self) -> int:
-        counts = sorted(sample.count for sample in self._samples.values() if sample.count)
-        return counts[len(counts) // 2] if counts else 0
-
-    def sample(self, use: Use) -> Sample | None:
-        reading = self._readings.get(use.operation)
-        return self._samples[reading] if reading and self._samples[reading].count else None
-
-    def samples(self, weight: Weight) -> tuple[Sample, ...]:
-        found = (self.sample(use) for use in weight.uses if use.axes == weight.axes)
-        return tuple(dict.fromkeys(filter(None, found)))
-
-    def __call__(self, operation: Operation, values: tuple[Any, ...]) -> None:
-        if operation.type == "identity":
-            for reading, sample in self._taps.get(operation.outputs[0], {}).items():
-                self._record(values[0], reading, sample)
-
-    def _tap(self, operation: Operation, inserter: Inserter) -> Inputs:
-        """Observers see only results, so a function's input needs an op to show it."""
-        if reading := self._readings.get(operation):
-            source = reading.variable
-            tap = inserter.insert("identity", source.name, source.tensor, x=source)
-            self._taps.setdefault(tap, {})[reading] = self._samples[reading]
-        return operation.inputs
-
-    def _record(self, value: torch.Tensor, reading: Reading, sample: Sample) -> None:
-        if not value.numel():
-            return
-        value = value.float().nan_to_num(0, 0, 0)
-        low, high = value.aminmax()
-        sample.low, sample.high = min(sample.low, low.item()), max(sample.high, high.item())
-        for axis, (size, stride, dilation, padding) in enumerate(reading.window, 2):
-            value = torch.nn.functional.pad(value.movedim(axis, -1), (padding, padding))
-            value = value.movedim(-1, axis).unfold(axis, (size - 1) * dilation + 1, stride)
-            value = value[..., ::dilation]
-        # Now (*places, channels, *kernel), still a view: only the rows chosen are copied.
-        value = value.movedim(reading.channel_axis, -1 - len(reading.window))[None]
-        places = value.shape[: -1 - len(reading.window)]
-        chosen = torch.randperm(math.prod(places), generator=self._random)[: self.rows_per_call]
-        rows = value[torch.unravel_index(chosen, places)].flatten(1)
-        sample.pieces.append(self._scratch.store(rows.bfloat16()))
-        sample.count += len(rows)
+    def apply(self, source: Operand, inserter: Inserter) -> Operand:
+        """Core ML computes in eight bits where it finds this pair of ops before a product."""
+        kind, grid = tensor_type(source), {"scale": self.scale, "zero_point": self.zero_point}
+        narrow = replace(kind, dtype=DType.UINT8)
+        codes = inserter.insert(
+            "quantize", f"{source.name}_codes", narrow, input=source, output_dtype=_UINT8, **grid
+        )
+        return inserter.insert("dequantize", f"{source.name}_rounded", kind, input=codes, **grid)
 
 
-def second_moments(samples: Sequence[Sample], columns: int) -> torch.Tensor:
-    total = torch.zeros(columns, columns)
-    waiting: list[torch.Tensor] = []
-    pieces = [piece for sample in samples for piece in sample.pieces]
-    for piece in pieces:
-        waiting.append(piece())
-        if piece is pieces[-1] or sum(map(len, waiting)) >= _ROWS_AT_ONCE:
-            rows = torch.cat(waiting).float()
-            total.addmm_(rows.T, rows)
-            waiting = []
-    return total.div_(sum(sample.count for sample in samples))
+ActivationGrids = dict[tuple[Operation, str], ActivationGrid]
+"""By op and parameter."""
 
 
-def mean_squares(samples: Sequence[Sample]) -> torch.Tensor:
-    """The diagonal of `second_moments`."""
-    sums = (piece().float().square().sum(0) for sample in samples for piece in sample.pieces)
-    return sum(sums, torch.zeros(())) / sum(sample.count for sample in samples)
+def products(weight: Weight) -> list[Use]:
+    return [use for use in weight.uses if use.operation.type in ("linear", "conv", "matmul")]
 
 
-def activation_parameter(use: Use) -> str:
-    return "y" if use.operation.type == "matmul" and use.parameter == "x" else "x"
+def fit_activations(
+    weights: Iterable[Weight], recorder: Recorder, headroom: float
+) -> ActivationGrids:
+    """For each product of these weights whose other operand can take eight bits."""
+    # Query, key and value share one grid, and so one pair of ops.
+    fitting, grids = cache(ActivationGrid.fitting), {}
+    for weight in weights:
+        for use, sample in _well_sampled(weight, recorder):
+            parameter = activation_parameter(use)
+            dtype = tensor_type(use.operation.operand(parameter)).dtype
+            if grid := fitting(sample, dtype, headroom):
+                grids[use.operation, parameter] = grid
+    return grids
 
 
-def _reading(weight: Weight, use: Use) -> Reading | None:
-    operation, shape = use.operation, weight.constant.shape
-    parameter = activation_parameter(use)
-    source = operation.operand(parameter)
-    if not isinstance(source, Variable):
-        return None
-    if operation.type == "linear" or use.parameter.startswith("weight_ih"):
-        return Reading(source, -1)
-    if operation.type == "matmul" and len(use.axes.columns) == 1:
-        flipped = operation.literal(f"transpose_{parameter}", False) != (parameter == "y")
-        return Reading(source, -2 if flipped and len(source.tensor.shape) > 1 else -1)
-    if operation.type != "conv" or operation.literal("groups", 1) != 1:
-        return None
-    kernel, ones = shape[2:], [1] * len(shape[2:])
-    dilations = operation.literal("dilations", ones)
-    # Enough on both sides is as good for statistics as the exact amount on each.
-    pads = [size // 2 * dilation for size, dilation in zip(kernel, dilations, strict=True)]
-    if operation.literal("pad_type", "valid") in ("valid", "custom"):
-        sides = operation.literal("pad", [0] * 2 * len(kernel))
-        pads = list(map(max, sides[::2], sides[1::2]))
-    strides = operation.literal("strides", ones)
-    return Reading(source, 1, tuple(zip(kernel, strides, dilations, pads, strict=True)))
+def _well_sampled(weight: Weight, recorder: Recorder) -> Iterator[tuple[Use, Sample]]:
+    """A function or branch that calibration hardly ran would get a range that clips."""
+    samples = [(use, sample) for use in products(weight) if (sample := recorder.sample(use))]
+    most = max((sample.count for _, sample in samples), default=0)
+    return (pair for pair in samples if pair[1].count >= min(_ENOUGH_ROWS, most // 2))

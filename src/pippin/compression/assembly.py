@@ -1,10 +1,10 @@
 """Models with their weights swapped for compressed ones."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from pippin.compression.calibration import ActivationGrid
+from pippin.compression.activations import ActivationGrid, ActivationGrids
 from pippin.compression.encoded import Encoded
 from pippin.compression.rewriting import Inputs, Inserter, rewritten
 from pippin.package import origins
@@ -13,16 +13,14 @@ from pippin.package.encoding import encode_model
 from pippin.package.program import Model, Operand, Operation
 from pippin.package.proto import Model_pb2
 
-# A blob's record and padding, and the offsets that refer to it.
-_BLOB_BYTES = 144
-_MANIFEST_BYTES = 4096
+# At most: a blob's record and padding, an offset that refers to it, and an item of the manifest.
+_BLOB_BYTES, _OFFSET_BYTES, _ITEM_BYTES = 128, 16, 400
 
 
 @dataclass
 class Substitution:
     weights: dict[Constant, Encoded]
-    activations: Mapping[tuple[Operation, str], ActivationGrid] = field(default_factory=dict)
-    """By op and parameter."""
+    activations: ActivationGrids = field(default_factory=dict)
 
     def packaged(self, models: Sequence[Model]) -> list[Model]:
         """As they are saved, with an op to decode each weight."""
@@ -67,6 +65,8 @@ def package_bytes(models: Sequence[Model]) -> int:
         origins.attach(model)
         spec, blobs = Model_pb2.Model(), defaultdict[Constant, list](list)
         encode_model(model, spec, blobs)
-        total += spec.ByteSize() + _MANIFEST_BYTES + sum(map(len, model.attachments.values()))
-        total += sum(blob.nbytes + _BLOB_BYTES * len(uses) for blob, uses in blobs.items())
+        files = [spec.ByteSize(), _BLOB_BYTES, *map(len, model.attachments.values())]
+        total += sum(files) + _ITEM_BYTES * len(files)
+        for blob, uses in blobs.items():
+            total += blob.nbytes + _BLOB_BYTES + _OFFSET_BYTES * len(uses)
     return total

@@ -16,7 +16,7 @@ from rich.filesize import decimal
 
 from pippin.compression.assembly import Substitution, package_bytes
 from pippin.compression.encoded import Encoded
-from pippin.compression.encoder import Encoder
+from pippin.compression.encoder import Encoder, Formats
 from pippin.compression.formats import Format
 from pippin.compression.options import DENSE, Compression, byte_count
 from pippin.compression.palette import Palette
@@ -30,6 +30,7 @@ from pippin.progress import Steps
 
 _LEAST_HARM, _MOST_HARM = 1e-9, 1e3
 _MOST_GROUPS = 24
+_MOST_RETREATS = 200
 _TRIAL_ELEMENTS = 1 << 16
 
 Choice = Format | None
@@ -50,11 +51,17 @@ def fit_within(
 ) -> None:
     """Gives the plan's free weights the formats that fill `max_size`."""
     models, limit = encoder.models, byte_count(options.max_size)
-    formats = _candidates(options, models)
-    choices = {weight: _choices(weight, formats) for weight in plan.free}
+    candidates = _candidates(options, models)
+    choices = {weight: _choices(weight, candidates) for weight in plan.free}
     least = {weight: found[0] for weight, found in choices.items() if found}
-    trial = Substitution({**encoder.rounded(plan.formats | least), **exact})
-    if (smallest := package_bytes(trial.packaged(models))) > limit:
+
+    def size_with(chosen: Formats) -> int:
+        formats = {**plan.formats, **chosen}
+        weights = {**encoder.rounded(formats), **exact}
+        trial = Substitution(weights, encoder.activation_grids(formats))
+        return package_bytes(trial.packaged(models))
+
+    if (smallest := size_with(least)) > limit:
         raise PippinError(
             f"This model cannot be made smaller than {decimal(smallest)} with these formats, and"
             f" max_size is {decimal(limit)}. Allow more."
@@ -70,12 +77,16 @@ def fit_within(
                 Rung(_nbytes(weight, format) * copies[weight.constant], cost, format)
                 for format, cost in costs.items()
             ]
-    chosen = _climb(ladders, limit - smallest)
-    for weight in plan.free:
-        if format := chosen.get(weight):
-            plan.formats[weight] = format
-        else:
-            plan.dense[weight] = "fits as it is"
+    # Formats also differ in the room that their ops take, which the rungs leave out.
+    room, chosen = limit - smallest, least
+    while room > 0:
+        climbed = _climb(ladders, room)
+        if (excess := size_with(climbed) - limit) <= 0:
+            chosen = climbed
+            break
+        room -= max(excess, (limit - smallest) // _MOST_RETREATS)
+    plan.formats |= chosen
+    plan.dense |= {weight: "fits as it is" for weight in plan.free if weight not in chosen}
 
 
 def _candidates(options: Compression, models: Sequence[Model]) -> list[Format]:
@@ -156,7 +167,7 @@ def _relative_errors(
     return errors
 
 
-def _climb(ladders: Mapping[Weight, list[Rung]], room: int) -> dict[Weight, Choice]:
+def _climb(ladders: Mapping[Weight, list[Rung]], room: int) -> dict[Weight, Format]:
     """From the smallest of all, spend `room` on the steps that save the most cost per byte."""
     standing = {weight: min(rungs, key=lambda rung: rung[:2]) for weight, rungs in ladders.items()}
     steps: list[tuple[float, int, Weight, Rung]] = []
@@ -180,4 +191,4 @@ def _climb(ladders: Mapping[Weight, list[Rung]], room: int) -> dict[Weight, Choi
         if (growth := rung.nbytes - standing[weight].nbytes) <= room:
             standing[weight], room = rung, room - growth
         offer(weight)
-    return {weight: rung.format for weight, rung in standing.items()}
+    return {weight: rung.format for weight, rung in standing.items() if rung.format}

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from pippin import runtime
-from pippin.compression.activations import Recorder
 from pippin.compression.loss import Outputs, SignalLoss, signal_loss
+from pippin.compression.recording import Recorder
 from pippin.compression.workload import MOST_ROWS, Workload
 from pippin.errors import PippinError
 from pippin.package.interface import Feature
@@ -57,7 +57,8 @@ class CallWorkload(Workload):
             self.measured_on, self.headroom = "made-up inputs", None
             # Noise can stand in for a picture or a sound, but ones cannot for tokens.
             values = (value for call in self._examples for value in call.inputs.values())
-            self.calibrated_on = "made-up inputs" * all(each.is_floating_point() for each in values)
+            if all(each.is_floating_point() for each in values):
+                self.calibrated_on = "made-up inputs"
         else:
             self.headroom = 2.0
             if any(_varies(value) for call in self._examples for value in call.inputs.values()):
@@ -158,6 +159,8 @@ def _call(loaded: runtime.LoadedModel, item: Any) -> Call:
                 named = model.inputs(**item)
             inputs = features.to_tensors(named, takes)
             model.function_for(inputs)
+            if spoiled := [name for name, value in inputs.items() if value.isnan().any()]:
+                raise PippinError(f"{spoiled[0]} holds NaN.")
         except PippinError as error:
             problems.append(error)
         else:

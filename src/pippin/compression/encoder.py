@@ -7,21 +7,22 @@ from typing import Any
 
 import torch
 
-from pippin.compression.activations import Recorder, activation_parameter, mean_squares
-from pippin.compression.calibration import ActivationGrid, feedback_for
+from pippin.compression.activations import ActivationGrids, fit_activations, products
 from pippin.compression.calls import CallWorkload
 from pippin.compression.encoded import Calibrated, Encoded
+from pippin.compression.feedback import feedback_for
 from pippin.compression.formats import Format
 from pippin.compression.options import Compression
 from pippin.compression.plan import Plan
+from pippin.compression.recording import Recorder, means
 from pippin.compression.storage import Scratch
 from pippin.compression.texts import TextWorkload, as_language_model
 from pippin.compression.uniform import W8A8
-from pippin.compression.weights import Use, Weight
+from pippin.compression.weights import Weight
 from pippin.compression.workload import Workload
 from pippin.errors import PippinError
 from pippin.package.constant import Constant
-from pippin.package.program import Model, Operation, tensor_type
+from pippin.package.program import Model
 from pippin.progress import Steps
 
 _FEWEST_ROWS, _MOST_ROWS = 256, 2048
@@ -76,22 +77,17 @@ class Encoder:
     def importance(self, weight: Weight) -> torch.Tensor:
         """What an error costs in each column."""
         samples = () if self._options.method == "round" else self._recorder.samples(weight)
-        return mean_squares(samples) if samples else torch.ones(weight.columns)
+        return means(samples, 2) if samples else torch.ones(weight.columns)
 
-    def activation_grids(self, uses: Sequence[Use]) -> dict[tuple[Operation, str], ActivationGrid]:
-        """For each use whose other operand can take eight bits, by op and parameter."""
-        if uses and not (self.workload.calibrated_on and self.workload.headroom):
+    def activation_grids(self, formats: Formats) -> ActivationGrids:
+        weights = [each for each in formats if isinstance(formats[each], W8A8) and products(each)]
+        if not weights:
+            return {}
+        if not (self.workload.calibrated_on and self.workload.headroom):
             raise PippinError(
                 "w8a8 needs the range of each activation. Give inputs to calibrate on."
             )
-        fitting, grids = lru_cache(ActivationGrid.fitting), {}
-        for use in uses:
-            parameter = activation_parameter(use)
-            dtype = tensor_type(use.operation.operand(parameter)).dtype
-            sample = self._recorder.sample(use)
-            if sample and (grid := fitting(sample, dtype, self.workload.headroom)):
-                grids[use.operation, parameter] = grid
-        return grids
+        return fit_activations(weights, self._recorder, self.workload.headroom)
 
     @cached_property
     def _recorder(self) -> Recorder:

@@ -4,11 +4,18 @@ Columns are rounded one by one, and those still to come absorb the error so far,
 inputs are correlated. That minimises the error of the layer's output rather than of its weights.
 """
 
+from collections.abc import Sequence
+
 import torch
 
 from pippin.compression.formats import Rounder
+from pippin.compression.recording import Sample, means, second_moments, typical
 
 _BATCH = 64
+# The moments of wider inputs would take several gigabytes to factor.
+_WIDEST = 16384
+_LEAST_SHRINKAGE, _MOST_SHRINKAGE = 0.15, 0.9
+_TRUST_IN_MEAN = 0.7
 
 
 class Feedback:
@@ -36,3 +43,23 @@ class Feedback:
                 torch.sub(columns[step], rounded, out=errors[step])
                 columns[step] = rounded
         return columns[self._order.argsort()].T.contiguous()
+
+
+def feedback_for(samples: Sequence[Sample], columns: int, looked_up: bool) -> Feedback | None:
+    """Feedback for inputs like these, trusting their correlations as far as their count allows."""
+    if not samples or columns > _WIDEST:
+        return None
+    moments = second_moments(samples, columns)
+    powers = moments.diagonal().clone()
+    if not 0 < powers.mean() < torch.inf:
+        return None
+    count = sum(sample.count for sample in samples)
+    shrinkage = min(max(columns / (columns + 4 * count), _LEAST_SHRINKAGE), _MOST_SHRINKAGE)
+    # A floor keeps channels that were quiet in calibration. A lookup needs all of them alike.
+    floor = typical(powers) * (1 if looked_up else 0.1) + 1e-4 * powers.mean()
+    # The mean is well known, so it escapes most of the shrinkage. Inside a language model, trusting
+    # all of it was measured to do harm; at the head, which is the one looked up, to help.
+    mean, trust = means(samples), 1 if looked_up else _TRUST_IN_MEAN
+    moments.addr_(mean, mean, beta=1 - shrinkage, alpha=shrinkage * trust)
+    moments.diagonal().copy_(powers + floor)
+    return Feedback(moments.div_(floor))

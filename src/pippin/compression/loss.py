@@ -56,6 +56,8 @@ class SignalLoss:
         return self.sqnr < COLLAPSED_DB
 
     def __str__(self) -> str:
+        if not self.values:
+            return "unknown, as no output had finite values to compare"
         return f"SQNR {self.sqnr:.1f} dB over {self.values:,} values of {self.output!r}"
 
 
@@ -71,7 +73,7 @@ def language_loss(
         following = torch.tensor(text[1:])[:, None]
         wanted, got = (logits[:-1].float().log_softmax(-1) for logits in (wanted, got))
         terms = [
-            torch.linalg.vecdot(wanted.exp(), wanted - got),
+            torch.linalg.vecdot(wanted.exp(), (wanted - got).masked_fill_(wanted.isneginf(), 0)),
             wanted.argmax(-1) == got.argmax(-1),
             -got.gather(1, following),
             -wanted.gather(1, following),

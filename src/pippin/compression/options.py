@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from typing import Any, Literal, get_args
 
 import pydantic
@@ -10,7 +9,7 @@ import pydantic
 from pippin.compression.formats import Format
 from pippin.compression.palette import Palette
 from pippin.compression.uniform import W8A8, Uniform
-from pippin.errors import PippinError
+from pippin.errors import PippinError, require_choice
 from pippin.package.types import Target
 
 Method = Literal["calibrated", "round"]
@@ -48,13 +47,12 @@ class Compression:
     def __post_init__(self) -> None:
         if self.format is None and self.max_size is None and not self.rules:
             raise PippinError(f"Name a format ({', '.join(FORMATS)}), or give max_size.")
-        if not isinstance(self.rules, Mapping):
-            raise PippinError('rules must be a dict, such as {"lm_head": "int8"}.')
+        if not isinstance(self.rules, Mapping) or not all(isinstance(x, str) for x in self.rules):
+            raise PippinError('rules must be a dict by module name, such as {"lm_head": "int8"}.')
         for name in self.named:
             if name not in FORMATS:
                 raise PippinError(f"There is no format {name!r}. Use one of {', '.join(FORMATS)}.")
-        if self.method not in get_args(Method):
-            raise PippinError(f"method is {self.method!r}, and must be 'calibrated' or 'round'.")
+        require_choice("method", self.method, get_args(Method))
         for option, size in (("block_size", self.block_size), ("group_size", self.group_size)):
             if not isinstance(size, int) or size < 0:
                 raise PippinError(f"{option} must be a whole number from 0, not {size!r}.")
@@ -115,9 +113,3 @@ def byte_count(size: object) -> int:
     if count <= 0:
         raise PippinError(f"max_size is {size!r}, and must be a size such as 80MB or 1.5GiB.")
     return count
-
-
-def names_part_of(pattern: str, path: str) -> bool:
-    """Whether a pattern matches a run of a path's parts. Some converters join those with `_`."""
-    joint = "." if "." in path else "_"
-    return fnmatchcase(f"{joint}{path}{joint}", f"*{joint}{pattern.replace('.', joint)}{joint}*")

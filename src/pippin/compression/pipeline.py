@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from pippin.compression.activations import products
 from pippin.compression.assembly import Substitution, constant_bytes
 from pippin.compression.budget import fit_within
 from pippin.compression.encoder import Encoder
@@ -48,13 +49,8 @@ class Compressed:
         encoder = self._encoder = Encoder(floats, plan, options, examples, self._steps)
         if options.max_size is not None:
             fit_within(options, plan, exact, encoder, self._steps)
-        products = [
-            use
-            for weight, format in plan.formats.items()
-            for use in weight.uses
-            if isinstance(format, W8A8) and use.operation.type in ("linear", "conv", "matmul")
-        ]
-        grids = encoder.activation_grids(products)
+        grids = encoder.activation_grids(plan.formats)
+        wanting = (weight for weight, format in plan.formats.items() if isinstance(format, W8A8))
         self._substitution = Substitution(encoder.encoded(plan.formats, steps) | exact, grids)
         self.models = self._substitution.packaged(floats)
         self.report = CompressionReport(
@@ -63,7 +59,7 @@ class Compressed:
             weights=[self._described(weight, plan.dense.get(weight, "")) for weight in weights],
             calibrated_on=encoder.calibrated_on,
             quantized_activations=len(grids),
-            float_activations=len(products) - len(grids),
+            float_activations=sum(len(products(weight)) for weight in wanting) - len(grids),
         )
 
     def measure(self) -> None:

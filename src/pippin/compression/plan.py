@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from pippin.compression.formats import Format
-from pippin.compression.options import Compression, names_part_of
+from pippin.compression.options import Compression
 from pippin.compression.tables import table_kind
 from pippin.compression.uniform import Uniform
 from pippin.compression.weights import Weight
@@ -40,8 +41,7 @@ def make_plan(
             continue
         rule = next((each for each in options.rules if _matches(each, weight)), None)
         format = options.resolve(options.format if rule is None else options.rules[rule])
-        # A wildcard is too loose to say that a table is meant.
-        if (rule is None or "*" in rule) and (kind := table_kind(weight)):
+        if not (rule and _singles_out(rule, weight)) and (kind := table_kind(weight)):
             plan.dense[weight] = kind
         elif rule is None and options.max_size is not None:
             plan.free.append(weight)
@@ -70,7 +70,22 @@ def is_for_neural_engine(models: Sequence[Model]) -> bool:
 
 
 def _matches(rule: str, weight: Weight) -> bool:
-    return any(names_part_of(rule, path) for path in weight.paths)
+    """Whether it matches a run of the parts of one of the weight's paths."""
+    joint = _joint(weight)
+    pattern = f"*{joint}{rule.replace('.', joint)}{joint}*"
+    return any(fnmatchcase(f"{joint}{path}{joint}", pattern) for path in weight.paths)
+
+
+def _singles_out(rule: str, weight: Weight) -> bool:
+    """A wildcard or an enclosing module is too loose to say that a table is meant."""
+    joint = _joint(weight)
+    ends = (f".{rule}{last}".replace(".", joint) for last in ("", ".weight"))
+    return f"{joint}{weight.name}".endswith(tuple(ends))
+
+
+def _joint(weight: Weight) -> str:
+    """Another converter's package has only the names of its ops, which can hold no dots."""
+    return "." if weight.modules or "." in weight.name else "_"
 
 
 def _require_matches(weights: Sequence[Weight], options: Compression) -> None:

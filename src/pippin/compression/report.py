@@ -45,8 +45,7 @@ class CompressionReport:
         lines = {
             "Compressed": f"{sizes} ({_tally(formats)})" if formats else "no weight is fit for it",
             "Left dense": _tally(reasons),
-            "Inputs": f"{self.quantized_activations} of {activations} in 8 bits"
-            * bool(activations),
+            "Inputs": activations and f"{self.quantized_activations} of {activations} in 8 bits",
             "Calibrated": self.calibrated_on and f"on {self.calibrated_on}",
             "Loss": f"{self.loss}, on {self.measured_on}" if self.loss else "not measured",
             "Read back": self._fidelity(),

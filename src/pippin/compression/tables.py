@@ -10,6 +10,7 @@ from pippin.compression.weights import Weight
 
 _MASKING_MAGNITUDE = 5e3
 _LINE = 32
+_LINES_PER_TABLE = 64
 _SHORTEST_LINE = 16
 _CORNER = 256
 
@@ -27,7 +28,9 @@ def table_kind(weight: Weight) -> str | None:
     if 0 in (low, high) and ((corner == low) | (corner == high)).all():
         return "mask"
     # The slowest wave of a rotary or Fourier table hardly turns. Learned values always do.
-    if _has_steady_column(corner[:_LINE]) or _has_steady_column(corner[:1, :_LINE].T):
+    # A long table is followed further, as a vocabulary may open with tokens that are all alike.
+    line = max(_LINE, weight.rows // _LINES_PER_TABLE)
+    if _has_steady_column(corner[:line]) or _has_steady_column(corner[:1, :_LINE].T):
         return "computed table"
     return None
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from pippin.compression.activations import Recorder
 from pippin.compression.loss import LanguageLoss, Outputs, language_loss
+from pippin.compression.recording import Recorder
 from pippin.compression.workload import MOST_ROWS, Workload
 from pippin.errors import PippinError
 from pippin.generation import Generator, from_models
@@ -104,7 +104,7 @@ class TextWorkload(Workload):
         return encoding.ids[: marks.index(0)][: self._about.context - 1]
 
     def _given_windows(self, texts: str | Iterable[Any]) -> list[list[int]]:
-        listed = [texts] if isinstance(texts, str | Path) else texts
+        listed = texts if isinstance(texts, Iterable) and not isinstance(texts, str) else [texts]
         windows = [window for text in listed for window in self._windows(text)]
         if not windows:
             raise PippinError("The calibration text is empty. Give some, or leave the option out.")

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from pippin.package.constant import CHUNK_ELEMENTS, Constant
+from pippin.package.names import legal
 from pippin.package.program import Model, Operand, Operation, Variable
 from pippin.package.types import DType, Target
 
@@ -50,13 +51,21 @@ class Weight:
 
     @property
     def name(self) -> str:
-        return self.constant.name or self.uses[0].operation.name
+        """With the dots that saving took out of it, as far as its modules tell."""
+        name = self.constant.name or self.uses[0].operation.name
+        for module in self.modules:
+            if "." not in name and name.startswith(head := legal(f"{module}.")):
+                return f"{module}.{name.removeprefix(head)}"
+        return name
+
+    @property
+    def modules(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, (use.operation.origin.module for use in self.uses))))
 
     @property
     def paths(self) -> list[str]:
         """The names that a rule may know it by."""
-        modules = (use.operation.origin.module for use in self.uses)
-        return list(dict.fromkeys(filter(None, [self.name, *modules])))
+        return [self.name, *self.modules]
 
     @property
     def axes(self) -> Axes:

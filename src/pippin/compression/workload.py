@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 
-from pippin.compression.activations import Recorder
 from pippin.compression.loss import Loss, Outputs
+from pippin.compression.recording import Recorder
 from pippin.package.program import Model
 from pippin.progress import Steps
 
