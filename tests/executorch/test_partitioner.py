@@ -209,6 +209,54 @@ def test_state(lowers, path, body, take_over, states):
     assert ("copy_" in kernels(plan)) == (not states)
 
 
+def test_a_buffer_that_executorch_keeps_has_its_first_value(lowers):
+    model = Layers(looping, (16, 16), total=rand(2, 16))
+    lowers(model, rand(2, 16), rand(2, 16), skip_ops_for_coreml_delegation=CUMSUM)
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.view(4, 8).view(2, 16)])
+def test_a_buffer_may_take_anothers_value(lowers, view):
+    def body(m, x):
+        y = m.fc[0](x + m.older)
+        m.older.copy_(view(m.newer))
+        m.newer.copy_(x.cumsum(-1))
+        return y
+
+    model = Layers(body, (16, 16), newer=rand(2, 16), older=rand(2, 16))
+    lowers(model, *(rand(2, 16) for _ in range(4)), skip_ops_for_coreml_delegation=CUMSUM)
+
+
+def test_a_write_that_executorch_would_drop_is_an_error():
+    def body(m, x):
+        y = x + m.older
+        m.older.copy_(m.newer)
+        return y
+
+    model = Layers(body, newer=rand(4), older=rand(4))
+    functional = torch.export.export(model, (rand(4),)).run_decompositions({})
+    with pytest.raises(pippin.PippinError, match="would drop the copy of newer into older"):
+        to_edge_transform_and_lower(functional, partitioner=[Partitioner()])
+
+
+def test_methods_cannot_share_a_state(path):
+    model = Layers(accumulating, (16, 16), (16, 8), total=torch.zeros(2, 16))
+    entries = {name: pippin.Entry(model, (rand(2, 16),)) for name in ("one", "two")}
+    with pytest.raises(pippin.PippinError, match="share no state"):
+        pippin.convert(entries, path=path, verify=False)
+
+
+def test_a_weight_may_be_returned(lowers):
+    lowers(Layers(lambda m, x: (m.fc[0](x), m.fc[0].bias), (16, 16)), rand(3, 16))
+
+
+def test_a_segment_has_inputs_before_ios18(lowers):
+    model = Layers(lambda m, x: (m.fc[0](m.fc[0].weight).cumsum(-1) + x).cumsum(0), (16, 16))
+    skipped = [*CUMSUM, "aten.add.Tensor"]
+    specs = compile_specs(target="ios17")
+    plan = lowers(model, rand(16, 16), compile_specs=specs, skip_ops_for_coreml_delegation=skipped)
+    assert plan.delegates == []
+
+
 def test_constants_may_stay_with_executorch(lowers, path):
     lowers(gapped(), rand(3, 16), take_over_constant_data=False)
     assert len(Program(path).segments[0].functions["main"].interface.inputs) == 5
@@ -298,6 +346,24 @@ def test_without_the_extra_there_is_one_clear_error(monkeypatch):
     with pytest.raises(pippin.PippinError, match=r"pippin\[executorch\]") as caught:
         __import__("pippin.executorch")
     assert isinstance(caught.value, ImportError)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("order", [1, -1])
+def test_each_partitioner_gets_its_own_backend_in_either_import_order(order):
+    imports = [
+        "from pippin.executorch import Partitioner",
+        "from executorch.backends.apple.coreml.partition import CoreMLPartitioner",
+    ]
+    script = """
+import torch
+from executorch.exir import to_edge_transform_and_lower
+for each in (Partitioner, CoreMLPartitioner):
+    program = torch.export.export(torch.nn.Linear(4, 4), (torch.ones(1, 4),))
+    saved = to_edge_transform_and_lower(program, partitioner=[each()]).to_executorch()
+    assert (b"origins.json" in saved.buffer) == (each is Partitioner)
+"""
+    subprocess.run([sys.executable, "-c", "\n".join([*imports[::order], script])], check=True)
 
 
 @pytest.mark.sweep

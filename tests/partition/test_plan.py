@@ -62,7 +62,14 @@ def test_a_segment_can_be_run_alone(path):
     "name",
     [
         *("from_file.default", "_print.default", "save.default", "warn.default", "add_.Tensor"),
-        *("add.out", "add.t", "empty.memory_format", "_unsafe_index.Tensor", "set.source_Storage"),
+        *(
+            "__iand__.Tensor",
+            "add.out",
+            "add.t",
+            "empty.memory_format",
+            "_unsafe_index.Tensor",
+            "set.source_Storage",
+        ),
         *(
             "max_pool2d_with_indices_backward.default",
             "__class__.__init__",
@@ -86,6 +93,8 @@ def test_only_pure_tensor_ops_are_allowed(name):
         "_unique2.default",
         "arange.start_step",
         "poisson.default",
+        "__lshift__.Scalar",
+        "__and__.Tensor",
     ],
 )
 def test_ordinary_ops_are_allowed(name):

@@ -54,3 +54,39 @@ def refusing(is_refused):
 
     with mock.patch.object(Interpreter, "_lower", lower):
         yield
+
+
+# Each takes the model and two (batch, 4) tensors, and gives another.
+STEPS = [
+    lambda m, a, b: m.fc[0](a),
+    lambda m, a, b: m.fc[1](a).tanh(),
+    lambda m, a, b: a + b,
+    lambda m, a, b: a * b.sigmoid(),
+    lambda m, a, b: a @ m.fc[0].weight.T.cos(),
+    lambda m, a, b: torch.cat([a.chunk(2, 1)[1], b.chunk(2, 1)[0]], 1),
+    lambda m, a, b: a.reshape(a.shape[0] * 2, 2).flip(1).reshape(b.shape[0], 4),
+    lambda m, a, b: a.sort(1).values - b.sum() / b.shape[0],
+    lambda m, a, b: torch.where(torch.arange(4) % 2 == 0, a, b),
+    lambda m, a, b: a[:, torch.arange(4).flip(0)] + torch.arange(b.shape[0])[:, None] / 8,
+    lambda m, a, b: torch.view_as_real(torch.complex(a, b) * (0.5 + 0.5j)).sum(-1),
+    lambda m, a, b: a.view(-1, 1, 1, 2, 1, 2).transpose(3, 5).sin().reshape(-1, 4),
+    lambda m, a, b: b + m.first.add_(a.mean(0)).tanh(),
+    lambda m, a, b: b * m.second.mul_(0.5).add_(a.amax(0).tanh()),
+    lambda m, a, b: a - m.first,
+]
+
+
+def random_model(chance, steps=STEPS):
+    program = [
+        (chance.choice(steps), max(0, made - chance.choice([0, 0, 1, 3])), chance.randint(0, made))
+        for made in range(chance.randint(4, 10))
+    ]
+    also = chance.randrange(len(program))
+
+    def body(m, x):
+        values = [x]
+        for step, a, b in program:
+            values.append(step(m, values[a], values[b]))
+        return values[-1], values[also]
+
+    return Layers(body, (4, 4), (4, 4), first=torch.zeros(4), second=torch.zeros(4))

@@ -2,7 +2,7 @@
 
 from pippin.checker.eligibility import Eligibility
 from pippin.checker.findings import Finding
-from pippin.checker.report import Report, check, check_model, check_report, neural_engine
+from pippin.checker.report import Report, check, check_model, check_report, checked, neural_engine
 
 __all__ = [
     "Eligibility",
@@ -11,5 +11,6 @@ __all__ = [
     "check",
     "check_model",
     "check_report",
+    "checked",
     "neural_engine",
 ]

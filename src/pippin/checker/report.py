@@ -8,7 +8,7 @@ from pippin.checker.eligibility import Eligibility, eligibility
 from pippin.checker.findings import Finding, Sighting, fold
 from pippin.checker.graph import Graph
 from pippin.checker.rules import SCOPES
-from pippin.errors import PippinError
+from pippin.errors import PippinError, Refusal, Refused
 from pippin.package import layout, origins
 from pippin.package.layout import PathLike
 from pippin.package.metadata import ComputeUnits, Loading
@@ -52,6 +52,25 @@ def check_model(model: Model, compute_units: ComputeUnits | None = None) -> list
     """As `check`, for a model in memory."""
     units = _choose_units(compute_units, model)
     return fold(_sightings(model, list(_graphs(model, units)), units))
+
+
+def checked(models: list[Model]) -> list[Finding]:
+    """The warnings on Pippin's own output. One with a known fault is refused, and never saved."""
+    findings = [finding for model in models for finding in check_model(model)]
+    refusals = [
+        Refusal(
+            finding.op or "the package",
+            f"devices fail on its converted form ({finding.rule}: {finding.summary})",
+            finding.source,
+            finding.module,
+            finding.fix,
+        )
+        for finding in findings
+        if finding.level == "error"
+    ]
+    if refusals:
+        raise Refused(refusals, "Pippin should have avoided this form: please report it.")
+    return findings
 
 
 def neural_engine(model: Model) -> list[Eligibility]:

@@ -6,6 +6,7 @@ import typer
 
 from pippin.cli import options
 from pippin.cli.output import JsonFlag, emit
+from pippin.cli.startup import import_coremltools_alone
 from pippin.errors import PippinError, Refused
 
 
@@ -20,6 +21,7 @@ def explain(
     as_json: JsonFlag = False,
 ) -> None:
     """List the calls of a model that cannot be converted, and why. Writes nothing."""
+    import_coremltools_alone()
     from pippin import conversion
 
     choices: dict[str, Any] = {

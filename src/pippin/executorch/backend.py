@@ -12,15 +12,17 @@ from executorch.exir.backend.backend_details import BackendDetails, PreprocessRe
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
 
+from pippin.checker import checked
 from pippin.compression import Compressed
-from pippin.conversion.saving import checked, read_with_origins, write_parts
 from pippin.errors import PippinError
 from pippin.executorch.edge import read_program
 from pippin.executorch.specs import Settings
 from pippin.lowering import finish, lower
+from pippin.package import origins
 from pippin.package.metadata import Loading
 from pippin.package.program import Model
-from pippin.progress import Steps
+from pippin.package.reader import read
+from pippin.package.writer import write
 
 DELEGATE = "CoreMLBackend"
 _ROOT, _PACKAGE, _METADATA = "lowered_module", "model.mlpackage", "metadata.json"
@@ -81,7 +83,8 @@ def pack(model: Model) -> bytes:
     interface = model.functions["main"].interface
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary).resolve() / _ROOT
-        write_parts([model], folder / _PACKAGE, Steps(False))
+        origins.attach(model)
+        write(model, folder / _PACKAGE)
         metadata = {
             "inputNames": [feature.name for feature in interface.inputs],
             "outputNames": [feature.name for feature in interface.outputs],
@@ -98,7 +101,8 @@ def unpack(blob: bytes, folder: Path) -> tuple[Model, list[str], list[str]]:
     if not executorchcoreml.unflatten_directory_contents(blob, str(folder)):
         raise PippinError("ExecuTorch cannot unpack a Core ML segment of this program.")
     metadata = json.loads((folder / _ROOT / _METADATA).read_bytes())
-    (model,) = read_with_origins(folder / _ROOT / _PACKAGE)
+    model = read(folder / _ROOT / _PACKAGE)
+    origins.restore(model)
     return model, metadata["inputNames"], metadata["outputNames"]
 
 

@@ -42,12 +42,14 @@ def read_program(program: ExportedProgram, takes_weights: bool = True) -> Captur
         spec.target: node for node, spec in results if spec.kind is OutputKind.BUFFER_MUTATION
     }
     held = _real_tensors(program)
+    # ExecuTorch lets no delegate take a weight that the program returns.
+    returned = {node for node, _ in results}
     inputs, weights, states = {}, {}, []
     for node, spec in zip(graph.find_nodes(op="placeholder"), specs.input_specs, strict=True):
         if spec.kind is InputKind.BUFFER and spec.target in updates:
             name = names.claim(spec.target)
             states.append(State(name, node, updates[spec.target], held[spec.target]))
-        elif takes_weights and spec.target in held:
+        elif takes_weights and spec.target in held and node not in returned:
             weights[node] = Weight(spec.target, held[spec.target])
         elif isinstance(node.meta.get("val"), Tensor | torch.SymInt):
             inputs[names.claim(node.name)] = node
@@ -78,18 +80,6 @@ def _with_updates(
         state._replace(update=max(updates_of(state.initial, [holder], dict.fromkeys(updates))))
         for state in states
     ]
-
-
-def without_validation(program: ExportedProgram) -> ExportedProgram:
-    """The edge dialect cannot hold checks such as those of `torch.distributions`."""
-    if not any(node.target is aten._is_all_true.default for node in program.graph.nodes):
-        return program
-    module = copy.deepcopy(program.graph_module)
-    for node in module.graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
-        module.graph.erase_node(node)
-    module.graph.eliminate_dead_code()
-    module.recompile()
-    return program._update(module, program.graph_signature)
 
 
 def _plain_op(target: Any) -> Any:

@@ -59,7 +59,7 @@ def ops_without_kernels(call: fx.Node) -> list[OpOverload]:
         args, kwargs = fx.map_arg((call.args, call.kwargs), by_node.__getitem__)
         return op(*args, **kwargs)
 
-    if (mode := detect_fake_mode([*examples, call.meta.get("val")])) is None:
+    if (mode := detect_fake_mode([*examples, call.meta.get("val")])) is None or not mode.shape_env:
         return []
     fresh_sizes = mode.shape_env.ignore_fresh_unbacked_symbols()
     with mode, fresh_sizes, enable_python_dispatcher(), torch.no_grad():

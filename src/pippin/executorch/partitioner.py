@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from executorch.exir.backend import partitioner as base
@@ -18,9 +17,10 @@ from torch.fx.passes.infra.pass_base import PassResult
 from pippin.capture.program import Capture
 from pippin.errors import PippinError, Refusal, Refused
 from pippin.executorch.backend import Backend
-from pippin.executorch.edge import read_program, without_validation
+from pippin.executorch.edge import read_program
 from pippin.executorch.host import DelegateHost
 from pippin.executorch.kernels import has_kernel, ops_without_kernels, passes_verifier
+from pippin.executorch.preparing import prepared
 from pippin.executorch.specs import Settings, without_neural_engine
 from pippin.partition import Partition, Segment, log_refusals, partition, sizes
 from pippin.partition.summary import computes, refusal_at
@@ -74,7 +74,7 @@ class Partitioner(base.Partitioner):
             raise PippinError("Enumerated shapes need lower_full_graph=True.")
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        return without_validation(exported_program)
+        return prepared(exported_program)
 
     def ops_to_not_decompose(
         self, ep: ExportedProgram
@@ -91,10 +91,14 @@ class Partitioner(base.Partitioner):
         self._preserved = None, []
         cut = self._cut(exported_program)
         _require_kernels(cut)
+        _require_writes(cut, exported_program)
         log_gaps(cut)
         self.partitions.append(cut)
 
         nodes = {node.name: node for node in exported_program.graph.nodes}
+        for state in cut.host_states if self.take_over_mutable_buffer else ():
+            # Without this, a buffer that ExecuTorch keeps starts as whatever was in memory.
+            nodes[state.before.name].meta["et_init_buffer"] = True
         tags = {}
         for number, segment in enumerate(cut.segments):
             tag = f"pippin{number}"
@@ -116,7 +120,8 @@ class Partitioner(base.Partitioner):
             calls = (call for segment in cut.segments for call in segment.calls)
             delegated = dict.fromkeys(call.target for call in calls if computes(call))
             left = {call.target for call in _with_nested(cut.capture, cut.reasons)}
-            self._preserved = program, [op for op in delegated if op not in left and _is_plain(op)]
+            kept = (op for op in delegated if isinstance(op, OpOverload) and op not in left)
+            self._preserved = program, list(filter(_is_plain, kept))
         return self._preserved[1]
 
     def _spec_for(self, segment: Segment) -> base.DelegationSpec:
@@ -186,6 +191,16 @@ def _require_kernels(cut: Partition) -> None:
         )
 
 
+def _require_writes(cut: Partition, program: ExportedProgram) -> None:
+    """`prepared` mends this, but only `to_edge_transform_and_lower` calls for it."""
+    buffers = program.graph_signature.inputs_to_buffers
+    for state in cut.host_states:
+        if state.after is not state.before and (source := buffers.get(state.after.name)):
+            raise PippinError(
+                f"ExecuTorch would drop the copy of {source} into {state.name}. Copy a clone of it."
+            )
+
+
 def localize_sizes(module: fx.GraphModule) -> PassResult:
     """A transform pass that lets the calls which use a flexible size go to different segments."""
     sizes.localize_sizes(module.graph)
@@ -197,9 +212,9 @@ def _refusal(cut: Partition, call: fx.Node) -> Refusal:
     return cut.refusals.get(call) or refusal_at(call, cut.reasons[call])
 
 
-def _is_plain(op: Any) -> bool:
+def _is_plain(op: OpOverload) -> bool:
     """ExecuTorch cannot keep whole an op that may return, or write to, its argument."""
-    if not isinstance(op, OpOverload) or torch.Tag.maybe_aliasing_or_mutating in op.tags:
+    if torch.Tag.maybe_aliasing_or_mutating in op.tags:
         return False
     returns = op._schema.returns
     return bool(returns) and not any(slot.alias_info for slot in (*op._schema.arguments, *returns))
@@ -210,7 +225,7 @@ def _with_nested(capture: Capture, calls: Iterable[fx.Node]) -> Iterator[fx.Node
         yield call
         held = getattr(capture.module, str(call.target)) if call.op == "get_attr" else None
         for module in held.modules() if isinstance(held, fx.GraphModule) else ():
-            yield from module.graph.nodes
+            yield from module.graph.nodes if isinstance(module, fx.GraphModule) else ()
 
 
 def _aliases(node: fx.Node) -> set[str]:
@@ -221,5 +236,5 @@ def _aliases(node: fx.Node) -> set[str]:
         names.append(source.target)
         sources += source.from_node
     short = [name.removesuffix(".default") for name in names]
-    copies = [f"{packet}_copy.{rest}" for packet, _, rest in (n.rpartition(".") for n in names[:1])]
-    return {name.lower() for name in (*names, *short, *copies)}
+    packet, _, overload = names[0].rpartition(".")
+    return {name.lower() for name in (*names, *short, f"{packet}_copy.{overload}")}

@@ -8,10 +8,9 @@ from typing import Any, Literal, get_args
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 
 from pippin.compression import Compression
-from pippin.conversion.options import TargetName, parse_target, require_choice
-from pippin.errors import PippinError
+from pippin.errors import PippinError, require_choice
 from pippin.package.metadata import ComputeUnits
-from pippin.package.types import Target
+from pippin.package.types import Target, TargetName, parse_target
 
 Precision = Literal["float16", "float32"]
 

@@ -1,9 +1,8 @@
 """The partitioner. It lowers the segments that it proposes, and moves out what is refused."""
 
-import functools
 import operator
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 import sympy
@@ -22,6 +21,7 @@ from pippin.partition.result import Gap, Partition, Segment, Step
 from pippin.partition.sizes import localize_sizes
 
 _TOO_SMALL = "its segment would cost more in transfers than it saves"
+_NO_INPUTS = "its segment would have no input, which Core ML allows only from ios18"
 
 
 def partition(
@@ -47,8 +47,7 @@ def partition(
         raise Refused(unmet)
     if not host.takes_graph_as_is:
         localize_sizes(capture.graph)
-    lower_part = functools.partial(lower, target=target, sizes=sizes, precise=precise)
-    cutter = _Cutter(capture, lower_part, sizes, host, dict(on_cpu or {}), set(host_states))
+    cutter = _Cutter(capture, target, precise, sizes, host, dict(on_cpu or {}), set(host_states))
     while (steps := cutter.attempt()) is None:
         pass
     return Partition(capture, steps, cutter.names, cutter.refusals, cutter.reasons)
@@ -60,17 +59,19 @@ class _Cutter:
     def __init__(
         self,
         capture: Capture,
-        lower_part: Callable[[Capture], Lowered],
+        target: Target,
+        precise: bool,
         sizes: Mapping[sympy.Symbol, int],
         host: Host,
         reasons: dict[fx.Node, str],
         host_states: set[str],
     ) -> None:
-        self._capture, self._lower, self._host = capture, lower_part, host
+        self._capture, self._host = capture, host
+        self._target, self._precise, self._sizes = target, precise, sizes
         self.reasons = reasons
         self.refusals: dict[fx.Node, Refusal] = {}
         self.names = _names(capture)
-        self._host_states = host_states
+        self._host_states = host_states | _passed_on(capture)
         self._smallest = values.smallest_sizes(capture) | dict(sizes)
         self._nodes = {node.name: node for node in capture.graph.nodes}
         self._lowered: dict[object, Lowered] = {}
@@ -85,21 +86,28 @@ class _Cutter:
         groups = list(self._groups(calls, repeated))
         self._spread(groups)
         phases = Phases(calls, self.reasons)
-        for group, reason in groups:
-            if group[0] not in self.reasons and not phases.keep_together(group):
-                self.reasons |= dict.fromkeys(group, reason)
-                return None
+        parted = {
+            call: reason
+            for group, reason in groups
+            if group[0] not in self.reasons and not phases.keep_together(group)
+            for call in group
+        }
+        if parted:
+            self.reasons |= parted
+            return None
         held = [state for state in self._capture.states if self._place(state, phases)]
         results = self._results(held)
         phases.delay_toward_users(results, constants)
 
-        by_phase = defaultdict(list)
+        by_phase, states_of = defaultdict(list), defaultdict(list)
         for call in calls:
             by_phase[phases.of[call]].append(call)
+        for state in held:
+            states_of[phases.of[state.after]].append(state)
         steps: list[Step] = []
         is_sound = True
         for phase in sorted(by_phase):
-            states = [state for state in held if phases.of[state.after] == phase]
+            states = states_of[phase]
             step = self._step(by_phase[phase], repeated, results, states)
             if phase % 2 == 0:
                 steps.append(step)
@@ -120,10 +128,7 @@ class _Cutter:
             is_call = node in self._live and node not in repeated
             if not is_call and (node.op != "placeholder" or node in repeated):
                 continue
-            fault = values.why_not_a_feature(node, self._smallest) or self._host.why_not_passed(
-                node
-            )
-            if fault := "may not fit int32" if node in wide else fault:
+            if fault := "may not fit int32" if node in wide else self._why_not_passed(node):
                 reason = f"{self.names[node]} {fault}, and so cannot enter or leave Core ML"
                 if not is_call:
                     self.reasons |= {u: self.reasons.get(u, reason) for u in users}
@@ -132,6 +137,9 @@ class _Cutter:
                     self.reasons.setdefault(node, reason)
                 yield [node, *users], reason
         yield from self._host.other_groups()
+
+    def _why_not_passed(self, node: fx.Node) -> str | None:
+        return values.why_not_a_feature(node, self._smallest) or self._host.why_not_passed(node)
 
     def _wide_integers(self) -> set[fx.Node]:
         """The int64 values that follow from a call which was refused as too wide for int32."""
@@ -151,19 +159,18 @@ class _Cutter:
                 groups_of[call].append((group, reason))
         waiting = list(self.reasons)
         while waiting:
-            for group, reason in groups_of.pop(waiting.pop(), ()):
+            cause = waiting.pop()
+            for group, reason in groups_of.pop(cause, ()):
                 moved = [call for call in group if call not in self.reasons]
-                self.reasons |= dict.fromkeys(moved, reason)
+                # A call with several results is there for whatever put one of them there.
+                is_unpacked = cause.target is operator.getitem and cause.args[0] is group[0]
+                self.reasons |= dict.fromkeys(moved, self.reasons[cause] if is_unpacked else reason)
                 waiting += moved
 
     def _place(self, state: State, phases: Phases) -> bool:
         """Whether one segment can read and write this state."""
         group = self._host.calls_around(state)
-        is_passed_on = state.before in self._capture.outputs.values() or any(
-            other is not state and other.after in (state.before, state.after)
-            for other in self._capture.states
-        )
-        if group is None or is_passed_on or state.name in self._host_states:
+        if group is None or state.name in self._host_states:
             return False
         placed = [call for call in group if call in phases.of]
         return state.after in placed and phases.keep_together(placed)
@@ -192,6 +199,9 @@ class _Cutter:
             self._host_states.update(state.name for state in states)
             self.reasons |= {} if states else dict.fromkeys(step.calls, _TOO_SMALL)
             return None
+        if not step.inputs and not states and self._target < Target.IOS18:
+            self.reasons |= dict.fromkeys(step.calls, _NO_INPUTS)
+            return None
         key = (*step.calls, None, *step.inputs, None, *step.outputs, *(s.name for s in states))
         if key not in self._lowered:
             weights = self._weights(step, constants)
@@ -203,7 +213,7 @@ class _Cutter:
                 states=states,
             )
             try:
-                self._lowered[key] = self._lower(part)
+                self._lowered[key] = lower(part, self._target, self._sizes, precise=self._precise)
             except Refused as refused:
                 self._move(refused, states)
                 return None
@@ -211,8 +221,8 @@ class _Cutter:
 
     def _weights(self, step: Step, constants: set[fx.Node]) -> list[fx.Node]:
         read = (item for call in step.calls for item in call.all_input_nodes)
-        behind = values.ancestors(read, constants.difference(step.inputs))
-        return [node for node in self._capture.weights if node in behind]
+        behind = values.ancestors(read, constants, stop=set(step.inputs))
+        return sorted(filter(self._capture.weights.__contains__, behind))
 
     def _move(self, refused: Refused, states: list[State]) -> None:
         before = len(self.reasons) + len(self._host_states)
@@ -237,6 +247,17 @@ class _Cutter:
             if is_tiny and not segment.states and all(map(self._host.can_run, segment.calls)):
                 self.reasons |= dict.fromkeys(segment.calls, _TOO_SMALL)
         return len(self.reasons) > before
+
+
+def _passed_on(capture: Capture) -> set[str]:
+    """The states whose value is returned as it was, or goes to another state too."""
+    returned = set(capture.outputs.values())
+    takers = Counter(state.after for state in capture.states)
+    return {
+        state.name
+        for state in capture.states
+        if state.before in returned or takers[state.before] or takers[state.after] > 1
+    }
 
 
 def _names(capture: Capture) -> dict[fx.Node, str]:

@@ -5,72 +5,82 @@ it can, which makes the fewest segments. `torch.fx`'s own partitioner merges gre
 time, and can neither promise that nor keep calls together.
 """
 
-from collections.abc import Collection, Sequence
+import heapq
+from collections.abc import Collection, Iterable, Sequence
 
 from torch import fx
 
 from pippin.partition.values import elements
 
-Group = Sequence[fx.Node]
-
 
 class Phases:
     def __init__(self, calls: Sequence[fx.Node], on_cpu: Collection[fx.Node]) -> None:
-        self._calls = calls
         self._on_cpu = on_cpu
-        self._groups: list[Group] = []
-        self.of = self._earliest({})
+        self._units = {call: [call] for call in calls}
+        """For each call, those that must share its phase."""
+        self.of: dict[fx.Node, int] = {}
+        for call in calls:
+            self.of[call] = self._earliest(call)
 
-    def keep_together(self, group: Group) -> bool:
+    def keep_together(self, group: Collection[fx.Node]) -> bool:
         """Puts these calls in one segment, unless that would make a cycle through the CPU."""
         if any(call in self._on_cpu for call in group):
             return False
-        phases, groups = self.of, [*self._groups, group]
-        split = [] if _is_whole(group, phases) else [group]
-        # Delaying one group may delay part of another. A cycle would go on delaying this one.
-        for _ in groups:
-            if not split:
-                break
-            delays = {call: max(map(phases.__getitem__, each)) for each in split for call in each}
-            phases = self._earliest(phases | delays)
-            split = [each for each in groups if not _is_whole(each, phases)]
-            if not _is_whole(group, phases):
-                return False
-        if not split:
-            self.of, self._groups = phases, groups
-        return not split
+        *others, largest = sorted(self._units_of(group), key=len)
+        if not self._align([*others, largest]):
+            return False
+        for unit in others:
+            largest += unit
+            self._units.update(dict.fromkeys(unit, largest))
+        return True
 
     def delay_toward_users(self, results: set[fx.Node], constants: set[fx.Node]) -> None:
         """Moves calls to the segment that needs them, wherever no more data then has to cross."""
-        units: dict[fx.Node, list[fx.Node]] = {call: [call] for call in self._calls}
-        for group in self._groups:
-            joined = list(dict.fromkeys(call for member in group for call in units[member]))
-            units.update(dict.fromkeys(joined, joined))
-        for call in reversed(self._calls):
-            unit = units[call]
-            if (
-                call in self._on_cpu
-                or call is not unit[-1]
-                or any(each in results for each in unit)
-            ):
-                continue
+        for unit in self._units_of(reversed(self.of)):
             members = set(unit)
+            if unit[0] in self._on_cpu or not members.isdisjoint(results):
+                continue
             users = [u for each in unit for u in each.users if u in self.of and u not in members]
             first_use = min((self.of[user] for user in users), default=0)
             latest = first_use - 1 + first_use % 2
+            if latest <= self.of[unit[0]]:
+                continue
             taken = {item for each in unit for item in each.all_input_nodes} - constants - members
             given = {item for user in users for item in user.all_input_nodes} & members
-            if latest > self.of[call] and elements(*taken) <= elements(*given):
+            if elements(*taken) <= elements(*given):
                 self.of.update(dict.fromkeys(unit, latest))
 
-    def _earliest(self, floors: dict[fx.Node, int]) -> dict[fx.Node, int]:
-        phases: dict[fx.Node, int] = {}
-        for call in self._calls:
-            ready = max([floors.get(call, 0), *(phases.get(i, 0) for i in call.all_input_nodes)])
-            is_in_core_ml = call not in self._on_cpu
-            phases[call] = ready + (ready % 2 != is_in_core_ml)
-        return phases
+    def _units_of(self, calls: Iterable[fx.Node]) -> Iterable[list[fx.Node]]:
+        return {id(self._units[call]): self._units[call] for call in calls}.values()
 
+    def _align(self, units: list[list[fx.Node]]) -> bool:
+        """Delays units to the latest of their phases, and then whatever has to follow them.
 
-def _is_whole(group: Group, phases: dict[fx.Node, int]) -> bool:
-    return len({phases[call] for call in group}) <= 1
+        If that delays one of the units again, they lie on a cycle, and nothing is changed.
+        """
+        phase, aligned = max(self.of[unit[0]] for unit in units), set(map(id, units))
+        before: dict[fx.Node, int] = {}
+        waiting: list[fx.Node] = []
+
+        def delay(unit: list[fx.Node], to: int) -> None:
+            for call in unit if to > self.of[unit[0]] else ():
+                before.setdefault(call, self.of[call])
+                self.of[call] = to
+                for user in filter(self.of.__contains__, call.users):
+                    heapq.heappush(waiting, user)
+
+        for unit in units:
+            delay(unit, phase)
+        while waiting:
+            call = heapq.heappop(waiting)  # In the graph's order, which finds a cycle soonest.
+            unit, earliest = self._units[call], self._earliest(call)
+            if earliest > phase and id(unit) in aligned:
+                self.of.update(before)
+                return False
+            delay(unit, earliest)
+        return True
+
+    def _earliest(self, call: fx.Node) -> int:
+        ready = max((self.of.get(item, 0) for item in call.all_input_nodes), default=0)
+        is_in_core_ml = call not in self._on_cpu
+        return ready + (ready % 2 != is_in_core_ml)

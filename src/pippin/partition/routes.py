@@ -19,11 +19,11 @@ from pippin.package.interface import Feature, Interface
 from pippin.package.types import DType
 from pippin.partition import values
 from pippin.partition.host import Host
-from pippin.partition.result import Gap, Partition, Segment
+from pippin.partition.result import Gap, Partition, Segment, Step
 from pippin.partition.summary import op_name, refusal_at
 from pippin.runtime.pure_ops import NUMBER_OPS, is_built_in, pure_op
 
-_NUMBER_NAMES = {function: name for name, function in NUMBER_OPS.items()}
+_NUMBER_NAMES: dict[object, str] = {function: name for name, function in NUMBER_OPS.items()}
 _NUMBER_DTYPES = {torch.SymBool: torch.bool, torch.SymFloat: torch.float64}
 _NUMBER_DTYPES |= {bool: torch.bool, float: torch.float64}
 _WIDE_FEATURES = {torch.float64: DType.FP64, torch.complex128: DType.FP64, torch.int64: DType.INT64}
@@ -36,8 +36,9 @@ class PlanHost(Host):
 
 
 def planned_name(call: fx.Node) -> str | None:
-    is_op = isinstance(call.target, OpOverload)
-    return str(call.target) if is_op else _NUMBER_NAMES.get(call.target)  # type: ignore[arg-type]
+    return (
+        str(call.target) if isinstance(call.target, OpOverload) else _NUMBER_NAMES.get(call.target)
+    )
 
 
 class RouteWriter:
@@ -89,15 +90,15 @@ class RouteWriter:
             constants=self._stored,
         )
 
-    def _gap(self, gap: Any) -> plan.Gap:
+    def _gap(self, gap: Step) -> plan.Gap:
         read = [*gap.outputs, *(item for call in gap.calls for item in call.all_input_nodes)]
         needed = {*gap.calls, *values.ancestors(read, self._constants)}
         calls = []
-        for node in filter(needed.__contains__, self._capture.graph.nodes):
+        for node in sorted(needed):
             if node in self._capture.weights:
                 self._store(node, self._capture.weights[node].tensor)
             elif node.op == "get_attr":
-                held = operator.attrgetter(node.target)(self._capture.module)
+                held = operator.attrgetter(str(node.target))(self._capture.module)
                 if isinstance(held, Tensor):
                     self._store(node, held)
             elif node.target is not operator.getitem and (call := self._call(node)):

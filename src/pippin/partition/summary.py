@@ -63,8 +63,8 @@ class Split:
     def __str__(self) -> str:
         return (
             f"{self.segments} segment{'s' * (self.segments != 1)} in Core ML, with"
-            f" {self.share_of_ops:.0%} of the ops and {self.share_of_arithmetic:.0%} of the"
-            " arithmetic"
+            f" {_percent(self.share_of_ops)} of the ops and"
+            f" {_percent(self.share_of_arithmetic)} of the arithmetic"
         )
 
     def listing(self) -> str:
@@ -92,6 +92,11 @@ def computes(call: fx.Node) -> bool:
     """Whether a node is an op on tensors, and not just bookkeeping."""
     is_call = call.op == "call_function" and call.target is not operator.getitem
     return is_call and isinstance(call.meta.get("val"), Tensor | list | tuple)
+
+
+def _percent(share: float) -> str:
+    """Only the whole is 100%."""
+    return f"{share if share == 1 else min(share, 0.99):.0%}"
 
 
 def _steps(entry: str, cut: Partition) -> Iterable[StepSummary]:

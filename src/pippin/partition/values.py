@@ -1,8 +1,9 @@
 """What the values of a captured graph are, as far as moving them is concerned."""
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 
+import sympy
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -17,11 +18,11 @@ def elements(*nodes: fx.Node) -> int:
     return sum(math.prod(shape_at(node, {})) for node in nodes if "val" in node.meta)
 
 
-def smallest_sizes(capture: Capture) -> dict:
+def smallest_sizes(capture: Capture) -> dict[sympy.Symbol, int]:
     return {size: max(1, int(capture.ranges[size].lower)) for size in capture.example_sizes()}
 
 
-def why_not_a_feature(node: fx.Node, smallest: dict) -> str | None:
+def why_not_a_feature(node: fx.Node, smallest: Mapping[sympy.Symbol, int]) -> str | None:
     """What keeps a value from entering or leaving Core ML, if anything does."""
     example = node.meta.get("val")
     if node.op == "placeholder" and isinstance(example, torch.SymInt):
@@ -35,13 +36,17 @@ def why_not_a_feature(node: fx.Node, smallest: dict) -> str | None:
     return "can be empty" if min(shape_at(node, smallest), default=1) <= 0 else None
 
 
-def ancestors(roots: Iterable[fx.Node], within: Container[fx.Node] | None = None) -> set[fx.Node]:
-    """The roots and all that they are computed from; or as much of both as lies `within`."""
+def ancestors(
+    roots: Iterable[fx.Node],
+    within: Container[fx.Node] | None = None,
+    stop: Container[fx.Node] = (),
+) -> set[fx.Node]:
+    """The roots and what they are computed from, while `within` and short of `stop`."""
     found: set[fx.Node] = set()
     waiting = list(roots)
     while waiting:
         node = waiting.pop()
-        if node not in found and (within is None or node in within):
+        if node not in found and node not in stop and (within is None or node in within):
             found.add(node)
             waiting += node.all_input_nodes
     return found

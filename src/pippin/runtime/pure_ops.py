@@ -52,7 +52,7 @@ _CHECKED = re.compile(
     r"_(linalg_\w+|fft_\w+|unique2?|to_copy|unsafe_view|(log_|safe_)?softmax|[cp]dist_forward|conj"
     r"|local_scalar_dense|adaptive_avg_pool\dd|upsample_\w+_aa|upsample_nearest_exact\dd|ctc_loss"
     r"|native_batch_norm_legit_no_training|weight_norm|standard_gamma|sample_dirichlet)"
-    r"|native_(layer|group)_norm"
+    r"|native_(layer|group)_norm|__(and|or|xor|lshift|rshift)__"
 )
 _ON_NUMBERS = {"sym_size", "sym_numel", "item", "is_nonzero", "_assert_scalar"}
 

@@ -1,22 +1,24 @@
 """`convert` to a .pte file: export, partition, save, and verify the whole program."""
 
 import time
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
 import torch
-from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
-from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from torch.export import ExportedProgram
 
 from pippin.capture.entries import Entry
+from pippin.capture.program import Capture
 from pippin.capture.unchanged import unchanged
+from pippin.checker import checked
 from pippin.conversion.fallback import custom_ops
 from pippin.conversion.modules import FALLBACK_ADVICE, ModuleJob
 from pippin.conversion.options import Options
 from pippin.conversion.report import Report
-from pippin.conversion.saving import checked
 from pippin.conversion.sources import local_paths, open_source
 from pippin.errors import Mismatch, PippinError
 from pippin.executorch.partitioner import Partitioner, localize_sizes, log_gaps
@@ -25,7 +27,9 @@ from pippin.executorch.specs import Precision, compile_specs
 from pippin.lowering import Lowered
 from pippin.package.atomic import output_path, staged
 from pippin.package.layout import PathLike
+from pippin.package.metadata import ComputeUnits
 from pippin.package.signature import Leaf, Signature, ends
+from pippin.package.types import TargetName
 from pippin.partition import Partition, Split
 from pippin.progress import Steps
 from pippin.quiet import quietly
@@ -60,7 +64,7 @@ def convert(
         path=destination,
         size_bytes=size,
         target=str(options.target),
-        compute_units="all",
+        compute_units=job.compute_units,
         functions=list(map(_method, entries)),
         ops=sum(1 for each in segments for _ in each.functions["main"].block.walk()),
         seconds=time.perf_counter() - started,
@@ -78,22 +82,38 @@ class _ProgramJob(ModuleJob):
     def _lower(self, options: Options) -> dict[str, Lowered]:
         options.forbid(("sizes", "images", "labels"), "a .pte file has no place for that")
         options.forbid(("compression",), "for a .pte, use pippin.executorch.compile_specs")
-        self._programs = {_method(name): _exported(each) for name, each in self._entries.items()}
+        _forbid_shared_state(self.captures.values())
+        with _in_executorch():
+            self._programs = {
+                _method(name): _exported(each) for name, each in self._entries.items()
+            }
         return {}
+
+    @property
+    def compute_units(self) -> ComputeUnits:
+        """Many forms of state are known to fail wherever the Neural Engine is allowed."""
+        return "cpu_and_gpu" if any(each.states for each in self.captures.values()) else "all"
 
     def save(
         self, file: Path, precision: Precision, steps: Steps
     ) -> tuple[dict[str, Partition], Program, Agreement | None]:
         options = self._options
-        specs = compile_specs(target=cast(Any, str(options.target)), precision=precision)
+        specs = compile_specs(
+            target=cast(TargetName, str(options.target)),
+            precision=precision,
+            compute_units=self.compute_units,
+        )
         partitioner = _Partitioner(compile_specs=specs, lower_full_graph=options.fallback is False)
-        with steps.step("Partitioning and lowering"), quietly():
-            manager = _through_executorch(self._programs, partitioner)
+        with steps.step("Partitioning and lowering"), _in_executorch():
+            config = EdgeCompileConfig(_check_ir_validity=False)
+            manager = to_edge_transform_and_lower(
+                self._programs, [localize_sizes], [partitioner], compile_config=config
+            ).to_executorch()
         with file.open("wb") as stream:
             manager.write_to_file(stream)
         cuts = dict(zip(self._programs, partitioner.partitions, strict=True))
         program = Program(file, custom_ops(self.captures.values()))
-        if not options.verify:
+        if not options.verify and not self.needs_verifying():
             return cuts, program, None
         signatures = {name: capture.signature for name, capture in self.captures.items()}
         with steps.step("Verifying against PyTorch"):
@@ -133,6 +153,20 @@ class _AsPackage:
         return {end.feature: as_feature(item) for end, item in pairs if isinstance(end, Leaf)}
 
 
+def _forbid_shared_state(captures: Iterable[Capture]) -> None:
+    uses = Counter(
+        state.name
+        for each in captures
+        for state in each.states
+        if state.after is not state.before or any(u.op != "output" for u in state.before.users)
+    )
+    if shared := [name for name, count in uses.items() if count > 1]:
+        raise PippinError(
+            f"Several entry points use {shared[0]}, and the methods of a .pte file share no state."
+            " Write an .mlpackage."
+        )
+
+
 def _method(entry: str) -> str:
     return "forward" if entry == "main" else entry
 
@@ -145,15 +179,11 @@ def _exported(entry: Entry) -> ExportedProgram:
         return torch.export.export(module, *entry.example(), dynamic_shapes=entry.dynamic_shapes)
 
 
-def _through_executorch(programs: dict[str, ExportedProgram], partitioner: Partitioner) -> Any:
+@contextmanager
+def _in_executorch() -> Iterator[None]:
     try:
-        config = EdgeCompileConfig(_check_ir_validity=False)
-        edge = to_edge_transform_and_lower(
-            programs, [localize_sizes], [partitioner], compile_config=config
-        )
-        # Without this, a buffer that ExecuTorch keeps starts as whatever was in memory.
-        first_values = InitializedMutableBufferPass([""])
-        return edge.to_executorch(ExecutorchBackendConfig(passes=[first_values]))
+        with quietly():
+            yield
     except PippinError:
         raise
     except Exception as error:  # ExecuTorch raises many types over a program it cannot hold.
