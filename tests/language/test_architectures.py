@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers as tf
 
 import pippin
@@ -74,6 +75,13 @@ TRAITS = {
         },
     ),
     "a buffer that is cast at each call": ("ctrl", {"dff": 64}),
+    "own attention, local and global": (
+        "gpt_neo",
+        {"attention_types": [[["global", "local"], 1]], "window_size": 8},
+    ),
+    "own attention, heads as a batch": ("xglm", {"ffn_dim": 64}),
+    "ALiBi in the product": ("bloom", {}),
+    "ALiBi from a table": ("mpt", {"max_seq_len": 2048}),
     "short convolutions": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
 }
 
@@ -132,8 +140,8 @@ def test_long_rope_converts_up_to_where_it_switches(tmp_path):
     ("model_type", "settings", "reason"),
     [
         ("mamba", {}, "recurrent or other state"),
-        ("falcon", {"alibi": True}, "mask"),
-        ("bloom", {}, "code of its own"),
+        ("rwkv", {}, "it is recurrent"),
+        ("doge", {}, "mask"),
         ("bert", {"is_decoder": False}, "run of tokens that ends with their own|not causal"),
         ("roberta", {"is_decoder": True}, r"cumsum in roberta\.embeddings.*between tokens"),
     ],
@@ -148,8 +156,13 @@ def test_refused_with_the_reason(model_type, settings, reason, tmp_path):
     [
         (lambda x: x + x.mean(1, keepdim=True), "between tokens"),
         (lambda x: x + x.roll(1, 1), "between tokens"),
-        (lambda x: x + torch.nn.functional.pad(x, (0, 0, 1, -1)), "between tokens"),
-        (lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x), "between tokens"),
+        (lambda x: x + F.pad(x, (0, 0, 1, -1)), "between tokens"),
+        (lambda x: F.scaled_dot_product_attention(x, x, x), "between tokens"),
+        (lambda x: attend(x, lambda scores, far: scores + far.sin()), "between tokens"),
+        (lambda x: attend(x, lambda scores, far: scores * far), "between tokens"),
+        (lambda x: attend(x, lambda scores, far: (scores / 50).tanh() * 50), "between tokens"),
+        (lambda x: attend(x, lambda scores, far: scores / x.shape[1]), "between tokens"),
+        (lambda x: attend(x, lambda scores, far: scores - 1e9 * (far % 2)), "between tokens"),
         (lambda x: x * x.shape[1], "between tokens"),
         (lambda x: x * torch.arange(x.shape[1]).flip(0)[:, None], "as the text grows"),
     ],
@@ -159,6 +172,30 @@ def test_what_a_cache_cannot_follow_is_refused_without_verification(change, reas
     model.model.layers[0].mlp.register_forward_hook(lambda _module, _args, output: change(output))
     with pytest.raises(pippin.Refused, match=rf"model\.layers\.0.*{reason}"):
         converted(model, tmp_path, verify=False)
+
+
+def distances(x):
+    positions = torch.arange(x.shape[1])
+    return positions[:, None] - positions
+
+
+def attend(x, steps):
+    scores = steps(x @ x.mT / 8, distances(x))
+    return scores.masked_fill(distances(x) < 0, -torch.inf).softmax(-1) @ x
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True, scale=0.05),
+        lambda x: F.scaled_dot_product_attention(x, x, x, distances(x) // 5 == 0),
+        lambda x: attend(x, lambda scores, far: scores / 3 - far / 4),
+    ],
+)
+def test_attention_is_found_wherever_it_is_spelled_out(change, tmp_path):
+    model = tiny(num_hidden_layers=1)
+    model.model.layers[0].mlp.register_forward_hook(lambda _module, _args, output: change(output))
+    assert_matches(converted(model, tmp_path, verify=False), model)
 
 
 def test_a_buffer_that_changes_is_refused(tmp_path):

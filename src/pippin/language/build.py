@@ -3,7 +3,7 @@
 from collections.abc import Container, Hashable
 from typing import get_args
 
-from pippin.errors import PippinError
+from pippin.errors import PippinError, require_choice
 from pippin.language.ane import AneBuilder
 from pippin.language.gpu import GpuBuilder, SwiftBuilder
 from pippin.language.graph import TextGraph, shape_of
@@ -88,8 +88,7 @@ def _for_neural_engine(
 def _require_possible(
     layout: str, context: int, half: bool, target: Target, parts: int | None
 ) -> None:
-    if layout not in get_args(Layout):
-        raise PippinError(f"layout is {layout!r}, and must be one of {list(get_args(Layout))}.")
+    require_choice("layout", layout, get_args(Layout))
     if target < Target.IOS18:
         raise PippinError("A language model's cache is state, which needs target ios18 or later.")
     if layout != "ane" and parts not in (None, 1):

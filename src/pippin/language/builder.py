@@ -12,6 +12,7 @@ from pippin.errors import Refused
 from pippin.language import graph
 from pippin.language.attention import ATTENTION
 from pippin.language.graph import TextGraph
+from pippin.language.masks import Mask
 from pippin.language.slots import Slots
 from pippin.lowering import Lowered, Value, lowers, shapes
 from pippin.lowering.function import declare_weights, fixed_feature
@@ -34,7 +35,6 @@ class LayoutBuilder(Interpreter, ABC):
         self.text = text
         self.slots = Slots.for_calls(calls)
         self._inputs: list[tuple[Feature, Value]] = []
-        self._windows = {n: self.constant(first) for n, first in text.masks.items() if first.any()}
         self._last_read: dict[Value, Value] = {}
         self._written: set[int] = set()
         self.sizes.ranges.update(text.capture.ranges)
@@ -106,18 +106,30 @@ class LayoutBuilder(Interpreter, ABC):
             **bounds,
         )
         self.write_state(state, updated)
-        del self._last_read[state]
+        # At once: coremltools takes a later read for the one before the write.
+        self._last_read[state] = self.emit("read_state", input=state)
 
     def hiding(self, hidden: Value) -> Value:
         """An additive mask of rank 4 from a bool one."""
         return shapes.with_rank(self.cast(hidden, DType.FP32) * MASKED, 4)
 
     def mask(self, number: int | None) -> Value:
-        if number not in self._windows:
+        if number is None:
             return self.causal_mask
-        start = self.emit("gather", x=self._windows[number], indices=self.positions, axis=0)
-        window = self.hiding(self.keys < shapes.unsqueeze(start, 1))
-        return self.elementwise("minimum", self.causal_mask, window)
+        return self.shared(("mask", number), lambda: self._additive(self.text.masks[number]))
+
+    def _additive(self, mask: Mask) -> Value:
+        result = self.causal_mask
+        if mask.first.any():
+            start = self.emit("gather", x=self.constant(mask.first), indices=self.positions, axis=0)
+            window = self.hiding(self.keys < shapes.unsqueeze(start, 1))
+            result = self.elementwise("minimum", result, window)
+        if mask.slopes is not None:
+            ahead = self.keys - shapes.unsqueeze(self.positions, 1)
+            distance = self.cast(self.elementwise("minimum", ahead, 0), DType.FP32)
+            slopes = self.constant(mask.slopes.view(1, -1, 1, 1))
+            result = result + shapes.with_rank(distance, 4) * slopes
+        return result
 
     def rows_at_positions(self, table: Value, axis: int) -> Value:
         if table.shape[axis] == 1:

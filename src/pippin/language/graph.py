@@ -1,17 +1,20 @@
 """A language model's captured graph, and the calls that Pippin puts into it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor, fx
+from torch.utils._sympy.functions import FloorDiv
 
 from pippin.capture.nodes import operator_of
 from pippin.capture.origins import origin_of
 from pippin.capture.program import Capture, Weight
 from pippin.errors import Refusal
 from pippin.language.attention import ATTENTION
+from pippin.language.masks import Mask
 
 aten = torch.ops.aten
 
@@ -48,8 +51,7 @@ class TextGraph:
         self.capture = capture
         self.graph = capture.graph
         self.context = context
-        self.masks: dict[int, Tensor] = {}
-        """For each mask, the first position that each position sees."""
+        self.masks: dict[int, Mask] = {}
         (self.ids,) = capture.inputs.values()
         self.length: sympy.Symbol = self.ids.meta["val"].shape[1].node.expr
 
@@ -85,6 +87,13 @@ class TextGraph:
         self.capture.weights[node] = Weight(name, tensor)
         return node
 
+    def add_mask(self, mask: Mask) -> int:
+        """Its number, which is that of an equal one if there is one."""
+        equal = (number for number, other in self.masks.items() if other.equals(mask))
+        number = next(equal, max(self.masks, default=-1) + 1)
+        self.masks[number] = mask
+        return number
+
     def prune(self) -> None:
         """Drops calls that feed nothing, assertions included."""
         for node in reversed(self.graph.nodes):
@@ -104,8 +113,15 @@ def shape_of(node: Any) -> tuple[Any, ...]:
     """Sizes as integers and SymPy expressions. Empty for anything but a tensor."""
     example = node.meta.get("val") if isinstance(node, fx.Node) else node
     sizes = example.shape if isinstance(example, Tensor) else ()
-    expressions = (size if isinstance(size, int) else size.node.expr for size in sizes)
-    return tuple(int(e) if isinstance(e, sympy.Integer) else e for e in expressions)
+    return tuple(size if isinstance(size, int) else _simplest(size.node.expr) for size in sizes)
+
+
+@functools.lru_cache(maxsize=256)
+def _simplest(size: sympy.Expr) -> Any:
+    """A view with a size of -1 leaves quotients such as length ** 2 // length."""
+    if isinstance(size, FloorDiv) and (size.args[0] / size.args[1]).is_Symbol:
+        return size.args[0] / size.args[1]
+    return int(size) if size.is_Integer else size
 
 
 def flexible_axes(node: Any) -> list[int]:

@@ -1,6 +1,7 @@
-"""What a model's masks let each token see, as found by asking its own mask functions."""
+"""What a model's masks let each token see, and how they favour near tokens."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,26 +9,65 @@ from torch import Tensor
 from pippin.lowering import Unsupported
 
 _ROWS_CHECKED = 64
+# A score this far below the best has no weight in float32.
+_HIDING = 5000
 
 
-def first_visible(mask_function: Callable[..., Tensor], context: int) -> Tensor:
+@dataclass(frozen=True, eq=False)
+class Mask:
+    first: Tensor
     """For each position, the first that it sees: 0 throughout, or a window's or chunk's start."""
+    slopes: Tensor | None = None
+    """For each head, what a score loses with each token of distance, as in ALiBi."""
+
+    def sees(self, rows: Tensor) -> Tensor:
+        keys = torch.arange(len(self.first))
+        return (self.first[rows, None] <= keys) & (keys <= rows[:, None])
+
+    def equals(self, other: "Mask") -> bool:
+        if self.slopes is None or other.slopes is None:
+            return self.slopes is other.slopes and self.first.equal(other.first)
+        return self.first.equal(other.first) and self.slopes.equal(other.slopes)
+
+
+def checked_rows(context: int) -> Tensor:
+    """The whole mask would be quadratic in the context. These have the first row and the last."""
+    return torch.linspace(0, context - 1, _ROWS_CHECKED).long().unique()
+
+
+def from_function(mask_function: Callable[..., Tensor], context: int) -> Mask:
+    """By bisection, from one of transformers' mask functions."""
     positions = torch.arange(context)
     zero = positions[0]
 
     def sees(queries: Tensor, keys: Tensor) -> Tensor:
         return mask_function(zero, zero, queries, keys)
 
-    # By bisection, as the whole mask would be quadratic in the context.
     low, high = torch.zeros_like(positions), positions
     for _ in range(context.bit_length()):
         middle = (low + high) // 2
         seen = sees(positions, middle)
         low, high = torch.where(seen, low, middle + 1), torch.where(seen, middle, high)
 
-    rows = torch.linspace(0, context - 1, _ROWS_CHECKED).long()[:, None]
-    if not (sees(rows, positions) == (high[rows] <= positions) & (positions <= rows)).all():
+    mask, rows = Mask(high), checked_rows(context)
+    if not (sees(rows[:, None], positions) == mask.sees(rows)).all():
         raise Unsupported(
             "its mask lets tokens see something other than a run of tokens that ends with their own"
         )
-    return high
+    return mask
+
+
+def from_bias(bias: Tensor, rows: Tensor) -> Mask | None:
+    """The window and slopes that give this bias of shape (heads, rows, context), if any do."""
+    positions = torch.arange(bias.shape[-1])
+    # A softmax does not see what is added to a whole row.
+    bias = bias - bias[:, torch.arange(len(rows)), rows][..., None]
+    seen = bias > -_HIDING
+    window = int(seen[0, -1].sum())
+    first = (positions - window + 1).clamp(min=0)
+    slopes = -bias[:, -1, -window] / max(window - 1, 1)
+    mask = Mask(first, slopes if slopes.any() else None)
+    if not (seen == mask.sees(rows)).all():
+        return None
+    linear = slopes[:, None, None] * (positions - rows[:, None])
+    return mask if torch.allclose(bias[seen], linear[seen], rtol=1e-4, atol=2e-3) else None

@@ -87,8 +87,10 @@ class Evaluator:
         args, kwargs = fx.map_arg((node.args, node.kwargs), argument)
         with torch.no_grad(), InFloat32():
             result = node.target(*args, **kwargs)  # type: ignore[operator]
-        is_blank = operator_of(node) in _UNINITIALIZED
-        return result.new_zeros(()).expand_as(result) if is_blank else result
+        if operator_of(node) in _UNINITIALIZED:
+            return result.new_zeros(()).expand_as(result)
+        # Where a model asks for 16 bits itself, their rounding is part of what it computes.
+        return result.to(example.dtype) if isinstance(example, Tensor) else result
 
     def _number(self, size: Any) -> Any:
         return size if isinstance(size, int) else plain(size.subs(self._text.length, self.length))

@@ -6,9 +6,9 @@ is checked, and it is what lets a layout run the same graph on any stretch of a 
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -19,62 +19,89 @@ from transformers.integrations.moe import ExpertsInterface
 from pippin.capture.export import capture
 from pippin.capture.program import Weight
 from pippin.capture.quantized import plain
-from pippin.errors import Refusal, Refused
+from pippin.errors import PippinError, Refusal, Refused
 from pippin.language import rewrites
-from pippin.language.attention import MASK, opaque_attention
+from pippin.language.attention import ATTENTION, MASK, opaque_attention
 from pippin.language.experts import every_expert
 from pippin.language.graph import TextGraph
-from pippin.language.masks import first_visible
+from pippin.language.masks import from_function
 from pippin.language.mixing import WITHOUT_CACHE, require_tokenwise
+from pippin.language.spelled_out import replace_spelled_out
 from pippin.language.tables import tabulate_positions
 from pippin.lowering import Unsupported
 from pippin.quiet import quietly
 
 _NAME = "pippin"
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention", "conv"}
+_NO_PLAIN_ATTENTION = "it is recurrent, or attends in a way that no cache of keys and values serves"
 
 
 def trace(model: transformers.PreTrainedModel, context: int) -> TextGraph:
     transformers.AttentionInterface.register(_NAME, _attention)
     transformers.AttentionMaskInterface.register(_NAME, _mask)
     ExpertsInterface.register(_NAME, every_expert)
+    try:
+        return _trace(model, context, _NAME)
+    except _OwnAttention:
+        refusals = _refused(model, _NO_PLAIN_ATTENTION).refusals
+        try:
+            return _trace(model, context, "eager")
+        except Refused as refused:
+            causes = [replace(each, cure="") for each in refused.refusals]
+            raise Refused(dict.fromkeys([*refusals, *causes]), WITHOUT_CACHE) from None
+    except Refused as refused:
+        # What a model does to its mask may be plain once attention is spelled out.
+        with suppress(PippinError):
+            return _trace(model, context, "eager")
+        raise refused from None
+
+
+def _trace(model: transformers.PreTrainedModel, context: int, attention: str) -> TextGraph:
     # Tracing sees float32 weights of the right shapes, which take no memory.
     blanks = {weight: _blank(weight) for weight in model.parameters()}
     try:
         with quietly():
-            text = _capture(private_copy(model, blanks, _NAME).float(), context)
+            copied = private_copy(model, blanks, attention, _NAME).float()
+            text = _capture(copied, context, attention)
     except Unsupported as problem:
-        refusal = Refusal(type(model).__name__, problem.reason, cure=problem.cure)
-        raise Refused([refusal], "" if problem.cure else WITHOUT_CACHE) from None
+        raise _refused(model, problem.reason, problem.cure) from None
     weights = {blank.data_ptr(): plain(weight.detach()).cpu() for weight, blank in blanks.items()}
     for node, (name, tensor) in text.capture.weights.items():
         text.capture.weights[node] = Weight(name, weights.get(tensor.data_ptr(), tensor))
     rewrites.simplify(text)
+    replace_spelled_out(text)
     require_tokenwise(text)
+    if not text.calls_of(ATTENTION):
+        raise _refused(model, _NO_PLAIN_ATTENTION)
     tabulate_positions(text)
     return text
 
 
-def _capture(model: Any, context: int) -> TextGraph:
+def _refused(model: Any, reason: str, cure: str = "") -> Refused:
+    refusal = Refusal(type(model).__name__, reason, cure=cure)
+    return Refused([refusal], "" if cure else WITHOUT_CACHE)
+
+
+def _capture(model: Any, context: int, attention: str) -> TextGraph:
     _require_no_recurrence(model)
     _fix_rotary_frequencies(model, context)
-    mask_functions = _mask_functions(model)
+    mask_functions = _mask_functions(model) if attention == _NAME else []
     lengths = ({1: torch.export.Dim("length", min=1, max=context)},)
     with _recording(_Recording()):
         text = TextGraph(capture(_as_text_pass(model), (_example(),), None, lengths), context)
     text.prune()
     for node in text.calls_of(MASK):
         number: Any = node.args[1]
-        text.masks[number] = first_visible(mask_functions[number], context)
+        text.masks[number] = from_function(mask_functions[number], context)
     return text
 
 
-def private_copy(model: Any, weights: Mapping[Any, Tensor], implementation: str) -> Any:
+def private_copy(model: Any, weights: Mapping[Any, Tensor], attention: str, experts: str) -> Any:
     """The model with `weights` for its parameters, and all else copied: the user's is untouched."""
     model = copy.deepcopy(model, {id(old): new for old, new in weights.items()}).eval().cpu()
     for module in model.modules():
         if isinstance(config := getattr(module, "config", None), transformers.PreTrainedConfig):
-            config._attn_implementation = config._experts_implementation = implementation
+            config._attn_implementation, config._experts_implementation = attention, experts
     return model
 
 
@@ -108,6 +135,10 @@ class _Recording:
 
 class _ReachedAttention(Exception):
     pass
+
+
+class _OwnAttention(Exception):
+    """The model never calls the attention function that it is given."""
 
 
 _RECORDING: ContextVar[_Recording] = ContextVar("recording")
@@ -144,12 +175,9 @@ def _mask_functions(model: Any) -> list[Callable[..., Tensor]]:
             model(input_ids=_example(), use_cache=False)
         except _ReachedAttention:
             return probe.mask_functions
-        except (KeyError, TypeError, AttributeError):
-            pass  # Models that attend by themselves are not ready for another implementation.
-    raise Unsupported(
-        "it is recurrent, or attends by code of its own and not through transformers'"
-        " AttentionInterface, so it cannot be given a cache of keys and values"
-    )
+        except Exception:  # Models that attend by themselves are not ready for this implementation.
+            pass
+    raise _OwnAttention
 
 
 def _require_no_recurrence(model: Any) -> None:

@@ -65,7 +65,7 @@ def verify(source: Source, package: Generator) -> Agreement:
         weight: nn.Parameter(plain(weight.detach()).cpu(), False)
         for weight in source.model.parameters()
     }
-    reference = private_copy(source.model, weights, "eager")
+    reference = private_copy(source.model, weights, "eager", "eager")
     expected = _reference_logits(reference, tokens)
     actual = _package_logits(package, tokens)
     if actual.shape != expected.shape:
