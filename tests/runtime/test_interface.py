@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import pickle
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -86,6 +87,18 @@ def test_enumerated_shapes_go_together_by_position():
     assert model(np.ones(2), kv=np.ones(4)).kv_out.shape == (4,)
     with pytest.raises(PippinError, match=r"\(\(1,\), \(4,\)\), a combination that"):
         model(np.ones(1), np.ones(4))
+
+
+def test_a_model_that_is_dropped_frees_its_decoded_weights_at_once(tmp_path):
+    layer, x = torch.nn.Linear(256, 256).eval(), torch.ones(1, 256)
+    pippin.convert(layer, x, path=tmp_path / "model", compress="int8", verify=False)
+    model = pippin.load(tmp_path / "model.mlpackage", backend="portable")
+    model(x)
+    weights = model._engine._store._weights.values()
+    decoded = weakref.ref(max((each.tensor() for each in weights), key=lambda each: each.nbytes))
+    assert decoded().shape == (256, 256)
+    del model
+    assert decoded() is None
 
 
 def test_ios26_takes_int8():

@@ -53,7 +53,7 @@ class Text:
 
         self.require_chat_template()
         try:
-            rendered, _ = render_jinja_template(
+            rendered, _ = render_jinja_template(  # type: ignore[str-unpack]
                 [list(map(dict, messages))],
                 chat_template=self._attachments[CHAT_TEMPLATE_FILE].decode(),
                 add_generation_prompt=True,
@@ -66,7 +66,8 @@ class Text:
     def decode(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Text as its tokens arrive, in whole characters. Spacing depends on what it is `after`."""
         decode = self.tokenizer.decode
-        shown, waiting, piece = list(after[-8:]), [], ""
+        shown, piece = list(after[-8:]), ""
+        waiting: list[int] = []
         for token in tokens:
             waiting.append(token)
             piece = decode(shown + waiting)[len(decode(shown)) :]

@@ -2,11 +2,12 @@
 
 import os
 import sys
+import weakref
 from typing import Literal, get_args
 
 import torch
 
-from pippin.errors import PippinError
+from pippin.errors import PippinError, require_choice
 from pippin.package import layout
 from pippin.package.metadata import ComputeUnits, Loading
 from pippin.package.program import Model
@@ -59,11 +60,11 @@ def load(
     """
     if backend == "auto":
         backend = os.environ.get("PIPPIN_BACKEND", backend)  # type: ignore[assignment]
-    _require("backend", backend, get_args(Backend))
+    require_choice("backend", backend, get_args(Backend))
     # coremltools' `ComputeUnit` members have the same names, in capitals.
     units = getattr(compute_units, "name", compute_units)
     if units is not None:
-        _require("compute_units", units := str(units).lower(), get_args(ComputeUnits))
+        require_choice("compute_units", units := str(units).lower(), get_args(ComputeUnits))
     package = read(path)
     if backend == "auto":
         native = sys.platform == "darwin" and str(device) == "cpu" and round_fp16
@@ -94,7 +95,9 @@ def from_model(
     Weights that are not mapped from a file are kept up to `keep_bytes`, and past that are asked
     for again at each use.
     """
-    engine = PortableEngine(model, Store(_device(device), keep_bytes, round_fp16))
+    store = Store(_device(device), keep_bytes, round_fp16)
+    engine = PortableEngine(model, store)
+    weakref.finalize(engine, store.forget)
     return LoadedModel(*with_plan(model, engine, ops), function)
 
 
@@ -104,8 +107,3 @@ def _device(name: str | torch.device) -> torch.device:
     except (RuntimeError, AssertionError) as error:
         reason = str(error).splitlines()[0]
         raise PippinError(f"PyTorch cannot use device {str(name)!r} here: {reason}") from None
-
-
-def _require(option: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise PippinError(f"{option} is {value!r}, and must be one of {list(choices)}.")

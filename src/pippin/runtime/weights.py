@@ -45,6 +45,11 @@ class Store:
         """A result of a `constexpr_*` op. Functions that decode the same data give one key."""
         return self._weights.setdefault(key, Weight(self, type, lambda: (decode(), False)))
 
+    def forget(self) -> None:
+        """Frees the copies now. Weights sit in cycles, which Python collects only rarely."""
+        for weight in self._weights.values():
+            weight.forget()
+
     def reserve(self, nbytes: int) -> bool:
         """Whether a copy of this size may be kept. An accelerator keeps them all."""
         with self._lock:
@@ -72,6 +77,9 @@ class Weight:
         if mapped or self.small or self._store.reserve(tensor.nbytes):
             self._kept = tensor
         return tensor
+
+    def forget(self) -> None:
+        self._kept = None
 
     def wide(self) -> Tensor:
         tensor = self.tensor()
