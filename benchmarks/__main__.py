@@ -20,6 +20,7 @@ from benchmarks.convert import EXAMPLES
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLAIN_INT4 = {"compress": {"format": "int4", "method": "round"}}
+CALIBRATED_INT4 = {"compress": {"format": "int4"}}
 
 
 class Bench:
@@ -103,7 +104,7 @@ def compression(bench):
     conversion_table()
     peer = bench.peer_llm(SMOL, "--int4")
     conversion_row("SmolLM2-135M, int4, rounded", bench.ours(SMOL, **PLAIN_INT4), peer)
-    conversion_row("SmolLM2-135M, int4, calibrated", bench.ours(SMOL, compress="int4"), peer)
+    conversion_row("SmolLM2-135M, int4, calibrated", bench.ours(SMOL, **CALIBRATED_INT4), peer)
 
 
 def large_models(bench):

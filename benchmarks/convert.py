@@ -73,6 +73,8 @@ def convert(converter, source, path, options="{}"):
         import pippin
 
         chosen = {"verify": False} | json.loads(options)
+        if "compress" in chosen:
+            chosen["compress"] = pippin.Compression(**chosen["compress"])
         return pippin.convert(source, kwargs=EXAMPLES.get(source), path=path, **chosen).ops
     (name,) = transformers.AutoConfig.from_pretrained(source).architectures
     model = getattr(transformers, name).from_pretrained(source)

@@ -1,7 +1,7 @@
 """The errors that a user can cause. Each message names the cause and the cure."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 
@@ -51,6 +51,11 @@ class Refused(PippinError):
             by_cause[refusal.op, refusal.reason].append(refusal)
         causes = [f"- {_describe(group)}" for group in by_cause.values()]
         return "\n".join(["This model cannot be converted:", *causes, self.advice]).rstrip()
+
+
+def require_choice(option: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise PippinError(f"{option} is {value!r}, and must be one of {', '.join(choices)}.")
 
 
 def _describe(alike: list[Refusal], most_places: int = 3) -> str:

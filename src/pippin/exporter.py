@@ -16,9 +16,10 @@ from transformers.exporters.metadata import ExportMetadata
 from transformers.exporters.runners.base import ModelRunner
 
 from pippin.conversion import convert
-from pippin.conversion.options import Precision, SizeChoices, TargetName
+from pippin.conversion.options import Precision, SizeChoices
 from pippin.package import layout, origins
 from pippin.package.atomic import staged
+from pippin.package.types import TargetName
 from pippin.runtime import load
 
 FORMAT = "coreml"

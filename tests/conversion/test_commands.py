@@ -1,3 +1,7 @@
+import io
+import zipfile
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -90,3 +94,33 @@ def test_verify_names_the_module_that_differs(cli, model, package, tmp_path):
     with pytest.raises(pippin.Mismatch, match=r"first part in 2\."):
         pippin.verify(package, model, rand(2, 4))
     assert cli("verify", package, export(model, tmp_path / "other.pt2", rand(3, 4))).status == 1
+
+
+class Touches:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_an_exported_program_is_unpickled_only_when_asked(model, source, tmp_path):
+    sign, hostile, path = tmp_path / "ran", tmp_path / "hostile.pt2", tmp_path / "out"
+    example = rand(3, 4)
+    example.extra = Touches(sign)
+    torch.save(((example,), {}), payload := io.BytesIO())
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(hostile, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, payload.getvalue() if "sample_inputs" in name else old.read(name))
+
+    with pytest.raises(pippin.PippinError, match="--allow-pickle"):
+        pippin.convert(hostile, path=path)
+    assert not sign.exists()
+    pippin.convert(hostile, path=path, allow_pickle=True)
+    assert sign.exists()
+
+
+def test_an_unknown_option_is_named(model):
+    assert pippin.explain(model, rand(2, 4), compress="int8", target="ios26") == []
+    with pytest.raises(pippin.PippinError, match="no option precison"):
+        pippin.explain(model, rand(2, 4), precison="float32")

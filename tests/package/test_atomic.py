@@ -199,6 +199,8 @@ def save_until_signalled(fill, path, step, number):
     if child := os.fork():
         return os.waitpid(child, 0)[1] == 0
     steps = itertools.count()
+    # A shell's background jobs start with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def count(event, _):
         if event.startswith(("open", "os.", "shutil.", "ctypes.")) and next(steps) == step:

@@ -11,8 +11,10 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from pippin.cli import startup
 from pippin.cli.output import printable
 from pippin.errors import Mismatch, PippinError, Refused
+from pippin.garbage import rare_full_collections
 
 COMMANDS = [
     "convert",
@@ -29,9 +31,11 @@ COMMANDS = [
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit: 0 fine, 1 a refusal, finding or mismatch, 2 bad usage or input."""
+    startup.skip_collecting_at_exit()
     try:
         try:
-            build_app()(arguments, prog_name="pippin")
+            with rare_full_collections():
+                build_app()(arguments, prog_name="pippin")
         finally:
             sys.stdout.flush()
     except (Refused, Mismatch) as error:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from pippin.cli import options
+from pippin.cli import options, startup
 from pippin.cli.output import JsonFlag, emit
 
 
@@ -45,6 +45,7 @@ def convert(
 ) -> None:
     """Convert a model to a Core ML package, and verify it against PyTorch."""
     chosen_sizes = options.parse_sizes(sizes)
+    startup.import_coremltools_alone()
     from pippin import conversion
 
     report = conversion.convert(

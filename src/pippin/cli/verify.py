@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pippin.cli import options
+from pippin.cli import options, startup
 from pippin.cli.output import JsonFlag, emit
 from pippin.errors import Mismatch
 
@@ -28,6 +28,7 @@ def verify(
     as_json: JsonFlag = False,
 ) -> None:
     """Run a saved package against the model that it was converted from."""
+    startup.import_coremltools_alone()
     from pippin import conversion
     from pippin.runtime import files, load
 

@@ -5,21 +5,25 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pippin.checker import checked
 from pippin.compression import Compression
 from pippin.conversion.compressing import Request, save_compressed
 from pippin.conversion.images import Image
-from pippin.conversion.options import Options, Precision, SizeChoices, TargetName, parse_target
+from pippin.conversion.options import Options, Precision, SizeChoices
 from pippin.conversion.report import Report, folder_size
-from pippin.conversion.saving import checked, save
+from pippin.conversion.saving import save
 from pippin.conversion.sources import job_for, local_paths
 from pippin.errors import Refusal, Refused
+from pippin.garbage import rare_full_collections
 from pippin.package.atomic import output_path, staged
 from pippin.package.language_model import Layout
 from pippin.package.layout import PathLike
+from pippin.package.types import TargetName
 from pippin.partition import Split, log_refusals
 from pippin.progress import Steps
 
 
+@rare_full_collections()
 def convert(
     model: Any,
     args: Any = (),
@@ -81,14 +85,16 @@ def convert(
         Mismatch: If the package differs from PyTorch, or collapses when compressed.
     """
     started, steps = time.perf_counter(), Steps(progress)
-    options = Options(
+    options = Options.of(
         dynamic_shapes=dynamic_shapes,
         sizes=sizes,
         precision=precision,
-        target=parse_target(target),
+        target=target,
         fallback=fallback,
         verify=verify,
-        compression=Compression.of(compress, max_size=max_size, calibration=calibration),
+        compress=compress,
+        max_size=max_size,
+        calibration=calibration,
         layout=layout,
         context=context,
         parts=parts,
@@ -103,9 +109,9 @@ def convert(
         allow_pickle=allow_pickle,
     )
     if Path(path).suffix == ".pte":
-        from pippin.executorch import converting  # It needs the extra, and is slow to import.
+        from pippin.conversion import pte  # It needs the extra, and is slow to import.
 
-        return converting.convert(model, args, kwargs, path, options, steps)
+        return pte.convert(model, args, kwargs, path, options, steps)
     destination = output_path(path)
     with staged(destination, local_paths(model)) as folder:
         with steps.step("Capturing and lowering"):
@@ -132,31 +138,22 @@ def convert(
     )
 
 
+@rare_full_collections()
 def explain(
-    model: Any,
-    args: Any = (),
-    kwargs: dict[str, Any] | None = None,
-    *,
-    target: TargetName = "ios18",
-    **options: Any,
+    model: Any, args: Any = (), kwargs: dict[str, Any] | None = None, **options: Any
 ) -> list[Refusal]:
     """Every call that `convert` would refuse, given the same options. Nothing is written."""
-    whole = Options(target=parse_target(target), **options | {"fallback": False})
+    options["fallback"] = False
     try:
-        checked(job_for(model, args, kwargs, whole).models())
+        checked(job_for(model, args, kwargs, Options.of(**options)).models())
     except Refused as refused:
         return refused.refusals
     return []
 
 
 def split(
-    model: Any,
-    args: Any = (),
-    kwargs: dict[str, Any] | None = None,
-    *,
-    target: TargetName = "ios18",
-    **options: Any,
+    model: Any, args: Any = (), kwargs: dict[str, Any] | None = None, **options: Any
 ) -> Split | None:
     """How `fallback=True` would share a model with the CPU. None if it converts whole."""
-    shared = Options(target=parse_target(target), **options | {"fallback": True})
-    return job_for(model, args, kwargs, shared).split()
+    options["fallback"] = True
+    return job_for(model, args, kwargs, Options.of(**options)).split()

@@ -7,7 +7,7 @@ from typing import get_args
 import numpy as np
 
 from pippin.conversion.edits import Chain
-from pippin.errors import PippinError
+from pippin.errors import PippinError, require_choice
 from pippin.package.interface import Color, Feature
 from pippin.package.program import Function, Variable
 from pippin.package.signature import Pixels, Signature, leaves
@@ -29,8 +29,7 @@ class Image:
     description: str = ""
 
     def __post_init__(self) -> None:
-        if self.color not in get_args(Color):
-            raise PippinError(f"color is {self.color!r}, and must be one of {get_args(Color)}.")
+        require_choice("color", self.color, get_args(Color))
         for name, values in (("scale", self.scale), ("bias", self.bias)):
             if np.size(values) not in (1, self.channels) or not np.isfinite(values).all():
                 raise PippinError(f"An image's {name} takes one number, or one for each channel.")
@@ -62,8 +61,8 @@ def mark_images(signatures: Sequence[Signature], images: Mapping[str, Image]) ->
     ]
     results = [leaf for each in signatures for leaf in leaves(each.result)]
     known = list(dict.fromkeys(leaf.feature for leaf in (*arguments, *results)))
-    for name, image in images.items():
-        if name not in known or not isinstance(image, Image):
+    for name in images:
+        if name not in known or not isinstance(images[name], Image):
             raise PippinError(
                 f"images must map some of {known} to a pippin.Image, and {name!r} does not."
             )

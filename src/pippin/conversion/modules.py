@@ -95,10 +95,8 @@ class ModuleJob(Draft):
         for name, capture in self.captures.items():
             entry = self._entries[name]
             maker = CallMaker(name, entry.runnable(), capture, entry.example())
-            if rows := self._rows.get(name):
-                all_sizes = [named_sizes.by_symbol(row, capture) for row in rows]
-            else:
-                all_sizes = range_ends(capture)
+            listed = [named_sizes.by_symbol(row, capture) for row in self._rows.get(name, ())]
+            all_sizes = listed or range_ends(capture)
             if capture.example_sizes() in all_sizes:
                 calls.append(maker.example)
             # A further call shows that the state was carried over.

@@ -1,17 +1,16 @@
 """The choices that a conversion takes, checked once."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
 from pippin.compression import Compression
 from pippin.conversion.images import Image
-from pippin.errors import PippinError
+from pippin.errors import PippinError, require_choice
 from pippin.package.language_model import Layout
-from pippin.package.types import Target
+from pippin.package.types import Target, TargetName, parse_target
 
 Precision = Literal["auto", "float16", "float32"]
-TargetName = Literal["ios17", "ios18", "ios26"]
 SizeChoices = Mapping[str, Sequence[int]] | Sequence[Mapping[str, int]]
 
 LANGUAGE_OPTIONS = ("layout", "context", "parts", "tokenizer")
@@ -42,6 +41,20 @@ class Options:
     trust_remote_code: bool = False
     allow_pickle: bool = False
 
+    @staticmethod
+    def of(
+        target: TargetName = "ios18",
+        compress: Any = None,
+        max_size: int | str | None = None,
+        calibration: Any = None,
+        **others: Any,
+    ) -> "Options":
+        """From the keywords of `convert`."""
+        if unknown := sorted(others.keys() - {each.name for each in fields(Options)}):
+            raise PippinError(f"There is no option {unknown[0]}. See help(pippin.convert).")
+        compression = Compression.of(compress, max_size=max_size, calibration=calibration)
+        return Options(target=parse_target(target), compression=compression, **others)
+
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, get_args(Precision))
         if self.compression and self.layout == "ane":
@@ -59,15 +72,3 @@ class Options:
         """An option that would be ignored is an error."""
         if given := self.given(*names):
             raise PippinError(f"Leave out {' and '.join(given)}: {reason}.")
-
-
-def parse_target(name: str) -> Target:
-    # coremltools' own targets have these names too.
-    name = str(getattr(name, "name", name)).lower()
-    require_choice("target", name, get_args(TargetName))
-    return Target[name.upper()]
-
-
-def require_choice(option: str, value: object, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise PippinError(f"{option} is {value!r}, and must be one of {', '.join(choices)}.")

@@ -1,12 +1,11 @@
-"""The steps that every conversion ends with: write, verify what was written, and check it."""
+"""The steps that every conversion ends with: write, and verify what was written."""
 
 import shutil
 from pathlib import Path
 
-from pippin.checker import Finding, check_model
 from pippin.conversion.job import Job, Verification
 from pippin.conversion.options import Options
-from pippin.errors import Mismatch, Refusal, Refused
+from pippin.errors import Mismatch
 from pippin.package import layout, origins
 from pippin.package.layout import PathLike
 from pippin.package.program import Model
@@ -45,25 +44,6 @@ def save(
     if folder:
         shutil.rmtree(folder, ignore_errors=True)
     return attempt()
-
-
-def checked(models: list[Model]) -> list[Finding]:
-    """The checker's warnings. A package with a known fault is refused, and never saved."""
-    findings = [finding for model in models for finding in check_model(model)]
-    refusals = [
-        Refusal(
-            finding.op or "the package",
-            f"devices fail on its converted form ({finding.rule}: {finding.summary})",
-            finding.source,
-            finding.module,
-            finding.fix,
-        )
-        for finding in findings
-        if finding.level == "error"
-    ]
-    if refusals:
-        raise Refused(refusals, "Pippin should have avoided this form: please report it.")
-    return findings
 
 
 def write_parts(models: list[Model], folder: Path, steps: Steps) -> None:

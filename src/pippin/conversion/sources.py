@@ -1,16 +1,15 @@
 """Tells apart the things that can be converted."""
 
 import os
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch.export import ExportedProgram
 
 from pippin.apple import mil
 from pippin.capture.entries import Entry
+from pippin.conversion.exported_file import load_exported
 from pippin.conversion.fallback import FallbackJob
 from pippin.conversion.hand_built import HandBuiltJob
 from pippin.conversion.job import Job
@@ -62,7 +61,7 @@ def open_source(
 
         return open_pretrained(source, args, kwargs, options)
     if isinstance(source, str | os.PathLike):
-        source = load_exported(Path(source).expanduser())
+        source = load_exported(Path(source).expanduser(), options.allow_pickle)
     return {"main": Entry(source, args, kwargs, options.dynamic_shapes)}, options
 
 
@@ -89,16 +88,3 @@ def _named_entries(source: Mapping[Any, Any]) -> dict[str, Entry]:
                 f"{name!r} cannot name an entry point. Use letters, digits and single underscores."
             )
     return entries
-
-
-def load_exported(path: Path) -> ExportedProgram:
-    if not path.is_file():
-        raise PippinError(f"{path} does not exist.")
-    cure = "Save one with torch.export.save(torch.export.export(model, args), 'model.pt2')."
-    if not zipfile.is_zipfile(path):
-        raise PippinError(f"{path} is not an exported program, or is cut short. {cure}")
-    try:
-        with quietly(), path.open("rb") as file:
-            return torch.export.load(file)
-    except Exception as error:  # PyTorch raises many types over a bad file.
-        raise PippinError(f"PyTorch cannot read {path} as an exported program. {cure}") from error

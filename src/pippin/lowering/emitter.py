@@ -192,8 +192,8 @@ class Emitter:
 
     def write_state(self, state: Value, value: Value) -> None:
         data = self.emit("cast", x=value, dtype="fp16")
-        inputs = {"input": (state.operand,), "data": (data.operand,)}
-        self.append(Operation("write_state", inputs, []), [])
+        write = Operation("write_state", {"input": (state.operand,), "data": (data.operand,)}, [])
+        self.append(write, [])
         self._writes += 1
 
     def literal(self, item: Any) -> Value:

@@ -144,7 +144,7 @@ def declare_weights(b: Interpreter, capture: Capture) -> None:
 
 def _require_feature_shape(b: Interpreter, node: fx.Node) -> None:
     example = node.meta.get("val")
-    if not hasattr(example, "shape") or node in b.refusals:
+    if not isinstance(example, torch.Tensor) or node in b.refusals:
         return
     shape = b.expected(example).shape
     if len(shape) > MAX_RANK:

@@ -3,10 +3,15 @@
 import math
 from dataclasses import dataclass
 from enum import Enum, IntEnum
+from typing import Literal, get_args
 
 import numpy as np
 
+from pippin.errors import require_choice
+
 MAX_RANK = 5
+TargetName = Literal["ios17", "ios18", "ios26"]
+"""Those that Pippin converts for."""
 
 
 class Target(IntEnum):
@@ -29,6 +34,13 @@ class Target(IntEnum):
 
     def __str__(self) -> str:
         return self.name.lower()
+
+
+def parse_target(name: str) -> Target:
+    # coremltools' own targets have these names too.
+    name = str(getattr(name, "name", name)).lower()
+    require_choice("target", name, get_args(TargetName))
+    return Target[name.upper()]
 
 
 class DType(Enum):
