@@ -7,6 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from pippin.capture.export import capture
+from pippin.lowering import finish, lower
+from pippin.lowering.passes.masks import MASKED
+from pippin.package.constant import Constant
+from pippin.package.types import Target
 from tests.support.compare import assert_converts, rand
 
 
@@ -158,3 +163,16 @@ def test_repeating_heads_is_one_op():
         return x[:, :, None].expand(2, 3, 2, 4, 5).reshape(2, 6, 4, 5)
 
     assert assert_converts(repeat_kv, rand(2, 3, 4, 5)) == ["concat"]
+
+
+@pytest.mark.parametrize("wide", [{"select"}, {"select", "add", "softmax"}])
+def test_a_mask_is_made_finite_if_it_ever_reaches_float16(wide):
+    def function(scores, keep):
+        return (scores + torch.where(keep, 0.0, -1e9)).softmax(-1)
+
+    lowered = lower(capture(function, (rand(3), rand(3) > 0)), Target.IOS18)
+    keep = [op for op in lowered.function.block.walk() if op.type in wide]
+    ops = finish(lowered, half=True, keep=keep).block.walk()
+    constants = (x for op in ops if op.type == "select" for x in op.operands())
+    least = min(x.array().min() for x in constants if isinstance(x, Constant))
+    assert least == (-1e9 if "softmax" in wide else MASKED)

@@ -33,8 +33,8 @@ def masking_operations(block: Block, users: Users) -> set[Operation]:
     return masking
 
 
-def saturated(constant: Constant) -> Constant:
+def saturated(constant: Constant, dtype: DType) -> Constant:
     values = constant.array()
     if not values.size or values.min() >= MASKED:
         return constant
-    return ArrayConstant(np.maximum(values, MASKED), DType.FP16, constant.name)
+    return ArrayConstant(np.maximum(values, MASKED), dtype, constant.name)

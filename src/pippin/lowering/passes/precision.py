@@ -58,6 +58,7 @@ class _Copier:
         self._casts: ChainMap[tuple[Operand, DType], Operand] = ChainMap()
         self._operations: list[Operation] = []
         self._all_wide = wide is None
+        self._half_masks: set[Operand] = set()
         self.wanted_wide: set[Operand] = set()
         if self._all_wide:
             self.wanted_wide.update(function.inputs)
@@ -67,6 +68,9 @@ class _Copier:
             )
             if passes_on or self._is_wide(operation):
                 self.wanted_wide.update(operation.operands())
+            is_half = operation.type not in MOVES and not self._is_wide(operation)
+            if operation in masking and (is_half or self._masks_half(operation)):
+                self._half_masks.update(operation.operands())
 
     def declare(self, variable: Variable, wide: bool) -> Variable:
         narrows = not wide and _is_float(variable)
@@ -87,6 +91,10 @@ class _Copier:
         copied = Block(self._operations, outputs, inputs)
         self._operations, self._casts = outer
         return copied
+
+    def _masks_half(self, operation: Operation) -> bool:
+        """Whether its result is a mask that some later op takes in fp16."""
+        return not self._half_masks.isdisjoint(operation.outputs)
 
     def _is_narrow(self, operand: Operand) -> bool:
         copy = self._copies.get(operand, operand)
@@ -140,8 +148,8 @@ class _Copier:
     def _operand(self, operand: Operand, dtype: DType, user: Operation | None = None) -> Operand:
         copy = self._copies.get(operand, operand)
         is_mask = user in self._masking and isinstance(copy, Constant) and _is_float(copy)
-        if is_mask and dtype is DType.FP16:
-            copy = self._saturated(copy)
+        if is_mask and user and (dtype is DType.FP16 or self._masks_half(user)):
+            copy = self._saturated(copy, dtype)
         return self._cast(copy, dtype, user) if _is_float(operand) else copy
 
     def _cast(self, operand: Operand, dtype: DType, user: Operation | None) -> Operand:
@@ -152,8 +160,9 @@ class _Copier:
                 self._casts[operand, dtype] = _narrowed(operand)
             else:
                 result = Variable("", replace(operand.tensor, dtype=dtype))
-                inputs = {"x": (operand,), "dtype": (_DTYPE_NAMES[dtype],)}
-                cast = Operation("cast", inputs, [result])
+                cast = Operation(
+                    "cast", {"x": (operand,), "dtype": (_DTYPE_NAMES[dtype],)}, [result]
+                )
                 self._operations.append(replace(cast, origin=user.origin) if user else cast)
                 self._casts[operand, dtype] = result
         return self._casts[operand, dtype]
