@@ -12,7 +12,7 @@ from pippin.exporter import CoreMLConfig
 from pippin.package.reader import read
 from tests.support.apple import read_back
 from tests.support.compare import assert_same
-from tests.support.zoo import ZOO
+from tests.support.zoo import ZOO, randomize
 
 TEXTS = ["is it ripe ?", "it is an apple , grown from a seed ."]
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *dict.fromkeys(" ".join(TEXTS).split())]
@@ -62,9 +62,20 @@ def test_an_image_classifier_has_its_preprocessing_and_labels(cli, tmp_path, pat
     )
 
 
-@pytest.mark.parametrize("mode", ["mean_tokens", "cls_token", "max_tokens", "lasttoken"])
-def test_an_embedder_pools_and_normalizes(cli, tmp_path, path, mode):
-    model, _ = ZOO["bert"].build()
+def encoder(name):
+    model, _ = ZOO[name].build()
+    if name == "t5":
+        return tf.T5EncoderModel(model.config).eval()
+    model.pooler = None  # Many checkpoints leave it out.
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("t5", "mean_tokens"), ("bert", "cls_token"), ("bert", "max_tokens"), ("bert", "lasttoken")],
+)
+def test_an_embedder_pools_and_normalizes(cli, tmp_path, path, name, mode):
+    model = encoder(name)
     folder = saved(tmp_path / "embedder", model, tokenizer())
     kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
     steps = [
@@ -89,12 +100,16 @@ def test_an_embedder_pools_and_normalizes(cli, tmp_path, path, mode):
     assert "tokenizer/tokenizer.json" in read(path).attachments
 
 
-@pytest.mark.parametrize("problem", [None, "multi_label_classification"])
-def test_a_text_classifier_has_its_labels(cli, tmp_path, path, problem):
-    config = ZOO["bert"].build()[0].config
+@pytest.mark.parametrize(
+    ("name", "problem"), [("bert", None), ("bert", "multi_label_classification"), ("bart", None)]
+)
+def test_a_text_classifier_has_its_labels(cli, tmp_path, path, name, problem):
+    config = ZOO[name].build()[0].config
+    config.eos_token_id = WORDS.index("[SEP]")
     config.id2label, config.problem_type = {0: "sour", 1: "sweet"}, problem
-    model = tf.BertForSequenceClassification(config).eval()
-    model.classifier.weight.data.normal_()
+    torch.manual_seed(0)
+    model = tf.AutoModelForSequenceClassification.from_config(config).eval()
+    randomize(model, {})
     package = converted(cli, saved(tmp_path / "classifier", model, tokenizer()), path)
 
     inputs = dict(tokenizer()(TEXTS[0], return_tensors="pt"))
@@ -141,6 +156,7 @@ def test_transformers_exports_saves_and_reloads_through_pippin(tmp_path):
     [
         "sentence-transformers/all-MiniLM-L6-v2",
         "microsoft/resnet-50",
+        "timm/resnet18.a1_in1k",
         "google/vit-base-patch16-224",
         "facebook/dinov2-small",
         "facebook/detr-resnet-50",
@@ -150,6 +166,8 @@ def test_transformers_exports_saves_and_reloads_through_pippin(tmp_path):
     ],
 )
 def test_real_checkpoints_verify(name, path):
+    if name.startswith(("timm", "facebook/detr")):
+        pytest.importorskip("timm")
     example = None
     if "whisper" in name:
         seconds = np.linspace(0, 5, 80_000)
@@ -174,6 +192,5 @@ def test_real_checkpoints_verify(name, path):
     report = pippin.convert(name, kwargs=example, path=path)
     read_back(path)
 
-    print(report)
     assert report.verification.matches
     assert report.kept_in_float32 != ["everything"]

@@ -73,10 +73,13 @@ class Checkpoint:
         with self._loading():
             return loader.from_pretrained(self.source, **self._options)
 
-    def load_model(self, model_class: Any) -> transformers.PreTrainedModel:
+    def load_model(
+        self, model_class: Any, unused: tuple[str, ...] = ()
+    ) -> transformers.PreTrainedModel:
         """The model, built for float32, whose weights are mapped in the type they are stored in.
 
-        `model_class` is a model class or an `AutoModel...` class.
+        `model_class` is a model class or an `AutoModel...` class. The checkpoint need not have
+        the weights whose names begin as in `unused`.
         """
         if getattr(self.config, "quantization_config", None):
             raise PippinError(
@@ -100,8 +103,8 @@ class Checkpoint:
                     ignore_mismatched_sizes=True,
                     output_loading_info=True,
                 )
-        absent = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
-        if absent:
+        unfit = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        if absent := sorted(key for key in unfit if not key.startswith(unused)):
             raise PippinError(
                 f"{self.source} does not fit {model_class.__name__}: {len(absent)} weights, such"
                 f" as {absent[0]}, are missing or have the wrong shape, and would be random."

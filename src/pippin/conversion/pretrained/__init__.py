@@ -10,6 +10,7 @@ from pippin import language
 from pippin.capture.checkpoint import Checkpoint
 from pippin.capture.entries import Entry
 from pippin.conversion.options import Options
+from pippin.conversion.pretrained.defaults import classifies
 from pippin.conversion.pretrained.text import embedder, is_embedder, text_model
 from pippin.conversion.pretrained.vision import dual_encoder, vision_model
 from pippin.errors import PippinError
@@ -24,11 +25,12 @@ def open_pretrained(
     if is_named:
         source = _checkpoint(source, options)
         if not has_example and is_embedder(source):
-            return embedder(source, source.load_model(transformers.AutoModel).float(), options)
+            return embedder(source, options)
     if not has_example and language.is_language_model(source):
         return language.Source.open(source, options.tokenizer), options
     model = source.load_model(_model_class(source)).float() if is_named else source
-    if has_example or not (is_named or getattr(model, "name_or_path", "")):
+    has_checkpoint = is_named or bool(getattr(model, "name_or_path", None))
+    if has_example or not has_checkpoint:
         return {"main": Entry(model, args, kwargs, options.dynamic_shapes)}, options
 
     checkpoint = source if is_named else _checkpoint(model.name_or_path, options)
@@ -36,7 +38,8 @@ def open_pretrained(
         return dual_encoder(checkpoint, model, options)
     if model.main_input_name == "pixel_values" and not model.can_generate():
         return vision_model(checkpoint, model, options)
-    if model.main_input_name == "input_ids" and not model.config.is_encoder_decoder:
+    needs_a_target = model.config.is_encoder_decoder and not classifies(model)
+    if model.main_input_name == "input_ids" and not needs_a_target:
         return text_model(checkpoint, model, options)
     raise PippinError(
         f"Pippin has no default interface for {type(model).__name__}. In Python, give an example"
@@ -54,7 +57,10 @@ def _checkpoint(source: str | os.PathLike[str], options: Options) -> Checkpoint:
 
 
 def _model_class(checkpoint: Checkpoint) -> Any:
-    (name, *_) = checkpoint.config.architectures or [""]
+    config = checkpoint.config
+    if config.model_type == "timm_wrapper" and not config.architectures and config.num_labels:
+        return transformers.AutoModelForImageClassification
+    (name, *_) = config.architectures or [""]
     found = getattr(transformers, name, None)
     is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
     return found if is_model else transformers.AutoModel

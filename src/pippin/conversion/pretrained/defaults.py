@@ -14,13 +14,14 @@ def with_defaults(options: Options, **defaults: Any) -> Options:
     )
 
 
+def classifies(model: Any) -> bool:
+    return any(f"For{kind}Classification" in type(model).__name__ for kind in ("Image", "Sequence"))
+
+
 def as_classifier(model: Any, options: Options) -> tuple[nn.Module, Options]:
     """Gives a model with one score for each class its labels. Others are left as they are."""
     config = model.config
-    classifies = "ForImageClassification" in type(model).__name__ or type(model).__name__.endswith(
-        "ForSequenceClassification"
-    )
-    if not classifies or config.num_labels < 2 or config.problem_type == "regression":
+    if not classifies(model) or config.num_labels < 2 or config.problem_type == "regression":
         return model, options
     options = with_defaults(options, labels=[config.id2label[i] for i in range(config.num_labels)])
     is_multi_label = config.problem_type == "multi_label_classification"

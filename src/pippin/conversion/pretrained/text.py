@@ -41,13 +41,11 @@ def text_model(
 
 
 def is_embedder(checkpoint: Checkpoint) -> bool:
-    """Whether it is a sentence-transformers model."""
-    return checkpoint.file("modules.json") is not None
+    """Whether it is a sentence-transformers model, with steps after the transformer."""
+    return len(_settings(checkpoint, "modules.json")) > 1
 
 
-def embedder(
-    checkpoint: Checkpoint, model: Any, options: Options
-) -> tuple[dict[str, Entry], Options]:
+def embedder(checkpoint: Checkpoint, options: Options) -> tuple[dict[str, Entry], Options]:
     steps = _settings(checkpoint, "modules.json")
     kinds = [step["type"].rpartition(".")[2] for step in steps]
     if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= {"Dense", "Normalize"}:
@@ -56,6 +54,9 @@ def embedder(
         _dense(checkpoint, step["path"]) if kind == "Dense" else _Normalize()
         for kind, step in zip(kinds[2:], steps[2:], strict=True)
     ]
+    is_t5 = checkpoint.config.model_type in ("t5", "mt5", "umt5")
+    model_class = transformers.AutoModelForTextEncoding if is_t5 else transformers.AutoModel
+    model = checkpoint.load_model(model_class, unused=("pooler.",)).float()
     module = _Embedder(model, _pooling_modes(checkpoint, steps[1]["path"]), nn.Sequential(*head))
     longest = _settings(checkpoint, "sentence_bert_config.json").get("max_seq_length")
     return _flexible(checkpoint, module.eval(), options, longest or _LONGEST)
