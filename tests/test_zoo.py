@@ -42,7 +42,10 @@ PEER_OPS = {
     "gemma3-text": 187,
     "phi3": 140,
 }
-TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+LENGTHS = {
+    **dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), Dim("length", max=2 * SEQ)),
+    "decoder_input_ids": Dim("answer_length", max=2 * SEQ),
+}
 
 
 @pytest.mark.parametrize("name", ZOO)
@@ -71,24 +74,33 @@ def resized(inputs, batch, length):
 
     def resize(name, x):
         x = torch.stack([x[row % len(x)].roll(row, -1) for row in range(batch)])
-        return x.repeat(1, 2)[:, :length].clone() if name in TEXT_INPUTS else x
+        return x.repeat(1, 2)[:, :length].clone() if name in LENGTHS else x
 
     return {name: resize(name, x) if torch.is_tensor(x) else x for name, x in inputs.items()}
+
+
+def assert_converts_flexibly(model, inputs, lengths, **options):
+    """From an example of one row, to the ends of each range."""
+    batch = Dim("batch", max=4)
+    shapes = {
+        key: {0: batch} | ({1: LENGTHS[key]} if lengths and key in LENGTHS else {})
+        for key, x in inputs.items()
+        if torch.is_tensor(x)
+    }
+    others = [
+        resized(inputs, *sizes) for sizes in zip((1, 3, 4), lengths or [SEQ] * 3, strict=True)
+    ]
+    example = resized(inputs, 1, SEQ)
+    assert_converts(model, kwargs=example, others=others, dynamic_shapes=shapes, **options)
 
 
 @pytest.mark.parametrize("precision", ["float32", pytest.param("auto", marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("name", ZOO)
 def test_flexible_batch_and_length(name, precision):
-    model, inputs = ZOO[name].build()
-    batch, length = Dim("batch", max=4), Dim("length", min=2, max=2 * SEQ)
-    flexible = {
-        key: {0: batch} | ({1: length} if key in TEXT_INPUTS else {})
-        if torch.is_tensor(x)
-        else None
-        for key, x in inputs.items()
-    }
-    others = [resized(inputs, 1, 5), resized(inputs, 4, 2 * SEQ)]
-    example = resized(inputs, 2, SEQ)
-    assert_converts(
-        model, kwargs=example, others=others, dynamic_shapes=flexible, precision=precision
-    )
+    assert_converts_flexibly(*ZOO[name].build(), (1, 5, 2 * SEQ), precision=precision)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", WIDE_ZOO)
+def test_more_architectures_with_a_flexible_batch(name):
+    assert_converts_flexibly(*WIDE_ZOO[name].build(), lengths=None)

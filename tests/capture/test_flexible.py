@@ -109,6 +109,14 @@ def test_a_trace_that_holds_for_part_of_the_range_is_refused(function, told):
     assert refusal.source == f"test_flexible.py:{function.__code__.co_firstlineno + 1}"
 
 
+def test_a_dynamic_size_is_not_narrowed_to_the_example_alone():
+    def function(x):
+        return x if 3 < x.shape[0] < 5 else -x
+
+    assert pippin.explain(function, rand(4), dynamic_shapes=({0: Dim.DYNAMIC(max=8)},))
+    assert not pippin.explain(function, rand(4), dynamic_shapes=({0: Dim.AUTO(max=8)},))
+
+
 def test_listed_sizes_need_only_meet_the_guards_themselves():
     flexible = ({0: Dim("n", max=8)},)
     assert_converts(

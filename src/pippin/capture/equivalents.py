@@ -127,7 +127,7 @@ _EQUIVALENT: dict[Any, Callable[..., Any]] = {
     torch.take_along_dim: _take_along_dim,
     # The tracer does not see `.data`, and would lose a write that goes through it.
     Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
-    Tensor.device.__get__: lambda _: CPU,  # type: ignore[attr-defined]
+    Tensor.device.__get__: lambda _: CPU,
     Tensor.__deepcopy__: lambda tensor, _: tensor.clone(),
     Tensor.__format__: lambda *_: "(a tensor)",
     Tensor.cuda: lambda tensor, *_, **__: tensor,

@@ -62,7 +62,10 @@ class SizeCheck:
     def _range(self, symbol: sympy.Symbol) -> ValueRanges:
         dim = self._dims[symbol]
         wanted = between(dim.lower, dim.upper)
-        return wanted if dim.is_declared else self._allowed(symbol, wanted)
+        if dim.is_declared:
+            return wanted
+        allowed = self._allowed(symbol, wanted)
+        return wanted if allowed.is_singleton() and not dim.may_be_fixed else allowed
 
     def _allowed(self, symbol: sympy.Symbol, wanted: ValueRanges) -> ValueRanges:
         """The stretch around the example for which the trace holds."""

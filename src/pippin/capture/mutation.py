@@ -140,9 +140,11 @@ class _Rewriter:
 
 
 def written_by(node: fx.Node) -> list[fx.Node]:
-    parameters = node.target._schema.arguments  # type: ignore[union-attr]
+    schema = node.target._schema  # type: ignore[union-attr]
+    if not all(result.is_write for result in schema.returns):
+        _refuse(node, "it writes to its operands, and returns other results too")
     given = arguments_of(node)
-    written = [given[item.name] for item in parameters if item.is_write]
+    written = [given[item.name] for item in schema.arguments if item.is_write]
     if not all(isinstance(item, fx.Node) for item in written):
         _refuse(node, "it writes to a list of tensors")
     return written

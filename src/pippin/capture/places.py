@@ -139,7 +139,7 @@ def place_for(item: Any, path: str) -> Place | None:
     if isinstance(item, list | deque):
         return Items(item, path)
     if isinstance(item, set):
-        return Whole(path, item.copy, lambda old: (item.clear(), item.update(old)))
+        return Whole(path, item.copy, lambda old: item.symmetric_difference_update(item ^ old))
     if isinstance(item, np.ndarray):
         return _array_place(item, path)
     if isinstance(item, itertools.count):

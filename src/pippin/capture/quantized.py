@@ -12,7 +12,6 @@ from pippin.capture.program import Weight
 
 aten = torch.ops.aten
 
-_OPEN = "export.access_subclass_inner_tensor.default"
 _PASSES_ON = {aten.t, aten.permute, aten.to, aten._to_copy, aten.flatten, aten.view, aten.reshape}
 # Unwrapping a tensor subclass renames it for its first inner tensor.
 _UNWRAPPED = re.compile(r"parametrizations\.(\w+)\.original\d+$")
@@ -43,12 +42,9 @@ def wrapped_name(name: str) -> str:
 
 
 def prepare_quantized(graph: fx.Graph, weights: dict[fx.Node, Weight]) -> None:
-    """Export either opens a quantized tensor into its parts, or passes it whole to an ATen op."""
-    for node, (name, tensor) in list(weights.items()):
-        parts = [user for user in node.users if str(user.target) == _OPEN]
-        for part in parts:
-            weights[part] = Weight(name, getattr(tensor, str(part.args[1])))
-        if len(parts) < len(node.users):
+    """An exported program may use a quantized tensor's parts. Any other model uses it whole."""
+    for node, (name, tensor) in weights.items():
+        if node.users:
             weights[node] = Weight(name, plain(tensor))
     _scale_before_products(graph, weights)
 

@@ -7,7 +7,7 @@ fp16 lacks, and `NAME_started`, which is 0 until the first write.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -27,6 +27,9 @@ _LARGEST_HALF = torch.finfo(torch.float16).max
 _BASE = 2048
 _FITS_HALF = (torch.bool, torch.int8, torch.uint8, torch.float16)
 _DIGITS = 3
+
+_Step = tuple[Operation, dict[str, Any]]
+"""An op, and the values that it was emitted with."""
 
 
 def read_buffers(
@@ -148,22 +151,21 @@ class Buffer:
         # An infinity stays in `whole` alone.
         return [whole, _clip(scaled, 2 * _BASE) - _clip(whole, 2 * _BASE), exponent]
 
-    def _write_each(self, updates: Sequence[Value]) -> None:
+    def _write_each(self, updates: Sequence[_Step]) -> None:
         """The form known to work for a cache: update the last read, write it, and read again."""
         b, block = self._b, self._b.block
-        last = updates[0].inputs["x"].inputs["x"]
+        last = _as_stored(b.values[self._state.before])
         expanded = {}
-        for result in updates:
-            update = cast(Operation, result.producer)
+        for update, inputs in updates:
             b.origin = update.origin
             with b.nested_block() as steps:
-                part = b.emit("cast", x=result.inputs["update"], dtype="fp16")
+                part = b.emit("cast", x=inputs["update"], dtype="fp16")
                 operands = update.inputs | {"x": (last.operand,), "update": (part.operand,)}
                 (written,) = b.append(
                     replace(update, inputs=operands), [(DType.FP16, self._own.shape)]
                 )
                 b.write_state(self._own, written)
-                last = b.read_state(self._own).inputs["x"]
+                last = _as_stored(b.read_state(self._own))
             steps.operations[-1].outputs = update.outputs
             expanded[update] = steps.operations
         block.operations[:] = [step for op in block.operations for step in expanded.get(op, [op])]
@@ -178,11 +180,12 @@ def _accumulating(block: Block, before: Value, after: Value) -> set[Operation]:
         op: {x for inner in Block([op], []).walk() for x in inner.operands()}
         for op in block.operations
     }
-    needed, found = {after.operand}, set()
+    needed = {after.operand}
     for op in reversed(block.operations):
         if not needed.isdisjoint(op.outputs):
             needed |= reads[op]
     carried = {before.operand}
+    found: set[Operation] = set()
     for op in block.operations:
         if not carried.isdisjoint(reads[op]):
             found.update(Block([op], []).walk())
@@ -191,15 +194,20 @@ def _accumulating(block: Block, before: Value, after: Value) -> set[Operation]:
     return found
 
 
-def _slice_updates(after: Value, before: Value) -> list[Value]:
+def _slice_updates(after: Value, before: Value) -> list[_Step]:
     """In order, the steps from a state as read to its new value, if all are `slice_update`."""
     updates = []
     while after is not before:
         if not (inputs := after.made_by("slice_update")) or after.dtype is not DType.FP32:
             return []
-        updates.append(after)
+        updates.append((cast(Operation, after.producer), inputs))
         after = inputs["x"]
     return updates[::-1]
+
+
+def _as_stored(read: Value) -> Value:
+    """A state's fp16 value, from the fp32 that reading it gives."""
+    return cast(dict[str, Value], read.made_by("cast"))["x"]
 
 
 def _join_integer(low: Value, middle: Value, top: Value) -> Value:
