@@ -37,8 +37,9 @@ def test_a_row_that_sees_no_key_gives_zeros(precision):
 
     def forms(q, k, v, mask, bias):
         built = torch.zeros(mask.shape).masked_fill(~mask, -math.inf)
+        moved = built.flip(-1)
         fixed_bias = torch.where(fixed, 0.5, -math.inf)
-        return [attend(q, k, v, each) for each in (mask, bias, built, fixed, fixed_bias)]
+        return [attend(q, k, v, each) for each in (mask, bias, built, moved, fixed, fixed_bias)]
 
     bias = rand(2, 1, 3, 5).masked_fill(~visible(), -math.inf)
     assert_converts(forms, *heads(), visible(), bias, precision=precision)

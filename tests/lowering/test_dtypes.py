@@ -22,6 +22,10 @@ TENSORS = {
     int8=lambda i: (i + i, i.abs(), i * 3, i // -1, i >> 1, i[:, None] @ i[None]),
     promoted=lambda u, i: (u + i, u.sum(), u.cumsum(0, dtype=torch.uint8), u.short() * 300),
     compared=lambda u: (u == 300, u > -1, u - 1 < u, u > u.sum(), u[3] > u.sum(), u[3] > -1),
+    operands_wrap_first=lambda u: (
+        *(u.sum() < u, u.maximum(u.sum()), u.min(u.sum()), u.clamp(max=u.sum())),
+        *(u // 300, u % 300, u.fmod(u.sum()), u.div(300, rounding_mode="trunc"), u / 300),
+    ),
     narrowed=lambda n: (n.byte(), n.char(), n.short(), n.int(), n.bool()),
     reinterpreted=lambda u, i: (u.view(torch.int8), i.view(torch.uint8)),
     bitwise=lambda n, wide: (n & wide, n | wide, n ^ wide, ~wide, n & 255, n & 12, 5 | n, n & -4),
@@ -64,6 +68,7 @@ def test_integers_stay_exact_in_half_precision():
     bound=lambda k: k.clamp(min=2**40),
     result=lambda k: (k, torch.full((2,), 2**40)),
     cast=lambda k: k + tensor(1e12).long(),
+    unsigned=lambda k: (k - 3).to(torch.uint32).long(),
 )
 def test_integers_that_cannot_fit_are_refused(call):
     (refusal,) = pippin.explain(Fn(call).eval(), (TENSORS["k"],))

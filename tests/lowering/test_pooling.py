@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch.nn.functional as F
 from torch.export import Dim
@@ -66,6 +68,12 @@ def test_rarer_forms():
         ]
 
     assert_converts(pool, rand(1, 2, 6, 5))
+
+
+def test_the_index_of_a_nan():
+    x = rand(1, 2, 4, 4)
+    x[0, 1, 2, 3] = math.nan
+    assert_converts(lambda x: F.max_pool2d(x, 2, return_indices=True), x)
 
 
 def test_even_adaptive_pooling_is_one_op():

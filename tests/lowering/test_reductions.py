@@ -64,6 +64,19 @@ def test_flexible_axes():
     )
 
 
+def test_axes_that_are_empty_only_for_some_inputs():
+    def reduce(x, n):
+        chosen = x[x > 0]
+        return (
+            *((chosen > 1).any(), (chosen > 1).all(), chosen.logsumexp(0), chosen.log_softmax(0)),
+            *(n[n > 0].bincount(minlength=2), torch.isin(n, n[0, 1:]), (n[:, 1:] > 0).all(1)),
+        )
+
+    x, n = TENSORS["x"], TENSORS["n"]
+    flexible = (None, {1: Dim("length", max=4)})
+    assert_converts(reduce, x, n, others=[(-x.abs(), n[:, :1])], dynamic_shapes=flexible)
+
+
 @each(
     log_softmax=lambda x: x.log_softmax(-1),
     logsumexp=lambda x: x.logsumexp(-1),

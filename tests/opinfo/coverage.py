@@ -1,46 +1,60 @@
-"""Runs the sweep and writes docs/coverage.md: `python -m tests.opinfo.coverage [PEER_FILE]`."""
+"""Writes docs/coverage.md: `python -m tests.opinfo.coverage SWEEP_FILE PEER_FILE`.
+
+The files are those of `tests.opinfo.sweep` and `tests.opinfo.peer`.
+"""
 
 import json
-import logging
 import sys
-import warnings
 from collections import Counter, defaultdict
 from pathlib import Path
 
 import torch
 
-from tests.opinfo.samples import OPS, plainest, samples
-from tests.opinfo.trial import FAULTS, SAMPLES, Verdict, try_module, try_samples
+from tests.opinfo.samples import OPS, plainest
+from tests.opinfo.sweep import quieten, read
+from tests.opinfo.trial import FAULTS, Verdict, try_module
+from tests.opinfo.variants import VARIANTS
 
 PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"
 _UNJUDGED = (Verdict.NOT_EXPORTED, Verdict.RANDOM)
 _INTRODUCTION = """\
 # Op coverage
 
-This page is written by `python -m tests.opinfo.coverage`, from the OpInfo database of PyTorch
-{version}. Each sample is converted in `float32` for `ios18` with all its tensors as inputs, read
-back by Apple's loader, passed through `pippin check`, run on the portable runtime and compared with
-eager PyTorch. Integers and bools must be equal, and floats must agree to 1e-4 of the largest value.
-For `kthvalue` and `topk` of integers only the values are compared, as PyTorch leaves ties open.
-No sample was run on Apple hardware.
+These results are for the OpInfo database of PyTorch {version}. Each sample is converted, read back
+by Apple's loader, passed through `pippin check`, run on the portable runtime and compared with
+eager PyTorch. None was run on Apple hardware. [Numbers](numbers.md) gives the rules for dtypes.
 
 The samples are a seeded choice, with up to 50,000 elements a tensor. Those that draw random numbers
 or that `torch.export` rejects are not counted. An op converts if every counted sample matches.
-`make sweep` runs the same samples as tests. [Numbers](numbers.md) gives the rules for dtypes.
+Integers and bools must be equal, and floats must agree to 1e-4 of the largest value (2e-2 in
+`auto`). For `kthvalue` and `topk` of integers only the values are compared, as PyTorch leaves ties
+open.
+
+To write this page again (`make sweep` runs the same samples as tests):
+
+```sh
+python -m tests.opinfo.sweep sweep.jsonl
+python -m tests.opinfo.peer peer.json
+python -m tests.opinfo.coverage sweep.jsonl peer.json
+```
 """
+_VARIANTS = """\
+A row named after a dtype has samples of that dtype, with every tensor as an input, converted in
+`float32` for `ios18`. The others have float32 samples and change one thing:
+
+- weights: every tensor but the first is a constant, and the target is `ios17`.
+- auto: the default precision.
+- flexible: all axes of one size are flexible, and the package also runs at up to five other sizes.
+- non-finite: each float input holds an infinity of each sign and a NaN."""
 
 
-def sweep(dtype):
+def _judged(ops):
     """By op, the outcomes that count."""
-    found = {}
-    for name, op in OPS.items():
-        outcomes = try_samples(op, samples(op, dtype, SAMPLES[dtype]))
-        if counted := [outcome for outcome in outcomes if outcome.verdict not in _UNJUDGED]:
-            found[name] = counted
-        for verdict, detail in counted:
-            if verdict in FAULTS:
-                print(f"{name} on {dtype} {verdict}: {detail}", flush=True)
-    return found
+    kept = {
+        name: [outcome for outcome in outcomes if outcome.verdict not in _UNJUDGED]
+        for name, outcomes in ops.items()
+    }
+    return {name: outcomes for name, outcomes in kept.items() if outcomes}
 
 
 def _matching(outcomes):
@@ -56,19 +70,16 @@ def _table(*rows):
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (rows[0], rule, *rows[1:]))
 
 
-def _name(dtype):
-    return str(dtype).removeprefix("torch.")
-
-
 def _summary(results):
     rows = []
-    for dtype, ops in results.items():
+    for variant, ops in results.items():
         whole = sum(_matching(outcomes) == len(outcomes) for outcomes in ops.values())
         verdicts = Counter(verdict for outcomes in ops.values() for verdict, _ in outcomes)
         counts = (verdicts[verdict] for verdict in (Verdict.MATCHES, Verdict.REFUSED, *FAULTS))
-        rows.append((_name(dtype), len(ops), _share(whole, len(ops)), SAMPLES[dtype], *counts))
+        most = VARIANTS[variant].samples
+        rows.append((variant, len(ops), _share(whole, len(ops)), most, *counts))
     titles = ("Ops", "Convert", "Most samples an op", "Match", "Refused", "Wrong", "Crash")
-    return f"## Summary\n\n{_table(('dtype', *titles), *rows)}"
+    return f"## Summary\n\n{_table(('Samples', *titles), *rows)}\n\n{_VARIANTS}"
 
 
 def _comparison(peer):
@@ -83,25 +94,20 @@ def _comparison(peer):
     )
     return (
         "## Beside coremltools\n\nBoth get the same float32 sample of each op, through"
-        " `torch.export`. `python -m tests.opinfo.peer FILE` measures the installed coremltools,"
-        f" and the command above takes that file.\n\n{table}\n\nOps that only coremltools converts:"
+        " `torch.export`. The results of coremltools are not run or compared."
+        f"\n\n{table}\n\nOps that only coremltools converts:"
         f" {_listed(set(theirs) - set(matching)) or 'none'}."
     )
 
 
-def _refusals(results):
-    ops_by_reason = defaultdict(lambda: defaultdict(list))
-    for dtype, ops in results.items():
-        for name, outcomes in ops.items():
-            for reason in {detail for verdict, detail in outcomes if verdict is Verdict.REFUSED}:
-                is_missing = reason.endswith("Core ML has no op for it")
-                shown = "Core ML has no such op" if is_missing else reason
-                ops_by_reason[shown][name].append(dtype)
-    rows = []
-    for reason, ops in sorted(ops_by_reason.items()):
-        dtypes = dict.fromkeys(_name(dtype) for dtypes in ops.values() for dtype in dtypes)
-        rows.append((reason, ", ".join(dtypes), _listed(ops)))
-    return f"## Ops with refused samples\n\n{_table(('Reason', 'dtypes', 'Ops'), *rows)}"
+def _refusals(ops):
+    ops_by_reason = defaultdict(set)
+    for name, outcomes in ops.items():
+        for reason in (detail for verdict, detail in outcomes if verdict is Verdict.REFUSED):
+            is_missing = reason.endswith("Core ML has no op for it")
+            ops_by_reason["Core ML has no such op" if is_missing else reason].add(name)
+    rows = ((reason, _listed(names)) for reason, names in sorted(ops_by_reason.items()))
+    return f"## Ops with refused samples in float32\n\n{_table(('Reason', 'Ops'), *rows)}"
 
 
 def _converted(ops):
@@ -119,19 +125,18 @@ def _listed(names):
     return ", ".join(f"`{name}`" for name in sorted(names))
 
 
-def main(peer_file=None):
-    warnings.simplefilter("ignore")
-    logging.disable(logging.CRITICAL)
-    results = {dtype: sweep(dtype) for dtype in SAMPLES}
+def main(sweep_file, peer_file):
+    results = {variant: _judged(ops) for variant, ops in read(Path(sweep_file)).items()}
     sections = [
         _INTRODUCTION.format(version=torch.__version__.partition("+")[0]).rstrip(),
         _summary(results),
-        *([_comparison(json.loads(Path(peer_file).read_text()))] if peer_file else []),
-        _refusals(results),
-        _converted(results[torch.float32]),
+        _comparison(json.loads(Path(peer_file).read_text())),
+        _refusals(results["float32"]),
+        _converted(results["float32"]),
     ]
     PAGE.write_text("\n\n".join(sections) + "\n")
 
 
 if __name__ == "__main__":
+    quieten()
     main(*sys.argv[1:])

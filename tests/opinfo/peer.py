@@ -5,14 +5,13 @@ It is given one sample of each op, and its results are not checked.
 
 import io
 import json
-import logging
 import sys
-import warnings
 from contextlib import redirect_stderr
 from pathlib import Path
 
 from pippin.apple import coremltools
 from tests.opinfo.samples import OPS, export, plainest
+from tests.opinfo.sweep import quieten
 
 
 def converts(module):
@@ -30,7 +29,6 @@ def converts(module):
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    logging.disable(logging.CRITICAL)
+    quieten()
     found = {name: converts(module) for name, op in OPS.items() if (module := plainest(op))}
     Path(sys.argv[1]).write_text(json.dumps({"version": coremltools.__version__, "ops": found}))

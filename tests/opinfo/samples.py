@@ -20,29 +20,47 @@ MOST_ELEMENTS = 50_000
 class Calls(nn.Module):
     """Calls an op on several samples, so that one export serves them all.
 
-    Every tensor is an input: a constant would be folded by PyTorch, and prove nothing.
+    Every tensor is an input, or with `weights` the first of each sample: a call on constants
+    alone would be folded by PyTorch, and prove nothing.
     """
 
-    def __init__(self, op, samples):
+    def __init__(self, op, samples, weights=False):
         super().__init__()
         self.op = op
-        calls = [((sample.input, *sample.args), sample.kwargs) for sample in samples]
-        leaves, self.layout = pytree.tree_flatten(calls, lambda item: type(item) is torch.Size)
-        self.inputs = tuple(_dense(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor))
-        self.leaves = [_INPUT if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        inputs = []
+
+        def as_input(tensor):
+            inputs.append(_dense(tensor))
+            return _Input
+
+        def marked(item, mark):
+            return pytree.tree_map_only(torch.Tensor, mark, item, _is_size)
+
+        rest = _dense if weights else as_input
+        calls = [
+            (marked(sample.input, as_input), *marked((sample.args, sample.kwargs), rest))
+            for sample in samples
+        ]
+        self.leaves, self.layout = pytree.tree_flatten(calls, _is_size)
+        self.inputs = tuple(inputs)
 
     def forward(self, *inputs):
         given = iter(inputs)
-        leaves = [next(given) if leaf is _INPUT else leaf for leaf in self.leaves]
+        leaves = [next(given) if leaf is _Input else leaf for leaf in self.leaves]
         calls = pytree.tree_unflatten(leaves, self.layout)
-        return [tensors(self.op(*args, **kwargs)) for args, kwargs in calls]
+        return [tensors(self.op(first, *args, **kwargs)) for first, args, kwargs in calls]
 
-    def expected(self):
+    def expected(self, inputs):
         with torch.no_grad():
-            return self(*(tensor.clone() for tensor in self.inputs))
+            return self(*(tensor.clone() for tensor in inputs))
 
 
-_INPUT = object()
+class _Input:
+    """Marks the place of an input among the arguments."""
+
+
+def _is_size(item):
+    return type(item) is torch.Size
 
 
 def _dense(tensor):
@@ -63,7 +81,7 @@ def samples(op, dtype, count, seed=0):
 def _is_usable(op, sample):
     try:
         module = Calls(op, [sample])
-        results = tensors(module.expected())
+        results = tensors(module.expected(module.inputs))
     except (RuntimeError, AssertionError):
         return False
     return bool(results) and all(

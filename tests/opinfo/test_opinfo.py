@@ -1,32 +1,35 @@
 import random
 
 import pytest
-import torch
 
-from tests.opinfo.samples import OPS, samples
-from tests.opinfo.trial import FAULTS, SAMPLES, Verdict, try_samples
+from tests.opinfo.samples import OPS
+from tests.opinfo.trial import FAULTS, Verdict, try_op
+from tests.opinfo.variants import VARIANTS
 
-SLICE = random.Random(0).sample(sorted(OPS), 100)
+SLICE = random.Random(0).sample(sorted(OPS), 96)
 
 
-def outcomes(name, counts):
-    found = {
-        dtype: try_samples(OPS[name], samples(OPS[name], dtype, count))
-        for dtype, count in counts.items()
-    }
-    faults = [(dtype, *item) for dtype in found for item in found[dtype] if item.verdict in FAULTS]
+def verdicts(name, variant):
+    outcomes = try_op(OPS[name], variant)
+    faults = [outcome for outcome in outcomes if outcome.verdict in FAULTS]
     assert not faults, f"{name}: {faults}"
-    return found
+    return {verdict for verdict, _ in outcomes}
 
 
 def test_a_slice_of_the_ops():
-    counts = {torch.float32: 3, torch.int64: 2, torch.bool: 1}
-    verdicts = [{verdict for verdict, _ in outcomes(name, counts)[torch.float32]} for name in SLICE]
-    judged = [found for found in verdicts if found & {Verdict.MATCHES, Verdict.REFUSED}]
-    assert sum(Verdict.REFUSED not in found for found in judged) >= 0.8 * len(judged)
+    found = [verdicts(name, VARIANTS["float32"]._replace(samples=3)) for name in SLICE]
+    judged = [each for each in found if each & {Verdict.MATCHES, Verdict.REFUSED}]
+    assert sum(Verdict.REFUSED not in each for each in judged) >= 0.8 * len(judged)
+
+
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "float32"])
+def test_a_smaller_slice_in_each_other_variant(variant):
+    found = [verdicts(name, VARIANTS[variant]) for name in random.Random(variant).sample(SLICE, 12)]
+    assert any(Verdict.MATCHES in each for each in found)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", OPS)
 def test_every_sample_matches_or_is_refused(name):
-    outcomes(name, SAMPLES)
+    for variant in VARIANTS.values():
+        verdicts(name, variant)

@@ -1,5 +1,7 @@
 """Converts OpInfo samples, and says what became of each."""
 
+import contextlib
+import re
 import tempfile
 import traceback
 from enum import StrEnum
@@ -9,12 +11,11 @@ from typing import NamedTuple
 import torch
 
 import pippin
-from tests.opinfo.samples import Calls, export
+from tests.opinfo.samples import export, samples
+from tests.opinfo.variants import VARIANTS, flexed
 from tests.support.apple import read_back
 from tests.support.compare import TOLERANCES, assert_same
-
-SAMPLES = {torch.float32: 12, torch.int64: 3, torch.bool: 2}
-"""The most samples of one op that the full sweep takes."""
+from tests.support.zoo import tensors
 
 
 class Verdict(StrEnum):
@@ -29,6 +30,11 @@ class Verdict(StrEnum):
 FAULTS = (Verdict.WRONG, Verdict.CRASHES)
 # PyTorch does not say which of equal entries these give the index of, and small integers repeat.
 _OPEN_TIES = ("kthvalue", "topk")
+# These sum in another order, or over weights of zero too, so that NaN can reach more results than
+# in PyTorch. Whatever is finite must still be right.
+_SPREADS_NAN = re.compile(
+    "fft|conv|interpolate|upsample|adaptive_avg|grid_sample|cdist|cholesky|_mean|group_norm|margin"
+)
 
 
 class Outcome(NamedTuple):
@@ -36,25 +42,31 @@ class Outcome(NamedTuple):
     detail: str = ""
 
 
-def try_samples(op, samples):
-    """One outcome for each. They are converted together, and apart only if that fails."""
-    if not samples:
-        return []
-    outcome = try_module(Calls(op, samples))
-    if outcome.verdict is Verdict.MATCHES or len(samples) == 1:
-        return [outcome] * len(samples)
-    apart = [try_module(Calls(op, [sample])) for sample in samples]
-    if outcome.verdict in FAULTS and not any(verdict in FAULTS for verdict, _ in apart):
-        apart[0] = outcome
+def try_op(op, variant):
+    """One outcome for each sample. They are converted together, and apart only if that fails."""
+    chosen = samples(op, variant.dtype, variant.samples)
+    together = None
+    if len(chosen) > 1 and not variant.flexible:
+        together = try_module(variant.module(op, chosen), variant)
+        if together.verdict is Verdict.MATCHES:
+            return [together] * len(chosen)
+    apart = [try_module(variant.module(op, [sample]), variant) for sample in chosen]
+    if together and together.verdict in FAULTS and not any(v in FAULTS for v, _ in apart):
+        apart[0] = together
     return apart
 
 
-def try_module(module):
+def try_module(module, variant=VARIANTS["float32"]):
+    dims, others = flexed(module.inputs) if variant.flexible else (None, [])
     program = export(module)
-    if program is None:
+    if program is None or (variant.flexible and not dims):
         return Outcome(Verdict.NOT_EXPORTED)
+    source = (module.eval(), module.inputs) if dims else (program,)
     try:
-        actual = _convert_and_run(program, module.inputs)
+        with tempfile.TemporaryDirectory() as folder:
+            converted = _convert(source, Path(folder) / "op.mlpackage", variant, dims)
+            calls = [module.inputs, *(call for call in others if _takes(converted, call))]
+            pairs = [(converted(*call), result) for call, result in _expected(module, calls)]
     except pippin.Refused as refused:
         reason = refused.refusals[0].reason
         return Outcome(Verdict.RANDOM if "random" in reason else Verdict.REFUSED, reason)
@@ -62,21 +74,54 @@ def try_module(module):
         if isinstance(error, pippin.PippinError) and "does not fit in int32" in str(error):
             return Outcome(Verdict.REFUSED, "a value does not fit int32 at run time")
         return Outcome(Verdict.CRASHES, traceback.format_exc(limit=-4))
-    expected = module.expected()
-    if module.op.name in _OPEN_TIES and not module.inputs[0].is_floating_point():
-        actual, expected = ([values for values, _ in results] for results in (actual, expected))
     try:
-        assert_same(actual, expected, TOLERANCES["float32"])
+        for actual, expected in pairs:
+            _compare(module, variant, actual, expected)
     except (AssertionError, ValueError) as error:
         return Outcome(Verdict.WRONG, str(error))
-    return Outcome(Verdict.MATCHES)
+    return Outcome(Verdict.MATCHES if pairs else Verdict.NOT_EXPORTED)
 
 
-def _convert_and_run(program, inputs):
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "op.mlpackage"
-        pippin.convert(program, path=path, precision="float32", verify=False)
-        read_back(path)
-        errors = [finding for finding in pippin.check(path) if finding.level == "error"]
-        assert not errors, errors
-        return pippin.load(path)(*inputs)
+def _compare(module, variant, actual, expected):
+    if module.op.name in _OPEN_TIES and not module.inputs[0].is_floating_point():
+        actual, expected = ([values for values, _ in results] for results in (actual, expected))
+    if variant.non_finite and _SPREADS_NAN.search(module.op.full_name):
+        pairs = list(zip(tensors(actual), tensors(expected), strict=True))
+        actual, expected = (
+            [torch.where(pair[0].isfinite(), pair[side], 0) for pair in pairs] for side in (0, 1)
+        )
+    assert_same(actual, expected, TOLERANCES[variant.precision])
+
+
+def _expected(module, calls):
+    """The calls that eager PyTorch accepts, each with its result."""
+    found = []
+    for call in calls:
+        with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
+            found.append((call, module.expected(call)))
+    return found
+
+
+def _convert(source, path, variant, dims):
+    """In float32 Pippin's own verification is off, so that it cannot catch a fault first."""
+    pippin.convert(
+        *source,
+        path=path,
+        precision=variant.precision,
+        target=variant.target,
+        dynamic_shapes=dims,
+        verify=variant.precision != "float32",
+    )
+    read_back(path)
+    errors = [finding for finding in pippin.check(path) if finding.level == "error"]
+    assert not errors, errors
+    return pippin.load(path)
+
+
+def _takes(converted, call):
+    """A flexible size keeps only the part of its range that the op allows."""
+    try:
+        converted(*call)
+    except pippin.PippinError as error:
+        return "the package takes" not in str(error)
+    return True

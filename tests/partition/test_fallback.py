@@ -222,6 +222,15 @@ def test_integers_too_wide_for_core_ml_stay_on_the_cpu(converts):
     assert converts(model, rand(3, 16)).endswith("gC")
 
 
+def test_a_gap_may_fill_an_empty_tensor(converts):
+    def body(m, x):
+        wide = torch.empty(3, 16, dtype=torch.int64)
+        wide[:] = (x > 0).long() * 6364136223846793005
+        return m.fc[0](((wide >> 40) & 7).float())
+
+    assert converts(layers(body), rand(3, 16)).endswith("gC")
+
+
 def test_a_gap_gets_its_weights_and_segments_share_theirs(converts, path):
     def body(m, x):
         return m.fc[0](torch.linalg.svdvals(m.fc[0](x) + m.fc[0].weight.T)), m.table

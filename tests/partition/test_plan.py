@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import pytest
 import torch
@@ -36,6 +37,15 @@ def run_edited(path, edit):
     edit(sections["plan"]["routes"]["main"])
     package.user_metadata = {KEY: json.dumps(sections)}
     return from_model(package, ops=OPS)(rand(3, 16))
+
+
+def test_no_allowed_op_writes_or_takes_a_path_or_an_object():
+    registered = (name.split("::") for name in torch._C._dispatch_get_all_op_names())
+    names = (name + ".default" * ("." not in name) for _, name in registered)
+    allowed = [op for name in names if (op := pure_op(f"aten.{name}"))]
+    assert len(allowed) > 1000
+    for op in allowed:
+        assert not re.search(r"!|Storage|Stream|Any|__torch__|file|path", str(op._schema))
 
 
 def call(route):

@@ -15,10 +15,15 @@ from tests.support.compare import assert_same, rand
 from tests.support.refusing import random_model, refusing
 
 
+def through_complex(m, a, b):
+    return torch.view_as_real(torch.complex(a, b) * (0.5 + 0.5j)).sum(-1)
+
+
 def check(seed, path):
     chance = random.Random(seed)
     torch.manual_seed(seed)
-    model, rate, is_flexible = random_model(chance), chance.choice([10, 25, 50]), seed % 3 == 0
+    model = random_model(chance, [through_complex])
+    rate, is_flexible = chance.choice([10, 25, 50]), seed % 3 == 0
     reference, refused = copy.deepcopy(model), set()
     calls = [rand(batch if is_flexible else 3, 4) for batch in (3, 1, 5)]
     shapes = {"x": {0: Dim("batch", min=1, max=5)}} if is_flexible else None

@@ -68,7 +68,6 @@ STEPS = [
     lambda m, a, b: a.sort(1).values - b.sum() / b.shape[0],
     lambda m, a, b: torch.where(torch.arange(4) % 2 == 0, a, b),
     lambda m, a, b: a[:, torch.arange(4).flip(0)] + torch.arange(b.shape[0])[:, None] / 8,
-    lambda m, a, b: torch.view_as_real(torch.complex(a, b) * (0.5 + 0.5j)).sum(-1),
     lambda m, a, b: a.view(-1, 1, 1, 2, 1, 2).transpose(3, 5).sin().reshape(-1, 4),
     lambda m, a, b: b + m.first.add_(a.mean(0)).tanh(),
     lambda m, a, b: b * m.second.mul_(0.5).add_(a.amax(0).tanh()),
@@ -76,9 +75,13 @@ STEPS = [
 ]
 
 
-def random_model(chance, steps=STEPS):
+def random_model(chance, more_steps=()):
     program = [
-        (chance.choice(steps), max(0, made - chance.choice([0, 0, 1, 3])), chance.randint(0, made))
+        (
+            chance.choice([*STEPS, *more_steps]),
+            max(0, made - chance.choice([0, 0, 1, 3])),
+            chance.randint(0, made),
+        )
         for made in range(chance.randint(4, 10))
     ]
     also = chance.randrange(len(program))

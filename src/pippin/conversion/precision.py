@@ -18,31 +18,51 @@ from pippin.verification.reference import Reference
 _LARGEST_SAFE = float(HALF.max) / 2
 _SMALLEST_SAFE = float(HALF.smallest_normal)
 _SEARCH_TOLERANCE = HALF_TOLERANCE / 2
-_MOST_TRIALS = 48
+_FEWEST_TRIALS, _MOST_TRIALS = 10, 64
+# The search may compute about this many values, which takes some seconds.
+_SEARCH_WORK = 1 << 30
 
 Build = Callable[[Collection[Origin] | None], Model]
 """Makes the model with these calls in fp32; with None, all of it."""
+Test = Callable[[Collection[Origin]], bool]
 
 
 def calls_to_keep(build: Build, reference: Reference) -> set[Origin] | None:
     """None if nothing less than fp32 throughout will do."""
     full = build(None)
-    out_of_range = _out_of_range(full, reference)
+    out_of_range, work = _survey(full, reference)
 
     def suffices(calls: Collection[Origin], tolerance: float = _SEARCH_TOLERANCE) -> bool:
-        package = from_model(build(calls), ops=reference.ops)
+        package = from_model(build({*out_of_range, *calls}), ops=reference.ops)
         return reference.judge(package, tolerance, stop_early=True).matches
 
-    if out_of_range and suffices(out_of_range, HALF_TOLERANCE):
+    if out_of_range and suffices((), HALF_TOLERANCE):
         return out_of_range
-    everything = list(dict.fromkeys(op.origin for op in _operations(full)))
-    if not suffices(everything, HALF_TOLERANCE):
+    everything = dict.fromkeys(op.origin for op in _operations(full))
+    others = [call for call in everything if call not in out_of_range]
+    if not suffices(others, HALF_TOLERANCE):
         return None
+    trials = min(max(_SEARCH_WORK // max(work, 1), _FEWEST_TRIALS), _MOST_TRIALS)
+    # One stretch first, since each change of precision may be a change of processor too.
+    steps = min(trials // 2, len(others).bit_length())
+    for _ in ("end", "start"):
+        others = _shortest_start(others, suffices, steps)[::-1]
+    return out_of_range | _thinned(others, suffices, trials - 2 * steps)
 
-    # What drifts is found by halving: a run of calls goes to fp16 if the outputs allow it.
-    kept = set(everything)
-    runs = deque(_halves([call for call in everything if call not in out_of_range]))
-    for _ in range(_MOST_TRIALS):
+
+def _shortest_start(calls: list[Origin], suffices: Test, steps: int) -> list[Origin]:
+    low, high = 0, len(calls)
+    for _ in range(steps):
+        if low < high:
+            middle = (low + high) // 2
+            low, high = (low, middle) if suffices(calls[:middle]) else (middle + 1, high)
+    return calls[:high]
+
+
+def _thinned(calls: list[Origin], suffices: Test, trials: int) -> set[Origin]:
+    """By halving: a run of calls goes to fp16 if the outputs allow it."""
+    kept, runs = set(calls), deque(_halves(calls))
+    for _ in range(trials):
         if not runs:
             break
         run = runs.popleft()
@@ -63,11 +83,14 @@ def _operations(model: Model) -> Iterator[Operation]:
         yield from function.block.walk()
 
 
-def _out_of_range(full: Model, reference: Reference) -> set[Origin]:
-    """The calls that make or use a value too large or too small for fp16."""
+def _survey(full: Model, reference: Reference) -> tuple[set[Origin], int]:
+    """The calls that make or use a value unfit for fp16, and how many values a trial handles."""
     unfit: set[Any] = set()
+    work = 0
 
     def observe(operation: Operation, values: tuple[Any, ...]) -> None:
+        nonlocal work
+        work += sum(value.numel() for value in values if isinstance(value, torch.Tensor))
         pairs = zip(operation.outputs, values, strict=False)
         unfit.update(variable for variable, value in pairs if _is_unfit(value))
 
@@ -88,9 +111,8 @@ def _out_of_range(full: Model, reference: Reference) -> set[Origin]:
         for constant in constants
         if constant.dtype.is_float and _peak(torch.as_tensor(constant.array())) > _LARGEST_SAFE
     )
-    return {
-        op.origin for op in _operations(full) if not unfit.isdisjoint((*op.outputs, *op.operands()))
-    }
+    touching = (op for op in _operations(full) if unfit & {*op.outputs, *op.operands()})
+    return {op.origin for op in touching}, work + sum(constant.size for constant in constants)
 
 
 def _is_unfit(value: Any) -> bool:

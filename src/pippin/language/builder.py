@@ -74,8 +74,8 @@ class LayoutBuilder(Interpreter, ABC):
             # Sizes are known without the tensors that they were read from, in whichever part.
             if isinstance(size := node.meta.get("val"), torch.SymInt):
                 self.values[node] = self.sizes.resolve(size)
-        self.run(self.text.graph, first)
-        self.run(self.text.graph, outputs.values())
+        self.run(first)
+        self.run(outputs.values())
         if self.refusals:
             raise Refused(self.refusals.values())
         results = {name: self.values[node] for name, node in outputs.items()}

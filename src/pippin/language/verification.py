@@ -17,6 +17,7 @@ from pippin.language.build import PREFILL_BLOCK
 from pippin.language.routing import SameRouting
 from pippin.language.source import Source
 from pippin.language.tracing import private_copy
+from pippin.package.constant import CHUNK_ELEMENTS, Constant
 from pippin.package.program import Operand, Operation, Origin
 from pippin.quiet import quietly
 from pippin.runtime import NonFinite, Observer
@@ -152,7 +153,15 @@ def _package_logits(
 ) -> Tensor:
     """Fed as a short prompt, a long one after it, and then single tokens."""
     single = range(len(tokens) - _DECODE_STEPS, len(tokens) + 1)
-    session, last = package.session(observer), torch.empty(0)
+
+    def observe(operation: Operation, values: tuple[Any, ...]) -> None:
+        for operand in operation.operands():
+            if isinstance(operand, Constant) and operand.size > CHUNK_ELEMENTS:
+                operand.release()
+        if observer:
+            observer(operation, values)
+
+    session, last = package.session(observe), torch.empty(0)
     for start, stop in itertools.pairwise(sorted({0, min(5, len(tokens) // 2), *single})):
         for logits in session.feed_in_runs(tokens[start:stop]):
             last = torch.cat([last, torch.from_numpy(logits[-_ROWS:]).float()])[-_ROWS:]

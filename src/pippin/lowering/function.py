@@ -48,7 +48,7 @@ def lower(
     buffers = read_buffers(b, capture.states, names, precise)
     results = [*capture.outputs.values(), *(state.after for state in capture.states)]
     asserted = [node for each in capture.assertions for node in each.sources.values()]
-    b.run(capture.graph, [*results, *asserted])
+    b.run([*results, *asserted])
     for node in (*capture.inputs.values(), *capture.outputs.values()):
         _require_feature_shape(b, node)
     if refusals := [*capture.unmet(sizes or {}), *b.refusals.values()]:

@@ -3,19 +3,32 @@
 from typing import Any
 
 import torch
+from torch import fx
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
+from pippin.capture.nodes import operator_of
+from pippin.lowering.builder import Builder
 from pippin.lowering.constants import INT32, too_wide
+from pippin.lowering.indices import is_never_negative
 from pippin.lowering.value import Value
 from pippin.package.types import DType
 
 aten = torch.ops.aten
 
 _NARROW = (torch.uint8, torch.int8, torch.int16, torch.uint16)
+_WIDE_UNSIGNED = (torch.uint32, torch.uint64)
 _CASTS = (aten.to, aten.type_as, aten.view_copy)
 # Besides views, these give only values that they were given.
 _SELECTIONS = {
     *(aten.cat, aten.stack, aten.clone, aten.flip, aten.repeat, aten.index, aten.index_select),
     *(aten.gather, aten.amax, aten.amin, aten.max, aten.min, aten._unsafe_view),
+}
+# Wrapping their result is not the same as wrapping their operands, as it is for a sum or product.
+_SENSITIVE_TO_WRAPPING = {
+    *(aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.maximum, aten.minimum),
+    *(aten.max.other, aten.min.other, aten.fmax, aten.fmin, aten.clamp, aten.clip, aten.gcd),
+    *(aten.clamp_min, aten.clamp_max, aten.floor_divide, aten.remainder, aten.fmod),
+    *(aten.div.Tensor_mode, aten.div.Scalar_mode),
 }
 
 
@@ -32,14 +45,38 @@ def wrap(x: Value, dtype: torch.dtype) -> Value:
     return x - (x - limits.min) // period * period
 
 
+def in_common_type(b: Builder, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """PyTorch casts operands to one type first, so 300 beside a uint8 tensor counts as 44."""
+    if _SENSITIVE_TO_WRAPPING.isdisjoint((b.node.target, operator_of(b.node))):
+        return args
+    if b.result.dtype is DType.FP32:
+        return args
+    examples = [arg.meta["val"] if isinstance(arg, fx.Node) else arg for arg in b.node.args]
+    _, common = elementwise_dtypes(
+        *examples, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
+    )
+    if common not in _NARROW:
+        return args
+    return tuple(
+        arg
+        if arg is None or getattr(example, "dtype", None) == common
+        else wrap(b.cast(arg, DType.INT32), common)
+        for arg, example in zip(args, examples, strict=True)
+    )
+
+
 def as_integer(x: Value, dtype: torch.dtype, op: Any) -> Value:
     """The result of `op`, computed in int32, as a tensor of `dtype`."""
     if dtype == torch.int64:
         _require_room(x)
-    if dtype not in _NARROW or not isinstance(op, torch._ops.OpOverload):
+    if dtype not in (*_NARROW, *_WIDE_UNSIGNED) or not isinstance(op, torch._ops.OpOverload):
         return x
     is_view = op.is_view and op.overloadpacket not in _CASTS and op is not aten.view.dtype
-    return x if is_view or op.overloadpacket in _SELECTIONS else wrap(x, dtype)
+    if is_view or op.overloadpacket in _SELECTIONS:
+        return x
+    if dtype in _WIDE_UNSIGNED and not is_never_negative(x):
+        raise too_wide(f"a negative value held as {dtype}")
+    return wrap(x, dtype)
 
 
 def _require_room(x: Value) -> None:

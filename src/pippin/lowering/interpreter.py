@@ -16,7 +16,7 @@ from pippin.lowering.builder import Builder, Expected
 from pippin.lowering.constants import TorchConstant, logical_dtype
 from pippin.lowering.decomposition import Decomposer
 from pippin.lowering.folding import fold
-from pippin.lowering.integers import as_integer
+from pippin.lowering.integers import as_integer, in_common_type
 from pippin.lowering.registry import LOWERINGS, PAIR_LOWERINGS, bind, is_complex, look_up
 from pippin.lowering.shapes import expand, settle
 from pippin.lowering.unsupported import Unsupported
@@ -35,7 +35,7 @@ class Interpreter(Builder):
         self._decomposer = Decomposer(self.sizes)
         self._decomposing: list[Any] = []
 
-    def run(self, graph: fx.Graph, wanted: Iterable[fx.Node]) -> None:
+    def run(self, wanted: Iterable[fx.Node]) -> None:
         """Lowers the calls that `wanted` needs. It goes on past a refusal, to list them all."""
         results = set(wanted)
         for node in _needed(results, self.values):
@@ -126,7 +126,7 @@ class Interpreter(Builder):
             folded = fold(self, op, args, kwargs)
             if folded is not NotImplemented:
                 return folded
-        if lowering and (bound := bind(lowering.function, op, args, dict(kwargs))):
+        if lowering and (bound := bind(lowering.function, op, in_common_type(self, args), kwargs)):
             positional, named = bound
             if lowering.promotes:
                 dtype = self.result.dtype

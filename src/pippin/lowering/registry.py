@@ -103,7 +103,7 @@ def bind(
 ) -> tuple[list[Any], dict[str, Any]] | None:
     """Arguments for a lowering, defaults filled in; None if it would ignore one that matters."""
     if not isinstance(op, OpOverload):
-        return list(args), kwargs
+        return list(args), dict(kwargs)
     slots, names = _parameters(function)
     positional, named = [], {}
     for index, (name, default, keyword_only) in enumerate(_schema(op)):

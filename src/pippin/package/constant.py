@@ -48,6 +48,9 @@ class Constant(ABC):
         if left_over.size:
             yield self._pack(left_over)
 
+    def release(self) -> None:  # noqa: B027
+        """Give back the memory that reading the data took, if a file can supply it again."""
+
     def _pack(self, elements: np.ndarray) -> np.ndarray:
         flat = np.ascontiguousarray(elements, self.dtype.numpy).reshape(-1)
         return bits.pack(flat, self.dtype) if self.dtype.bits < 8 else flat.view(np.uint8)

@@ -137,6 +137,9 @@ class MappedConstant(Constant):
             yield self._file.view(start, stop)
             self._file.release(start, stop)
 
+    def release(self) -> None:
+        self._file.release(self._start, self._start + self.nbytes)
+
     def _elements(self, first: int, stop: int) -> np.ndarray:
         if self.dtype.bits >= 8:
             return self._file.view(*self._span(first, stop)).view(self.dtype.numpy)

@@ -24,6 +24,12 @@ from pippin.partition.summary import op_name, refusal_at
 from pippin.runtime.pure_ops import NUMBER_OPS, is_built_in, pure_op
 
 _NUMBER_NAMES: dict[object, str] = {function: name for name, function in NUMBER_OPS.items()}
+# A plan may not show what was in memory, and zeros are as good as any other values.
+_ZEROED = {
+    "aten.empty.memory_format": "aten.zeros.default",
+    "aten.empty_like.default": "aten.zeros_like.default",
+    "aten.new_empty.default": "aten.new_zeros.default",
+}
 _NUMBER_DTYPES = {torch.SymBool: torch.bool, torch.SymFloat: torch.float64}
 _NUMBER_DTYPES |= {bool: torch.bool, float: torch.float64}
 _WIDE_FEATURES = {torch.float64: DType.FP64, torch.complex128: DType.FP64, torch.int64: DType.INT64}
@@ -36,9 +42,9 @@ class PlanHost(Host):
 
 
 def planned_name(call: fx.Node) -> str | None:
-    return (
-        str(call.target) if isinstance(call.target, OpOverload) else _NUMBER_NAMES.get(call.target)
-    )
+    if isinstance(call.target, OpOverload):
+        return _ZEROED.get(str(call.target), str(call.target))
+    return _NUMBER_NAMES.get(call.target)
 
 
 class RouteWriter:
@@ -110,13 +116,16 @@ class RouteWriter:
     def _call(self, node: fx.Node) -> plan.Call | None:
         name, reason = planned_name(node), self._cut.reasons.get(node, "")
         refusal = self._cut.refusals.get(node) or refusal_at(node, reason)
+        kwargs = dict(node.kwargs)
+        if name == "aten.zeros.default":
+            kwargs.pop("memory_format", None)
         try:
             if name is None or (is_built_in(name) and not pure_op(name)):
                 raise TypeError(op_name(node))
             return plan.Call(
                 op=name,
                 args=[self._argument(item) for item in node.args],
-                kwargs={key: self._argument(item) for key, item in node.kwargs.items()},
+                kwargs={key: self._argument(item) for key, item in kwargs.items()},
                 results=self._results(node),
                 reason=reason,
                 place=refusal.place,

@@ -146,6 +146,8 @@ def image_mode(feature: Feature) -> str:
 
 
 def _pixels(image: Image.Image, feature: Feature) -> np.ndarray:
+    if image.mode.startswith("I;16"):  # Pillow would clip these to 255.
+        image = Image.fromarray(np.asarray(image).astype(np.float32) / 257)
     pixels = np.atleast_3d(np.asarray(image.convert(image_mode(feature))))
     return (pixels[..., ::-1] if feature.color == "BGR" else pixels).transpose(2, 0, 1)[None]
 

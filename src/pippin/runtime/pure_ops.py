@@ -42,7 +42,7 @@ _PLAIN_TYPES = {
 # Text may only choose a variant of the op. So nothing allowed can open a file or print.
 _CHOICES = {
     *("UPLO", "approximate", "driver", "equation", "indexing", "interpolation", "mode", "norm"),
-    *("ord", "p", "padding", "reduce", "rounding_mode", "side"),
+    *("ord", "p", "pad_mode", "padding", "padding_side", "reduce", "rounding_mode", "side"),
 }
 # Private and gradient kernels trust their callers' sizes, and `empty` shows what was in memory.
 _UNCHECKED = re.compile(
@@ -51,7 +51,8 @@ _UNCHECKED = re.compile(
 _CHECKED = re.compile(
     r"_(linalg_\w+|fft_\w+|unique2?|to_copy|unsafe_view|(log_|safe_)?softmax|[cp]dist_forward|conj"
     r"|local_scalar_dense|adaptive_avg_pool\dd|upsample_\w+_aa|upsample_nearest_exact\dd|ctc_loss"
-    r"|native_batch_norm_legit_no_training|weight_norm|standard_gamma|sample_dirichlet)"
+    r"|native_batch_norm_legit_no_training|weight_norm|standard_gamma|sample_dirichlet"
+    r"|is_all_true|is_any_true|logcumsumexp)"
     r"|native_(layer|group)_norm|__(and|or|xor|lshift|rshift)__"
 )
 _ON_NUMBERS = {"sym_size", "sym_numel", "item", "is_nonzero", "_assert_scalar"}

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -167,12 +167,11 @@ class Reference:
                 self._skipped.append(f"{call.label}, which PyTorch rejects ({reason})")
 
     def _answers_when_nudged(self, tolerance: float) -> list[list[Outputs]]:
-        return [answers for mode in nudges(tolerance) for answers in self._answers_under(mode)]
-
-    def _answers_under(self, mode: AbstractContextManager) -> Iterator[list[Outputs]]:
-        try:
-            with unchanged(*self._modules), mode:
-                answers = [call.answer() for call, _ in self.trials]
-        except Exception:  # A nudged index may be out of range. That run then excuses nothing.
-            return
-        yield answers
+        runs = []
+        for mode in nudges(tolerance):
+            # A nudged index may be out of range. That run then excuses nothing.
+            with suppress(Exception), unchanged(*self._modules), mode:
+                runs.append([call.answer() for call, _ in self.trials])
+            if not mode.has_nudged:
+                return []
+        return runs

@@ -16,7 +16,7 @@ def varied(example: Inputs, shapes: Mapping[str, Sequence[int]], seed: int) -> d
     }
     has_data = not all(map(_is_mask, resized.values()))
     return {
-        name: tensor if has_data and _is_mask(tensor) else _other_values(tensor, generator)
+        name: _padded(tensor) if has_data and _is_mask(tensor) else _other_values(tensor, generator)
         for name, tensor in resized.items()
     }
 
@@ -39,6 +39,15 @@ def _is_mask(tensor: Tensor) -> bool:
         return False
     values = tensor.double()
     return bool(((values == 0) | (values == 1) | (values <= -1e4)).all())
+
+
+def _padded(mask: Tensor) -> Tensor:
+    """A tokenizer's mask of all ones shows nothing of what the model does with padding."""
+    if _is_real(mask) or mask.ndim != 2 or not mask.all():
+        return mask
+    padded = mask.clone()
+    padded[-1:, mask.shape[1] - mask.shape[1] // 4 :] = 0
+    return padded
 
 
 def _resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:

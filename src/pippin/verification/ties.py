@@ -32,6 +32,7 @@ class Nudged(TorchDispatchMode):
         super().__init__()
         self._generator = torch.Generator().manual_seed(seed)
         self._amount = amount
+        self.has_nudged = False
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence = (), kwargs: dict | None = None
@@ -41,6 +42,7 @@ class Nudged(TorchDispatchMode):
         if not (is_ranking or _decides(func, kwargs)) or not _was_rounded(args[0]):
             return func(*args, **kwargs)
         x, *rest = args
+        self.has_nudged = True
         size = x.abs().nan_to_num(0, 0)
         signs = torch.randint(2, x.shape, generator=self._generator).to(x) * 2 - 1
         nudged = torch.where(x == 0, x, x + signs * self._amount * (size + size.median()))

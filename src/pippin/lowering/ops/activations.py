@@ -6,6 +6,7 @@ from torch import ops
 
 from pippin.lowering import formulas, shapes
 from pippin.lowering.builder import Builder
+from pippin.lowering.ops.random import sample
 from pippin.lowering.registry import lowers
 from pippin.lowering.value import Scalar, Value
 from pippin.package.types import DType
@@ -36,7 +37,7 @@ def leaky_relu(b: Builder, x: Value, slope: float) -> Value:
 
 @lowers(aten.rrelu)
 def rrelu(b: Builder, x: Value, lower: float, upper: float, training: bool) -> Value:
-    return NotImplemented if training else leaky_relu(b, x, (lower + upper) / 2)
+    return sample(b) if training else leaky_relu(b, x, (lower + upper) / 2)
 
 
 @lowers(aten.prelu)

@@ -11,6 +11,7 @@ from pippin.lowering import shapes
 from pippin.lowering.builder import Builder, is_uniformly
 from pippin.lowering.ops import windows
 from pippin.lowering.ops.products import matmul
+from pippin.lowering.ops.reductions import largest
 from pippin.lowering.passes.flow import MOVES
 from pippin.lowering.registry import lowers
 from pippin.lowering.unsupported import Unsupported
@@ -181,7 +182,7 @@ def _live_rows(visible: Value) -> Value | None:
     if visible.is_constant:
         live = visible.data().any(-1, keepdim=True)
         return None if live.all() else b.constant(live.float())
-    return b.emit("reduce_max", x=b.where(visible, 1.0, 0.0), axes=[-1], keep_dims=True)
+    return largest(b.where(visible, 1.0, 0.0), -1, True, 0.0)
 
 
 def _keep_infinities(mask: Value) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, ops
 
 from pippin.lowering import indices, shapes
 from pippin.lowering.builder import Builder
-from pippin.lowering.ops.reductions import reduce
+from pippin.lowering.ops.reductions import largest, reduce
 from pippin.lowering.ops.sorting import order_of, run_starts, search
 from pippin.lowering.registry import decomposes, lowers
 from pippin.lowering.shapes import flatten, reshape
@@ -44,7 +44,7 @@ def one_hot(b: Builder, x: Value, classes: Size) -> Value:
 
 @lowers(aten.bincount)
 def bincount(b: Builder, x: Value, weights: Value | None, least: Size) -> Value:
-    length = _length(b, 0, lambda: b.elementwise("maximum", reduce(x, "reduce_max") + 1, least))
+    length = _length(b, 0, lambda: b.elementwise("maximum", largest(x, None, False, -1) + 1, least))
     return _tally(length, x, b.value(1) if weights is None else weights)
 
 

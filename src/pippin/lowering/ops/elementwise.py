@@ -1,14 +1,11 @@
 """Elementwise arithmetic, comparisons and selection."""
 
 import functools
-from typing import Any
 
 from torch import ops
-from torch.fx import Node
 
 from pippin.lowering import formulas
 from pippin.lowering.builder import Builder
-from pippin.lowering.integers import wrap
 from pippin.lowering.registry import lowers
 from pippin.lowering.value import Scalar, Value
 from pippin.package.types import DType
@@ -22,8 +19,6 @@ _BINARY = {
     "logical_and": (aten.logical_and,),
     "logical_or": (aten.logical_or,),
     "logical_xor": (aten.logical_xor,),
-}
-_COMPARISONS = {
     "equal": (aten.eq, prims.eq),
     "not_equal": (aten.ne, prims.ne),
     "less": (aten.lt, prims.lt),
@@ -43,21 +38,8 @@ def binary(op_type: str, b: Builder, x: Value | Scalar, y: Value | Scalar) -> Va
     return b.elementwise(op_type, x, y)
 
 
-def compare(op_type: str, b: Builder, x: Value, y: Value | Scalar) -> Value:
-    """PyTorch compares in the operands' common type, so a number beside uint8 wraps first."""
-    y = b.value(y)
-    if y.dtype is DType.INT32 and not y.rank and (x.rank or not isinstance(b.node.args[1], Node)):
-        y = wrap(y, b.source_dtype)
-    return b.elementwise(op_type, x, y)
-
-
-def _register(lowering: Any, table: dict[str, tuple[Any, ...]]) -> None:
-    for op_type, targets in table.items():
-        lowers(*targets)(functools.partial(lowering, op_type))
-
-
-_register(binary, _BINARY)
-_register(compare, _COMPARISONS)
+for _op_type, _targets in _BINARY.items():
+    lowers(*_targets)(functools.partial(binary, _op_type))
 
 
 def _scaled(b: Builder, x: Value | Scalar, alpha: Scalar) -> Value | Scalar:

@@ -29,9 +29,10 @@ class Elimination(NamedTuple):
 def _order(matrix: Value) -> int:
     order = matrix.shape[-1]
     if not is_static(order) or not 0 < order <= LARGEST_MATRIX:
+        columns = order if is_static(order) else "a flexible number of"
         raise Unsupported(
-            f"the matrix has {order} columns; Core ML has no solver, and Pippin writes one out for"
-            f" a fixed size from 1 to {LARGEST_MATRIX}",
+            f"the matrix has {columns} columns; Core ML has no solver, and Pippin writes one out"
+            f" for a fixed size from 1 to {LARGEST_MATRIX}",
             "Solve it outside the model, or pass fallback=True.",
         )
     return order

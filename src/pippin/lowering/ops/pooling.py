@@ -176,7 +176,8 @@ def _maxima(
         taps = windows.gather(x, axis, places)
         if has_indices:
             # Of equal maxima PyTorch gives the first, while Core ML's argmax gives any.
-            is_best = taps >= b.emit("reduce_max", x=taps, axes=[2], keep_dims=True)
+            largest = b.emit("reduce_max", x=taps, axes=[2], keep_dims=True)
+            is_best = (taps >= largest) | formulas.isnan(taps)
             best = b.where(is_best, windows.gather(indices, axis, places), INT32.max)
             indices = windows.reduce("reduce_min", best, indices, axis)
         x = windows.reduce("reduce_max", taps, x, axis)

@@ -19,7 +19,7 @@ aten, prims = ops.aten, ops.prims
 Dims: TypeAlias = int | Sequence[int] | None
 
 _MOST_MEMBERS = 256
-_OF_NOTHING = {"reduce_prod": 1, "reduce_mean": math.nan, "reduce_max": 0, "reduce_min": 1}
+_OF_NOTHING = {"reduce_prod": 1, "reduce_mean": math.nan}
 _ON_CONSTANTS: dict[str, Any] = {
     "reduce_sum": aten.sum,
     "reduce_max": aten.amax,
@@ -53,6 +53,15 @@ def reduce(x: Value, op_type: str, dims: Dims = None, keepdim: bool = False) -> 
     return b.emit(op_type, x=x, axes=axes, keep_dims=keepdim) if axes else x
 
 
+def largest(x: Value, dims: Dims, keepdim: bool, least: Scalar) -> Value:
+    """The maximum of entries that are `least` or more. Core ML does not define that of none."""
+    b = x.builder
+    for axis in axes_of(x, dims):
+        if b.sizes.may_be_zero(x.shape[axis]):
+            x = shapes.concat([x, b.full(shapes.replaced(x.shape, axis, 1), least, x.dtype)], axis)
+    return reduce(x, "reduce_max", dims, keepdim)
+
+
 def _reduction(
     op_type: str, b: Builder, x: Value, dims: Dims = None, keepdim: bool = False
 ) -> Value:
@@ -69,12 +78,14 @@ for _op_type, _targets in _REDUCTIONS.items():
 @lowers(aten.any, aten._is_any_true)
 def any_(b: Builder, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
     flags = b.cast(x, DType.BOOL)
-    return flags if dims == [] else reduce(flags, "reduce_max", dims, keepdim)
+    return flags if dims == [] else largest(flags, dims, keepdim, False)
 
 
 @lowers(aten.all, aten._is_all_true)
 def all_(b: Builder, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
     flags = b.cast(x, DType.BOOL)
+    if any(b.sizes.may_be_zero(x.shape[axis]) for axis in axes_of(x, dims)):
+        return ~any_(b, ~flags, dims, keepdim)
     return flags if dims == [] else reduce(flags, "reduce_min", dims, keepdim)
 
 
@@ -88,7 +99,7 @@ def isin(
         return NotImplemented
     if 0 in members.shape:
         return b.full(x.shape, invert, DType.BOOL)
-    found = reduce(formulas.equal(shapes.unsqueeze(x, -1), members), "reduce_max", -1)
+    found = any_(b, formulas.equal(shapes.unsqueeze(x, -1), members), -1)
     return ~found if invert else found
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, ops
 
 from pippin.lowering import formulas, shapes
 from pippin.lowering.builder import Builder
-from pippin.lowering.ops.reductions import Dims, axes_of, reduce
+from pippin.lowering.ops.reductions import Dims, axes_of, largest, reduce
 from pippin.lowering.ops.transcendental import power
 from pippin.lowering.registry import decomposes, lowers
 from pippin.lowering.value import Scalar, Size, Value, plain
@@ -102,15 +102,15 @@ def softmax(b: Builder, x: Value, dim: int) -> Value:
 @lowers(aten.log_softmax, aten._log_softmax, promote=True)
 def log_softmax(b: Builder, x: Value, dim: int) -> Value:
     """The logarithm of a softmax would be -inf for every unlikely class."""
-    shifted = x - reduce(x, "reduce_max", dim, keepdim=True)
+    shifted = x - largest(x, dim, True, -math.inf)
     return shifted - _log_sum_exp(shifted, dim)
 
 
 @lowers(aten.logsumexp, promote=True)
 def logsumexp(b: Builder, x: Value, dims: Dims, keepdim: bool) -> Value:
     """Core ML's own op overflows in fp16 (apple/coremltools#2690)."""
-    largest = reduce(x, "reduce_max", dims, keepdim=True)
-    shift = b.where(formulas.isinf(largest), 0, largest)
+    peak = largest(x, dims, True, -math.inf)
+    shift = b.where(formulas.isinf(peak), 0, peak)
     return shapes.reshape(_log_sum_exp(x - shift, dims) + shift, b.result.shape)
 
 
