@@ -22,7 +22,7 @@ LAYERS = [
     ["runtime", "checker"],
     ["package"],
     ["apple"],
-    ["errors", "progress", "quiet"],
+    ["errors", "garbage", "progress", "quiet"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

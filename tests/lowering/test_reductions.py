@@ -68,7 +68,8 @@ def test_axes_that_are_empty_only_for_some_inputs():
     def reduce(x, n):
         chosen = x[x > 0]
         return (
-            *((chosen > 1).any(), (chosen > 1).all(), chosen.logsumexp(0), chosen.log_softmax(0)),
+            *((chosen > 1).any(), (chosen > 1).all(), chosen.log_softmax(0)),
+            n[:, 1:].float().logsumexp(1),
             *(n[n > 0].bincount(minlength=2), torch.isin(n, n[0, 1:]), (n[:, 1:] > 0).all(1)),
         )
 

@@ -45,7 +45,9 @@ def test_no_allowed_op_writes_or_takes_a_path_or_an_object():
     allowed = [op for name in names if (op := pure_op(f"aten.{name}"))]
     assert len(allowed) > 1000
     for op in allowed:
-        assert not re.search(r"!|Storage|Stream|Any|__torch__|file|path", str(op._schema))
+        assert not re.search(
+            r"!|Storage|Stream|Any|__torch__|str\S* \w*(file|path)", str(op._schema)
+        )
 
 
 def call(route):

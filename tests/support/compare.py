@@ -65,7 +65,7 @@ def assert_converts(module, *args, kwargs=None, others=(), precision="float32", 
 
 
 def assert_same(actual, expected, tolerance):
-    """Same shapes and dtypes; floats agree to `tolerance` of the largest value, the rest exactly."""
+    """Same shapes and dtypes. Floats agree to `tolerance` of the largest value; others exactly."""
     for got, want in zip(tensors(actual), tensors(expected), strict=True):
         if want.is_floating_point() or want.is_complex():
             finite = want[want.isfinite()].abs()
