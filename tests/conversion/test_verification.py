@@ -124,3 +124,21 @@ def test_a_ranking_excuses_no_error_in_its_values(path):
 
     with pytest.raises(pippin.Mismatch):
         pippin.convert(Fn(function).eval(), (rand(100, 4),), path=path)
+
+
+@pytest.mark.parametrize("edges", [torch.linspace(-1, 1, 20), torch.arange(-10, 10) * 3])
+def test_a_sequence_that_is_searched_stays_sorted(path, edges):
+    values = (rand(50) * 9).to(edges.dtype)
+    shapes = ({0: Dim("edges", max=40)}, None)
+    model = Fn(lambda edges, x: torch.searchsorted(edges, x)).eval()
+    report = pippin.convert(model, (edges, values), path=path, dynamic_shapes=shapes)
+    assert report.verification.matches
+
+
+def test_a_mask_of_ones_is_also_tried_with_padding(path):
+    def function(x, mask):
+        return x + 0 * mask if torch.compiler.is_exporting() else x * mask
+
+    with pytest.raises(pippin.Mismatch):
+        mask = torch.ones(1, 8, dtype=torch.int64)
+        pippin.convert(Fn(function).eval(), (rand(1, 8), mask), path=path)

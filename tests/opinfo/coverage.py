@@ -43,9 +43,13 @@ A row named after a dtype has samples of that dtype, with every tensor as an inp
 `float32` for `ios18`. The others have float32 samples and change one thing:
 
 - weights: every tensor but the first is a constant, and the target is `ios17`.
-- auto: the default precision.
+- auto: the default precision, on inputs that float16 holds exactly.
 - flexible: all axes of one size are flexible, and the package also runs at up to five other sizes.
-- non-finite: each float input holds an infinity of each sign and a NaN."""
+- non-finite: each float input holds an infinity of each sign and a NaN. In transforms,
+  convolutions, resizing and a few other ops that combine many entries, NaN can reach more or fewer
+  results than in PyTorch; there the other results are compared.
+
+`searchsorted`, `bucketize` and `mode` are left out where a change breaks the order they need."""
 
 
 def _judged(ops):

@@ -30,10 +30,11 @@ class Verdict(StrEnum):
 FAULTS = (Verdict.WRONG, Verdict.CRASHES)
 # PyTorch does not say which of equal entries these give the index of, and small integers repeat.
 _OPEN_TIES = ("kthvalue", "topk")
-# These sum in another order, or over weights of zero too, so that NaN can reach more results than
-# in PyTorch. Whatever is finite must still be right.
+# These combine entries in another order, or with other weights of zero, so that NaN can reach more
+# or fewer results than in PyTorch. Any other result must still be right.
 _SPREADS_NAN = re.compile(
     "fft|conv|interpolate|upsample|adaptive_avg|grid_sample|cdist|cholesky|_mean|group_norm|margin"
+    "|stft|embedding_bag"
 )
 
 
@@ -44,6 +45,8 @@ class Outcome(NamedTuple):
 
 def try_op(op, variant):
     """One outcome for each sample. They are converted together, and apart only if that fails."""
+    if op.name in variant.undefined:
+        return []
     chosen = samples(op, variant.dtype, variant.samples)
     together = None
     if len(chosen) > 1 and not variant.flexible:
@@ -73,6 +76,8 @@ def try_module(module, variant=VARIANTS["float32"]):
     except Exception as error:
         if isinstance(error, pippin.PippinError) and "does not fit in int32" in str(error):
             return Outcome(Verdict.REFUSED, "a value does not fit int32 at run time")
+        if isinstance(error, pippin.PippinError) and "PyTorch itself fails" in str(error):
+            return Outcome(Verdict.NOT_EXPORTED)
         return Outcome(Verdict.CRASHES, traceback.format_exc(limit=-4))
     try:
         for actual, expected in pairs:
@@ -88,7 +93,8 @@ def _compare(module, variant, actual, expected):
     if variant.non_finite and _SPREADS_NAN.search(module.op.full_name):
         pairs = list(zip(tensors(actual), tensors(expected), strict=True))
         actual, expected = (
-            [torch.where(pair[0].isfinite(), pair[side], 0) for pair in pairs] for side in (0, 1)
+            [torch.where(pair[0].isfinite() & ~pair[1].isnan(), pair[side], 0) for pair in pairs]
+            for side in (0, 1)
         )
     assert_same(actual, expected, TOLERANCES[variant.precision])
 

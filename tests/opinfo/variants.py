@@ -20,11 +20,18 @@ class Variant(NamedTuple):
     """Every tensor but the first is a constant, as a layer's weights are."""
     flexible: bool = False
     non_finite: bool = False
+    undefined: tuple[str, ...] = ()
+    """Ops that need an order in their input, which this variant breaks."""
 
     def module(self, op, samples):
         module = Calls(op, samples, weights=self.weights)
         if self.non_finite:
             module.inputs = tuple(map(_with_non_finite, module.inputs))
+        if self.precision == "auto":
+            # The package takes float16, and rounding an input could carry it over a threshold.
+            module.inputs = tuple(
+                x.half().to(x.dtype) if x.is_floating_point() else x for x in module.inputs
+            )
         return module
 
 
@@ -36,8 +43,10 @@ VARIANTS = {
     "complex64": Variant(torch.complex64, 2),
     "weights": Variant(torch.float32, 4, target="ios17", weights=True),
     "auto": Variant(torch.float32, 2, precision="auto"),
-    "flexible": Variant(torch.float32, 2, flexible=True),
-    "non-finite": Variant(torch.float32, 2, non_finite=True),
+    "flexible": Variant(torch.float32, 2, flexible=True, undefined=("searchsorted",)),
+    "non-finite": Variant(
+        torch.float32, 2, non_finite=True, undefined=("bucketize", "mode", "searchsorted")
+    ),
 }
 
 

@@ -81,3 +81,20 @@ def test_an_image_classifier(cli, tmp_path):
     assert outputs["classLabel"] == {"value": "green"}
     with np.load("out.npz") as saved:
         assert saved["classLabel"] == "green"
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "I;16"])
+@pytest.mark.parametrize("size", [(4, 4), (90, 10)])
+def test_a_photo_of_any_size_and_depth(cli, tmp_path, caplog, mode, size):
+    inputs = [coremltools.ImageType("x", (1, 3, 4, 4))]
+    path = apple_package(tmp_path, lambda x: mb.reduce_mean(x=x), (1, 3, 4, 4), inputs=inputs)
+    width, height = size
+    pixels = np.zeros((height, width), np.uint16)
+    pixels[:, width // 3 * (width > 4) : width - width // 3 * (width > 4)] = 100
+    deep = mode == "I;16"
+    photo = Image.fromarray(pixels * 257 if deep else pixels.astype(np.uint8))
+    photo.convert(mode).save("photo.png")
+
+    (mean,) = cli("run", path, "photo.png", "--json").json["outputs"].values()
+    assert mean["values"] == [pytest.approx(100, abs=0.1)]
+    assert ("scaled to 4 x 4" in caplog.text) == (size != (4, 4))

@@ -1,6 +1,7 @@
 """A prediction's inputs from files, and its outputs to a file or in a few words."""
 
 import heapq
+import logging
 import tempfile
 import zipfile
 import zlib
@@ -15,8 +16,9 @@ from torch import Tensor
 from pippin.errors import PippinError
 from pippin.package.interface import Feature
 from pippin.package.types import DType
-from pippin.runtime.features import describe, to_array
+from pippin.runtime.features import describe, misfit, to_array
 
+_log = logging.getLogger(__name__)
 _MOST_SHOWN = 8
 _UNREADABLE = (
     OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, Image.DecompressionBombError
@@ -24,7 +26,7 @@ _UNREADABLE = (
 
 
 def read_inputs(arguments: Sequence[str], features: Sequence[Feature]) -> dict[str, Any]:
-    """From arguments of the form FILE or NAME=FILE."""
+    """From arguments of the form FILE or NAME=FILE. Images are cropped and scaled to fit."""
     inputs: dict[str, Any] = {}
     unnamed = []
     for argument in arguments:
@@ -49,7 +51,25 @@ def read_inputs(arguments: Sequence[str], features: Sequence[Feature]) -> dict[s
         raise PippinError(
             f"There are more files than inputs. The package takes {describe(features)}."
         )
-    return inputs | dict(zip(free, unnamed, strict=False))
+    inputs |= zip(free, unnamed, strict=False)
+    for feature in features:
+        if feature.color and isinstance(image := inputs.get(feature.name), Image.Image):
+            inputs[feature.name] = _fitted(image, feature)
+    return inputs
+
+
+def _fitted(image: Image.Image, feature: Feature) -> Image.Image:
+    shape = (*feature.shape[:-2], image.height, image.width)
+    if misfit({feature.name: shape}, [feature]) is None:
+        return image
+    height, width = feature.shape[-2:]
+    _log.warning(
+        f"The image for {feature.name!r} is {image.width} x {image.height}."
+        f" Using its centre, scaled to {width} x {height}."
+    )
+    # Pillow does not interpolate the indices of a palette.
+    smooth = image.convert("RGB") if image.mode in ("1", "P") else image
+    return ImageOps.fit(smooth, (width, height))
 
 
 def _read(path: Path) -> Any:

@@ -6,19 +6,20 @@ from dataclasses import replace
 from typing import Any
 
 import sympy
-from torch import Tensor, nn
+from torch import Tensor, nn, ops
 
 from pippin.capture import nesting
 from pippin.capture.program import Capture, shape_at, size_at
 from pippin.package.signature import Leaf, Signature, ends
 from pippin.verification.reference import Call
-from pippin.verification.samples import varied, with_zero_indices
+from pippin.verification.samples import Inputs, sorted_like, varied, with_zero_indices
 
 Sizes = Mapping[sympy.Symbol, int]
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 
 # Past this many elements in all inputs and results, a call is reported as not tried.
 MOST_ELEMENTS = 1 << 27
+_SEARCHES = (ops.aten.searchsorted, ops.aten.bucketize)
 
 
 def given_call(
@@ -42,6 +43,11 @@ class CallMaker:
         self._given, self._leaves = example, nesting.leaves(example)
         flat = ends(*capture.signature.arguments.values())
         self._features = {end.feature: at for at, end in enumerate(flat) if isinstance(end, Leaf)}
+        self._searches = [
+            node
+            for node in capture.graph.nodes
+            if getattr(node.target, "overloadpacket", None) in _SEARCHES
+        ]
         self._made = 0
         self.skipped: list[str] = []
 
@@ -62,8 +68,20 @@ class CallMaker:
                 for name in given.keys() - tensors.keys()
             }
             values = varied(tensors, shapes, self._made)
+            if self._searches:
+                values = self._searchable(values, tensors)
             fallback = self._call(with_zero_indices(values) | numbers, label, None)
             yield self._call(values | numbers, label, fallback)
+
+    def _searchable(self, values: Inputs, example: Inputs) -> dict[str, Tensor]:
+        """The result of searching a sequence that is out of order is undefined."""
+        ordered = sorted_like(values, example)
+        names: dict[Any, str] = {node: name for name, node in self._capture.inputs.items()}
+        for search in self._searches:
+            sequence, sorter = names.get(search.args[0]), names.get(search.kwargs.get("sorter"))
+            if sequence and sorter:
+                ordered[sorter] = ordered[sequence].argsort()
+        return ordered
 
     def _call(self, values: Mapping[str, Any], label: str, fallback: Call | None) -> Call:
         leaves = list(self._leaves)

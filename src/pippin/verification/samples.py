@@ -21,6 +21,13 @@ def varied(example: Inputs, shapes: Mapping[str, Sequence[int]], seed: int) -> d
     }
 
 
+def sorted_like(inputs: Inputs, example: Inputs) -> dict[str, Tensor]:
+    return {
+        name: tensor.sort().values if _is_sorted(example[name]) else tensor
+        for name, tensor in inputs.items()
+    }
+
+
 def with_zero_indices(inputs: Inputs) -> dict[str, Tensor]:
     """For a size so small that the example's indices are out of range."""
     return {
@@ -31,6 +38,10 @@ def with_zero_indices(inputs: Inputs) -> dict[str, Tensor]:
 
 def _is_real(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _is_sorted(tensor: Tensor) -> bool:
+    return not tensor.is_complex() and torch.equal(tensor, tensor.sort().values)
 
 
 def _is_mask(tensor: Tensor) -> bool:

@@ -141,6 +141,7 @@ def i0e(x: Value) -> Value:
 def i1e(x: Value) -> Value:
     z = abs(x)
     envelope = x / (z + 1) / x.builder.unary("sqrt", z + 1)
+    envelope = x.builder.where(formulas.isinf(x), 0, envelope)
     return _fitted(z, lambda z: special.i1e(z) * (z + 1) ** 1.5 / z) * envelope
 
 
