@@ -44,6 +44,8 @@ WRITES = {
     "transposed": lambda x: changed(x, lambda y: swap(y)[:, 0].neg_()),
     "split": lambda x: changed(x, lambda y: y.split([1, 3], 1)[1].exp_()),
     "unfolded": lambda x: changed(x, lambda y: y[0].unfold(1, 2, 2)[:, :, 0].neg_()),
+    "one_of_the_copies": lambda x: changed(x, lambda y: y.expand(3, -1, -1, -1)[1].add_(1)),
+    "one_of_overlapping_windows": lambda x: changed(x, lambda y: y.unfold(2, 3, 1)[:, :, 1].neg_()),
     "as_strided": lambda x: changed(x, lambda y: y.as_strided((3,), (7,), 2).fill_(5)),
 }
 HIGH_RANK = {
@@ -156,3 +158,15 @@ def test_a_number_of_chunks_that_depends_on_a_size_is_refused():
 def test_refusals(function, shape, reason):
     (refusal,) = pippin.explain(Fn(function).eval(), (rand(*shape),))
     assert reason in refusal.reason
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda y: y.unfold(1, 3, 1).transpose(0, 2).add_(1),
+        lambda y: y.expand(3, -1, -1).index_put_((torch.tensor([0]),), torch.tensor(1.0)),
+    ],
+)
+def test_a_write_to_entries_that_share_memory_is_refused(write):
+    (refusal,) = pippin.explain(Fn(lambda x: changed(x, write)).eval(), (rand(4, 6),))
+    assert "share memory" in refusal.reason

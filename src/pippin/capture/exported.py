@@ -12,6 +12,7 @@ from torch.export._tree_utils import reorder_kwargs
 from torch.utils import _pytree as pytree
 
 from pippin.capture.dims import Dims, Flexible, Form, Multiple
+from pippin.capture.nodes import traced_size
 from pippin.capture.subject import Subject, bind, dims_of
 from pippin.errors import PippinError
 from pippin.package.names import legal
@@ -35,13 +36,10 @@ def example_of(program: ExportedProgram) -> tuple[tuple[Any, ...], dict[str, Any
     if program.example_inputs:
         return program.example_inputs
 
-    def number(size: Any) -> Any:
-        return size.node.hint or 2 if isinstance(size, torch.SymInt) else size
-
     items = [
-        torch.ones(list(map(number, x.shape)), dtype=x.dtype)
+        torch.ones(list(map(traced_size, x.shape)), dtype=x.dtype)
         if isinstance(x, Tensor)
-        else number(x)
+        else traced_size(x)
         for x in _inputs(program)
     ]
     return pytree.tree_unflatten(items, program.call_spec.in_spec)

@@ -5,6 +5,7 @@ are written to, and their views.
 """
 
 import functools
+import itertools
 import operator
 from typing import Any, NoReturn
 
@@ -14,7 +15,7 @@ from torch._ops import OpOverload
 
 from pippin.capture.nodes import arguments_of, mutates, operator_of
 from pippin.capture.origins import refusal_of
-from pippin.capture.views import Editor
+from pippin.capture.views import Editor, repeats_elements
 from pippin.errors import Refused
 
 aten = torch.ops.aten
@@ -128,6 +129,9 @@ class _Rewriter:
 
     def _assign(self, view: fx.Node, value: fx.Node) -> None:
         root, values = self._root[view], {view: value}
+        if path := self._path_from_broadcast(view):
+            view = self._itself(self._parent(path[0]))
+            value = values[view] = self._editor.write_by_position(path, self._present(view), value)
         while view is not root:
             views = [view]
             parent: Any = self._parent(view)
@@ -137,6 +141,17 @@ class _Rewriter:
             view = self._itself(parent)
             value = values[view] = self._editor.write_back(views, self._present(view), value)
         self._fresh[root] = values
+
+    def _path_from_broadcast(self, view: fx.Node) -> list[fx.Node]:
+        """The views from the first that repeats elements. Its other copies would undo a write."""
+        path, root = [], self._root[view]
+        while view is not root:
+            path.insert(0, view)
+            view = self._itself(self._parent(view))
+        path = list(itertools.dropwhile(lambda each: not repeats_elements(each), path))
+        if path and repeats_elements(path[-1]):
+            _refuse(self._editor.at, "it writes to a view whose entries share memory")
+        return path
 
 
 def written_by(node: fx.Node) -> list[fx.Node]:

@@ -60,3 +60,11 @@ def new_placeholder(graph: fx.Graph, name: str, example: Any) -> fx.Node:
         node = graph.placeholder(name)
     node.meta["val"] = example
     return node
+
+
+def traced_size(size: Any) -> Any:
+    """Its value in the trace. A size that depends on the data counts as 2."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    expression = size.node.expr.subs(size.node.shape_env.backed_var_to_val)
+    return int(expression.subs(dict.fromkeys(expression.free_symbols, 2)))

@@ -11,7 +11,7 @@ from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
-from pippin.capture.nodes import arguments_of, operator_of
+from pippin.capture.nodes import arguments_of, operator_of, traced_size
 from pippin.capture.origins import refusal_of
 from pippin.errors import Refused
 
@@ -91,10 +91,7 @@ class Editor:
         if op in (aten.view_as_real, aten.view_as_complex):
             other = aten.view_as_complex if op is aten.view_as_real else aten.view_as_real
             return self.call(other.default, part, like=whole)
-        is_reread = before.dtype != after.dtype or op in _CONJUGATES
-        if is_reread or (op is aten.as_strided and not _is_whole(before)):
-            reason = f"it writes through {op}, which Pippin cannot follow"
-            raise Refused([refusal_of(self.at, reason, "Compute a new tensor instead.")])
+        self._require_followable(view, before, after)
         if op in _KEEP_ORDER:
             is_same = str(before.shape) == str(after.shape)
             return part if is_same else self.call(aten.reshape_as.default, part, whole, like=whole)
@@ -113,10 +110,12 @@ class Editor:
             return self.call(
                 aten.slice_scatter.default, whole, part, options["dim"], *bounds, like=whole
             )
-        return self._write_by_position(views, whole, part)
+        return self.write_by_position(views, whole, part)
 
-    def _write_by_position(self, views: list[fx.Node], whole: fx.Node, part: fx.Node) -> fx.Node:
+    def write_by_position(self, views: list[fx.Node], whole: fx.Node, part: fx.Node) -> fx.Node:
         """The same view of a tensor of positions tells where each element belongs."""
+        for view in views:
+            self._require_followable(view, whole.meta["val"], part.meta["val"])
         count = whole.meta["val"].numel()
         if isinstance(count, torch.SymInt):
             count = self.call(aten.sym_numel.default, whole)
@@ -128,6 +127,27 @@ class Editor:
         )
         written = self.call(aten.index_put.default, flat, [positions], part, like=flat)
         return self.call(aten.reshape_as.default, written, whole, like=whole)
+
+    def _require_followable(self, view: fx.Node, before: Tensor, after: Tensor) -> None:
+        op = operator_of(view)
+        is_reread = before.dtype != after.dtype or op in _CONJUGATES
+        if is_reread or (op is aten.as_strided and not _is_whole(before)):
+            reason = f"it writes through {op}, which Pippin cannot follow"
+            raise Refused([refusal_of(self.at, reason, "Compute a new tensor instead.")])
+
+
+def repeats_elements(view: fx.Node) -> bool:
+    """Whether several of its entries may be one element of memory, as after `expand`."""
+    tensor = view.meta.get("val")
+    if not isinstance(tensor, Tensor) or 0 in map(traced_size, tensor.shape):
+        return False
+    axes = zip(tensor.stride(), tensor.shape, strict=True)
+    span = 1
+    for stride, size in sorted(tuple(map(traced_size, axis)) for axis in axes):
+        if size > 1 and stride < span:
+            return True
+        span += stride * (size - 1)
+    return False
 
 
 def _bounds(views: list[fx.Node], options: dict[str, Any]) -> tuple[int, int] | None:
