@@ -15,10 +15,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import checkpoints
-from benchmarks.convert import EXAMPLES
-
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENCODERS = [
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "microsoft/resnet-50",
+    "google/vit-base-patch16-224",
+    "openai/whisper-tiny",
+]
 PLAIN_INT4 = {"compress": {"format": "int4", "method": "round"}}
 CALIBRATED_INT4 = {"compress": {"format": "int4"}}
 
@@ -59,7 +62,9 @@ class Bench:
         return min(routes, key=lambda figures: figures["seconds"])
 
     def checkpoint(self, name):
-        return checkpoints.make(checkpoints.SHAPES[name], self.work / name)
+        # A child's peak memory starts at its parent's, so this process must stay small.
+        self.run("benchmarks.checkpoints", name, self.work / name)
+        return self.work / name
 
 
 def row(*cells):
@@ -96,7 +101,7 @@ def small_models(bench):
     conversion_row("SmolLM2-135M, verified", bench.ours(SMOL, verify=True), peer)
     for layout in ("swift", "ane"):
         conversion_row(f"SmolLM2-135M, `{layout}` layout", bench.ours(SMOL, layout=layout))
-    for source in EXAMPLES:
+    for source in ENCODERS:
         conversion_row(source.partition("/")[2], bench.ours(source), bench.peer_routes(source))
 
 
@@ -163,7 +168,6 @@ def commands(bench):
         ("`check`, 1B", "check", large),
     ]:
         row(title, f"{bench.run('pippin', *arguments)[0]:.2f} s")
-    row("Importing coremltools, which `check` needs", f"{bench.run('pippin.apple')[0]:.2f} s")
 
 
 def scaling(bench):

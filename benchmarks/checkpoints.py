@@ -1,6 +1,11 @@
-"""Checkpoints of random weights in the shapes of well-known language models."""
+"""Checkpoints of random weights in the shapes of well-known language models.
+
+python -m benchmarks.checkpoints NAME FOLDER
+"""
 
 import json
+import sys
+from pathlib import Path
 
 import safetensors.torch
 import torch
@@ -25,7 +30,7 @@ _SHARD_BYTES = 1 << 30
 def make(config, folder):
     """Writes bf16 shards, one at a time. A folder that is complete already is kept."""
     if (folder / "config.json").exists():
-        return folder
+        return
     folder.mkdir(parents=True, exist_ok=True)
     with torch.device("meta"):
         outline = transformers.AutoModelForCausalLM.from_config(config)
@@ -43,4 +48,7 @@ def make(config, folder):
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     config.architectures = [type(outline).__name__]
     config.save_pretrained(folder)
-    return folder
+
+
+if __name__ == "__main__":
+    make(SHAPES[sys.argv[1]], Path(sys.argv[2]))
