@@ -1,3 +1,3 @@
-from pippin.cli import main
+from pippin.cli import start
 
-main()
+start()

@@ -13,7 +13,7 @@ from torch.export import Dim
 
 import pippin
 from pippin.package.reader import read
-from tests.support.compare import Fn, assert_converts, rand
+from tests.support.compare import Fn, assert_converts, needs_torchscript, rand
 
 
 @pytest.fixture
@@ -176,7 +176,12 @@ def linear():
             (rand(2),),
             "module 0 is in training",
         ),
-        (lambda: torch.jit.trace(linear(), rand(2)), (rand(2),), "TorchScript.*nn.Module"),
+        pytest.param(
+            lambda: torch.jit.trace(linear(), rand(2)),
+            (rand(2),),
+            "TorchScript.*nn.Module",
+            marks=needs_torchscript,
+        ),
         (lambda: nn.Linear, (rand(2),), "the class Linear"),
         (linear, (), "needs arguments.*example"),
         (linear, (rand(2), rand(2)), "does not fit.*input"),

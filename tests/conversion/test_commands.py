@@ -1,4 +1,6 @@
 import io
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -124,3 +126,11 @@ def test_an_unknown_option_is_named(model):
     assert pippin.explain(model, rand(2, 4), compress="int8", target="ios26") == []
     with pytest.raises(pippin.PippinError, match="no option precison"):
         pippin.explain(model, rand(2, 4), precison="float32")
+
+
+def test_a_pte_without_the_extra_says_what_to_install(tmp_path):
+    code = "import sys; sys.modules['executorch'] = None; from pippin.cli import start; start()"
+    command = [sys.executable, "-c", code, "convert", "model.pt2", "-o", tmp_path / "model.pte"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert done.stderr.endswith("pip install 'pippin[executorch]'\n")

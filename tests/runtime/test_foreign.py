@@ -8,6 +8,7 @@ from torch import nn
 import pippin
 from pippin.apple import coremltools
 from tests.runtime.programs import apple_model
+from tests.support.compare import needs_torchscript
 from tests.support.shared import shared
 
 
@@ -88,6 +89,7 @@ def encoder():
 @pytest.mark.parametrize(("precision", "tolerance"), [("FLOAT32", 1e-5), ("FLOAT16", 5e-3)])
 @pytest.mark.parametrize("target", ["iOS15", "iOS18"])
 @pytest.mark.parametrize("make", [cnn, encoder])
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 @torch.no_grad()
 def test_coremltools_packages_match_pytorch(make, target, precision, tolerance, tmp_path):
@@ -121,6 +123,7 @@ class CachedAttention(nn.Module):
         )
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 @torch.no_grad()
 def test_a_coremltools_cache_decodes_like_one_full_pass(tmp_path):

@@ -4,6 +4,7 @@ import copy
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
@@ -14,6 +15,10 @@ from tests.support.apple import read_back
 from tests.support.zoo import tensors
 
 TOLERANCES = {"float32": 1e-4, "auto": 2e-2, "float16": 2e-2}
+
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript"
+)
 
 
 class Fn(nn.Module):

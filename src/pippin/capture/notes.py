@@ -55,8 +55,9 @@ class Notes:
         place = place_in_model(traceback.walk_stack(sys._getframe()), self._paths)
         for node in nodes_after(self._placed):
             node.meta["place"], self._placed = place, node
-        for condition, where, _ in guards:
-            self.guards.append(_guard(condition, place, where.framework_loc if author else None))
+        for guard in guards:
+            frame = guard.sloc.framework_loc if author else None
+            self.guards.append(_guard(guard.expr, place, frame))
         for each in itertools.chain(*env.deferred_runtime_asserts.values()):
             self.assertions.setdefault(each.expr, Guard(each.expr, place, author))
 

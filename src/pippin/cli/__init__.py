@@ -29,9 +29,13 @@ COMMANDS = [
 ]
 
 
+def start() -> None:
+    """The installed command."""
+    startup.run_and_leave(main)
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit: 0 fine, 1 a refusal, finding or mismatch, 2 bad usage or input."""
-    startup.skip_collecting_at_exit()
     try:
         try:
             with rare_full_collections():

@@ -1,8 +1,9 @@
 """Savings that only a command can make, because it has the process to itself."""
 
 import atexit
-import gc
+import os
 import sys
+from collections.abc import Callable
 from importlib import import_module
 
 # coremltools imports each of these that is installed, for frontends that Pippin does not use.
@@ -22,6 +23,18 @@ def import_coremltools_alone() -> None:
             del sys.modules[name]
 
 
-def skip_collecting_at_exit() -> None:
-    """Python would spend a second freeing PyTorch's objects one by one."""
-    atexit.register(gc.freeze)
+def run_and_leave(command: Callable[[], None]) -> None:
+    """Leaves after the exit handlers. Python would then spend a second freeing PyTorch."""
+    status = 1
+
+    @atexit.register
+    def leave() -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+
+    try:
+        command()
+    except SystemExit as stop:
+        status = int(stop.code or 0)
+        raise

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +110,8 @@ def convert(
         allow_pickle=allow_pickle,
     )
     if Path(path).suffix == ".pte":
-        from pippin.conversion import pte  # It needs the extra, and is slow to import.
+        import_module("pippin.executorch")  # It says how to install the extra, if need be.
+        from pippin.conversion import pte
 
         return pte.convert(model, args, kwargs, path, options, steps)
     destination = output_path(path)

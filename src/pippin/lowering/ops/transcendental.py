@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 
-from torch import ops
+from torch import ops, tensor
 
 from pippin.lowering import formulas
 from pippin.lowering.builder import Builder
@@ -123,4 +123,6 @@ def atan2(b: Builder, y: Value, x: Value) -> Value:
 
 @lowers(aten.angle, promote=True)
 def angle(b: Builder, x: Value) -> Value:
-    return b.where(formulas.isnan(x), x, b.where(x < 0, math.pi, 0))
+    # Whether -0.0 counts as negative depends on the release of PyTorch.
+    is_negative = signbit(x) if tensor(-0.0).angle() else x < 0
+    return b.where(formulas.isnan(x), x, b.where(is_negative, math.pi, 0))
