@@ -57,6 +57,7 @@ def test_matches_transformers(name, options, most_kl, tmp_path):
         assert all(each.arithmetic_share >= 0.99 for each in check_report(path).neural_engine)
     elif name == SMOL:
         written = read(path)
+        assert pippin.check(path) == []
         assert len(written.functions["main"].block.operations) <= 0.6 * 2795
         assert written.user_metadata["co.huggingface.exporters.name"] == SMOL
         assert "Paris" in package.generate("What is the capital of France?", chat=True)

@@ -162,7 +162,9 @@ def backward_slices(graph: Graph) -> Hits:
 @in_function("W-SQUEEZEMASK")
 def squeezing_slices(graph: Graph) -> Hits:
     for op in graph.of("slice_by_index"):
-        if any(integers(op, "squeeze_mask")):
+        dropped = integers(op, "squeeze_mask")
+        takes_layer = graph.producer(op.operand("x"), "read_state") and not any(dropped[1:])
+        if any(dropped) and not takes_layer:
             yield Hit("it drops an axis with `squeeze_mask`", op)
 
 
