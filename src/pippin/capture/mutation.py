@@ -144,8 +144,8 @@ class _Rewriter:
 
     def _path_from_broadcast(self, view: fx.Node) -> list[fx.Node]:
         """The views from the first that repeats elements. Its other copies would undo a write."""
-        path, root = [], self._root[view]
-        while view is not root:
+        path: list[fx.Node] = []
+        while view is not self._root[view]:
             path.insert(0, view)
             view = self._itself(self._parent(view))
         path = list(itertools.dropwhile(lambda each: not repeats_elements(each), path))
