@@ -98,6 +98,19 @@ def test_len_leaves_a_size_flexible():
     assert "len" not in globals()
 
 
+def test_a_square_root_leaves_a_size_flexible():
+    def function(x):
+        return x / math.sqrt(x.shape[0]) + math.sqrt(4)
+
+    flexible = ({0: Dim("n", max=9)},)
+    assert_converts(function, rand(3), others=[(rand(1),), (rand(9),)], dynamic_shapes=flexible)
+
+
+def test_a_gradient_taken_inside_the_model_is_one_clear_error():
+    with pytest.raises(pippin.PippinError, match="autograd"):
+        pippin.explain(lambda x: torch.func.grad(lambda y: y.pow(3).sum())(x), (rand(3),))
+
+
 def test_copies_messages_and_lists_of_tensors():
     def function(x):
         assert f"{x.mean():.2f}"

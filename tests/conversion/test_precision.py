@@ -86,3 +86,10 @@ def test_a_mask_that_feeds_a_softmax_stays_in_float16(path):
     pippin.convert(model.eval(), (rand(2, 4), torch.tensor([1, 1, 0, 0])), path=path)
 
     assert ops_in(path, DType.FP32) == []
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1e-5])
+def test_outputs_too_small_for_float16_are_not_flushed_to_zero(path, scale):
+    model, x = Fn(lambda x: (x * scale).tanh() * 1e-4).eval(), rand(64)
+    pippin.convert(model, (x,), path=path)
+    torch.testing.assert_close(pippin.load(path)(x), model(x), rtol=1e-2, atol=0)

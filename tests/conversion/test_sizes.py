@@ -8,7 +8,7 @@ from torch.export import Dim
 import pippin
 from pippin.package.reader import read
 from tests.support.apple import read_back
-from tests.support.compare import assert_same, rand
+from tests.support.compare import Fn, assert_same, rand
 
 Q, KV = Dim("q", min=2, max=8), Dim("kv", min=2, max=32)
 SHAPES = ({1: Q}, {1: KV}, {1: KV})
@@ -102,3 +102,37 @@ def test_bad_sizes_are_explained(model, tmp_path, sizes, message):
 def test_several_functions_need_ios18(model, tmp_path):
     with pytest.raises(pippin.PippinError, match='target="ios18"'):
         convert(model, tmp_path, {"q": [2, 3], "kv": [8, 16]}, target="ios17")
+
+
+class Looping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.GRUCell(64, 64)
+
+    def forward(self, x):
+        hidden = None
+        for step in range(x.shape[1]):
+            hidden = self.cell(x[:, step], hidden)
+        return {"last": hidden if x.shape[1] > 2 else -hidden}
+
+
+def test_python_that_depends_on_a_listed_size_is_captured_at_each(path):
+    model = Looping().eval()
+    options = {"dynamic_shapes": ({1: Dim("steps")},), "sizes": {"steps": [1, 3, 5]}}
+    pippin.convert(model, (rand(2, 3, 64),), path=path, **options)
+
+    package = pippin.load(path)
+    for steps in (1, 3, 5):
+        x = rand(2, steps, 64)
+        assert_same(package(x), model(x), 1e-2)
+    with pytest.raises(pippin.PippinError, match="4"):
+        package(rand(2, 4, 64))
+    assert pippin.verify(path, model, (rand(2, 5, 64),)).matches
+    (weights,) = path.rglob("weight.bin")
+    assert weights.stat().st_size < 1.1 * 2 * sum(each.numel() for each in model.parameters())
+
+
+def test_results_must_have_one_form_at_every_listed_size(path):
+    options = {"dynamic_shapes": ({0: Dim("rows")},), "sizes": {"rows": [2, 3]}}
+    with pytest.raises(pippin.PippinError, match="differ in number"):
+        pippin.convert(Fn(lambda x: list(x * 2)).eval(), (rand(2, 4),), path=path, **options)

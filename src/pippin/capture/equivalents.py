@@ -1,6 +1,7 @@
 """Everyday PyTorch that its tracer stumbles on, each in a form that it can follow."""
 
 import dis
+import math
 import re
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,6 +14,7 @@ from torch import Tensor, _refs
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from pippin.capture import nesting
+from pippin.capture.nodes import SYMBOLIC
 from pippin.capture.origins import calling_frame
 
 CPU = torch.device("cpu")
@@ -41,6 +43,21 @@ def flexible_len(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
     finally:
         for names in changed:
             del names["len"]
+
+
+@contextmanager
+def flexible_math() -> Iterator[None]:
+    """`math.sqrt` would fix a flexible size, as it makes a plain float of it."""
+    plain = math.sqrt
+
+    def sqrt(x: Any) -> Any:
+        return torch.sym_sqrt(torch.sym_float(x)) if isinstance(x, SYMBOLIC) else plain(x)
+
+    math.sqrt = sqrt
+    try:
+        yield
+    finally:
+        math.sqrt = plain
 
 
 def _len(item: Any) -> int:

@@ -25,6 +25,10 @@ _NEEDS_DATA = (
 )
 
 
+class FailsInPyTorch(PippinError):
+    """The model does not take the example."""
+
+
 @contextmanager
 def explained(tracer: Tracer) -> Iterator[None]:
     try:
@@ -62,7 +66,7 @@ def _explanation(error: Exception, tracer: Tracer) -> PippinError:
     elif failure := _eager_failure(tracer):
         where = f" at {place.source}" if place.source else ""
         where += f" in {place.module}" if place.module else ""
-        return PippinError(
+        return FailsInPyTorch(
             f"PyTorch itself fails on the example{where} ({summary(failure)}). Pass arguments that"
             " the model accepts: a tuple of positional ones, then a dict of keyword ones."
         )

@@ -89,7 +89,10 @@ class SizeCheck:
         dim, value = self._dims[symbol], self._trace.shape_env.replace(symbol)
         if value.is_number:
             is_allowed = dim.may_be_fixed and value == dim.example
-            cure = "Give that axis no Dim, or keep its size out of int(), range() and loops."
+            cure = (
+                "Keep its size out of int(), range() and loops, or list the sizes that you need"
+                " with sizes=."
+            )
         else:
             is_alias = value in self._dims and not self._dims[value].is_declared
             is_allowed = value == symbol or is_alias or not dim.is_declared

@@ -4,10 +4,10 @@ import operator
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.amp import autocast_mode
 
 from pippin.capture.nodes import new_placeholder
+from pippin.capture.recorder import is_real
 from pippin.errors import PippinError
 
 aten = torch.ops.aten
@@ -38,7 +38,7 @@ def _lift_constants(module: fx.GraphModule, held: dict[fx.Node, Tensor]) -> None
         tensor = operator.attrgetter(node.target)(module)
         if not isinstance(tensor, Tensor):
             continue
-        if isinstance(tensor, FakeTensor):
+        if not is_real(tensor):
             if not node.users:
                 continue
             raise PippinError(

@@ -25,7 +25,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from pippin.capture import nesting
-from pippin.capture.equivalents import flexible_len
+from pippin.capture.equivalents import flexible_len, flexible_math
 from pippin.capture.fakes import Fakes
 from pippin.capture.holdings import Holdings
 from pippin.capture.mutation import remove_mutation
@@ -251,6 +251,7 @@ def _as_export(fake_mode: FakeTensorMode) -> Iterator[None]:
         tracing(TracingContext(fake_mode)),
         torch._dynamo.config.patch(dataclasses.asdict(DEFAULT_EXPORT_DYNAMO_CONFIG)),
         _override_builtin_ops(),
+        flexible_math(),
         _ignore_backend_decomps(),
         _compiling_state_context(),
         _use_lazy_graph_module(True),

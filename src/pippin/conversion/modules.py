@@ -14,11 +14,12 @@ from pippin.conversion import sizes as named_sizes
 from pippin.conversion.draft import Draft
 from pippin.conversion.images import mark_images
 from pippin.conversion.options import LANGUAGE_OPTIONS, Options
-from pippin.errors import Refusal, Refused
+from pippin.errors import PippinError, Refusal, Refused
 from pippin.lowering import Lowered, lower
 from pippin.package.metadata import Loading
 from pippin.package.program import Model
-from pippin.package.signature import Signatures
+from pippin.package.signature import Signature, Signatures
+from pippin.runtime.model import VARIANT_MARK
 from pippin.verification import reference
 from pippin.verification.calls import CallMaker, range_ends
 from pippin.verification.reference import Reference
@@ -70,7 +71,14 @@ class ModuleJob(Draft):
         return functions
 
     def describe(self, model: Model) -> None:
-        signatures = {name: capture.signature for name, capture in self.captures.items()}
+        signatures: dict[str, Signature] = {}
+        for name, capture in self.captures.items():
+            entry = name.partition(VARIANT_MARK)[0]
+            if signatures.setdefault(entry, capture.signature) != capture.signature:
+                raise PippinError(
+                    f"The results of {entry} differ in number or type from one listed size to"
+                    " another. Return the same ones at every size, such as one stacked tensor."
+                )
         Signatures(functions=signatures).store(model)
         if any(function.interface.states for function in model.functions.values()):
             _recommend_units(model)

@@ -9,11 +9,11 @@ from torch.export import ExportedProgram
 
 from pippin.apple import mil
 from pippin.capture.entries import Entry
+from pippin.conversion.each_size import module_job
 from pippin.conversion.exported_file import load_exported
 from pippin.conversion.fallback import FallbackJob
 from pippin.conversion.hand_built import HandBuiltJob
 from pippin.conversion.job import Job
-from pippin.conversion.modules import ModuleJob
 from pippin.conversion.options import Options
 from pippin.errors import PippinError
 from pippin.package.names import legal
@@ -36,7 +36,7 @@ def job_for(source: Any, args: Any, kwargs: Any, options: Options) -> Job:
             return HandBuiltJob(source, options)
         opened, options = open_source(source, args, kwargs, options)
         if isinstance(opened, dict):
-            return (FallbackJob if options.fallback else ModuleJob)(opened, options)
+            return (FallbackJob if options.fallback else module_job)(opened, options)
         if options.fallback:
             raise PippinError("Leave out fallback: a causal language model converts only whole.")
         from pippin.conversion.language_models import LanguageJob

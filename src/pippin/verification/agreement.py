@@ -12,7 +12,7 @@ FULL_TOLERANCE = 5e-4
 _PEAK_ALLOWANCE = 5
 # Larger values mark masked entries. Left in, they would hide any error in the rest.
 _LARGEST_ORDINARY = 1e4
-# An output smaller than this is rounding noise around zero.
+# A float32 output smaller than this is rounding noise around zero. One in float16 has underflowed.
 _SMALLEST_SCALE = 1e-5
 
 
@@ -72,6 +72,7 @@ def element_errors(actual: Tensor, expected: Tensor) -> tuple[Tensor, float]:
     if not expected.is_floating_point():
         wrong = actual.double() != expected.double()
         return torch.where(wrong, math.inf, 0.0), math.inf if wrong.any() else 0.0
+    is_half = actual.dtype is torch.float16
     actual, expected = actual.float(), expected.float()
     gap = (actual - expected).abs_().nan_to_num_(math.inf, math.inf)
     gap.masked_fill_((actual == expected) | expected.isnan(), 0)
@@ -83,7 +84,8 @@ def element_errors(actual: Tensor, expected: Tensor) -> tuple[Tensor, float]:
         or size[is_marker].min() < 10 * size[~is_marker].max()
     ):
         is_marker = torch.zeros_like(is_marker)
-    scale = max(_rms(size[~is_marker]), _SMALLEST_SCALE)
+    scale = _rms(size[~is_marker])
+    scale = scale if is_half and scale else max(scale, _SMALLEST_SCALE)
     return gap / (size + scale), _rms(gap[~is_marker]) / scale
 
 

@@ -11,13 +11,11 @@ Inputs = Mapping[str, Tensor]
 def varied(example: Inputs, shapes: Mapping[str, Sequence[int]], seed: int) -> dict[str, Tensor]:
     """Stays within what the example shows to be valid: its signs, zeros, indices and masks."""
     generator = torch.Generator().manual_seed(seed)
-    resized = {
-        name: _resized(tensor.detach().cpu(), shapes[name]) for name, tensor in example.items()
-    }
-    has_data = not all(map(_is_mask, resized.values()))
+    sized = {name: resized(tensor.detach().cpu(), shapes[name]) for name, tensor in example.items()}
+    has_data = not all(map(_is_mask, sized.values()))
     return {
         name: _padded(tensor) if has_data and _is_mask(tensor) else _other_values(tensor, generator)
-        for name, tensor in resized.items()
+        for name, tensor in sized.items()
     }
 
 
@@ -61,10 +59,10 @@ def _padded(mask: Tensor) -> Tensor:
     return padded
 
 
-def _resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+def resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     for axis, (old, new) in enumerate(zip(tensor.shape, shape, strict=True)):
         if old != new:
-            tensor = tensor.index_select(axis, torch.arange(new) % old)
+            tensor = tensor.index_select(axis, torch.arange(new, device=tensor.device) % old)
     return tensor
 
 

@@ -1,0 +1,63 @@
+"""For code that no one graph serves at every listed size: a capture for each combination."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from pippin.capture import nesting
+from pippin.capture.dims import Form, Multiple
+from pippin.capture.entries import Entry
+from pippin.capture.export import subject
+from pippin.capture.failures import FailsInPyTorch
+from pippin.conversion.modules import ModuleJob
+from pippin.conversion.options import Options
+from pippin.conversion.sizes import Combination, combinations, restricted, variant_name
+from pippin.errors import Refused
+from pippin.verification.samples import resized
+
+
+def module_job(entries: Mapping[str, Entry], options: Options) -> ModuleJob:
+    try:
+        return ModuleJob(entries, options)
+    except Refused as refused:
+        is_about_sizes = any("sizes=" in refusal.cure for refusal in refused.refusals)
+        if options.sizes is None or not is_about_sizes:
+            raise
+        if (fixed := _at_each_size(entries, combinations(options.sizes))) is None:
+            raise
+        try:
+            return ModuleJob(fixed, replace(options, sizes=None))
+        except FailsInPyTorch:
+            # The first refusal names the size that the model does not take.
+            raise refused from None
+
+
+def _at_each_size(entries: Mapping[str, Entry], rows: list[Combination]) -> dict[str, Entry] | None:
+    """None unless each entry is Python that can be run again, and all its sizes are listed."""
+    fixed = {}
+    for name, entry in entries.items():
+        example = entry.example()
+        dims = subject(entry.model, *example, entry.dynamic_shapes).dims
+        if (
+            (dims.flexible and isinstance(entry.model, ExportedProgram))
+            or not dims.flexible.keys() <= rows[0].keys()
+            or any(isinstance(form, Multiple) for form in dims.forms)
+        ):
+            return None
+        own = restricted(rows, dims.flexible)
+        own.sort(key=lambda row: any(row[dim] != dims.flexible[dim].example for dim in row))
+        for row in own:
+            pairs = zip(nesting.leaves(example), dims.forms, strict=True)
+            args, kwargs = nesting.with_leaves(example, [_at(row, *pair) for pair in pairs])
+            variant = variant_name(name, row) if len(own) > 1 else name
+            fixed[variant] = Entry(entry.model, args, kwargs)
+    return fixed
+
+
+def _at(row: Combination, leaf: Any, form: Form) -> Any:
+    if form is None:
+        return leaf
+    sizes = [n if isinstance(n, int) else row[n.name] * n.factor + n.offset for n in form]  # type: ignore[union-attr]
+    return resized(leaf, sizes)
