@@ -3,6 +3,7 @@ import json
 import numpy as np
 import PIL.Image
 import pytest
+import safetensors.torch
 import torch
 import transformers as tf
 from transformers.exporters import AutoHfExporter, ExportedModel
@@ -194,3 +195,30 @@ def test_real_checkpoints_verify(name, path):
 
     assert report.verification.matches
     assert report.kept_in_float32 != ["everything"]
+
+
+def without_weight(folder, name):
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    del weights[name]
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def test_a_checkpoint_may_lack_only_weights_that_go_unused(tmp_path, path):
+    model, inputs = ZOO["wav2vec2"].build()
+    names = list(model.state_dict())
+    (for_training,) = (name for name in names if "masked_spec_embed" in name)
+    folder = without_weight(saved(tmp_path / "speech", model), for_training)
+    assert pippin.convert(folder, kwargs=inputs, path=path).verification.matches
+    with pytest.raises(pippin.PippinError, match=f"{names[-1]} is .* missing from the checkpoint"):
+        pippin.convert(without_weight(folder, names[-1]), kwargs=inputs, path=path)
+
+
+@pytest.mark.parametrize("name", ["vit", "bert"])
+def test_a_default_interface_names_a_missing_weight(tmp_path, path, name):
+    model, _ = ZOO[name].build()
+    processor = tf.ViTImageProcessorPil(size={"height": 32, "width": 32})
+    folder = saved(tmp_path / name, model, processor if name == "vit" else tokenizer())
+    lost = next(key for key in model.state_dict() if "embeddings" in key)
+    with pytest.raises(pippin.PippinError, match=f"{lost} is .* missing from the checkpoint"):
+        pippin.convert(without_weight(folder, lost), path=path)

@@ -84,3 +84,13 @@ def test_the_source_model_is_left_as_it_was(tmp_path):
     assert (model.training, model.dtype) == (True, torch.bfloat16)
     assert model.config._attn_implementation == "eager"
     assert_matches(package, model.float().eval())
+
+
+def test_logits_too_large_for_float16_to_tell_apart_stay_in_float32(tmp_path):
+    model = tiny("phi", tie_word_embeddings=False)
+    model.lm_head.bias.add_(2000)
+    with pytest.raises(pippin.Mismatch, match=r"mean KL.*float16 is too coarse"):
+        converted(model, tmp_path, precision="float16")
+    report = pippin.convert(model, path=tmp_path / "model.mlpackage")
+    assert report.kept_in_float32 == ["lm_head"]
+    assert report.verification.mean_kl < 1e-4

@@ -74,12 +74,13 @@ class Checkpoint:
             return loader.from_pretrained(self.source, **self._options)
 
     def load_model(
-        self, model_class: Any, unused: tuple[str, ...] = ()
+        self, model_class: Any, unused: tuple[str, ...] = (), may_lack_weights: bool = False
     ) -> transformers.PreTrainedModel:
         """The model, built for float32, whose weights are mapped in the type they are stored in.
 
         `model_class` is a model class or an `AutoModel...` class. The checkpoint need not have
-        the weights whose names begin as in `unused`.
+        the weights whose names begin as in `unused`. With `may_lack_weights`, any that it lacks
+        are left on the meta device, so that they are an error only if capture meets them.
         """
         if getattr(self.config, "quantization_config", None):
             raise PippinError(
@@ -103,7 +104,14 @@ class Checkpoint:
                     ignore_mismatched_sizes=True,
                     output_loading_info=True,
                 )
-        unfit = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        missing = set(report["missing_keys"])
+        for name, weight in list(model.named_parameters()) if may_lack_weights else ():
+            if name in missing:
+                missing.remove(name)
+                owner, _, attribute = name.rpartition(".")
+                blank = torch.nn.Parameter(weight.to("meta"), requires_grad=False)
+                setattr(model.get_submodule(owner), attribute, blank)
+        unfit = {*missing, *(key for key, *_ in report["mismatched_keys"])}
         if absent := sorted(key for key in unfit if not key.startswith(unused)):
             raise PippinError(
                 f"{self.source} does not fit {model_class.__name__}: {len(absent)} weights, such"

@@ -4,6 +4,7 @@ import inspect
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 import torch
@@ -26,12 +27,15 @@ from pippin.verification.divergence import first_divergence
 
 # Of a token's logits about their mean. Rounding to fp16 gives up to about 0.01.
 _TOLERANCE = 0.05
+# Large logits can be within that, and still give other probabilities.
+_MOST_KL = 5e-3
 # Compression is meant to lose something. Past this, the logits are those of another model.
 _COMPRESSED_TOLERANCE = 1.0
 _ROWS = PREFILL_BLOCK + 8
 _DECODE_STEPS = 3
 # Half of fp16's range, to leave room for other texts.
 _LARGEST_SAFE = 2**15
+_FLOAT32_ADVICE = 'precision="auto" avoids that, except in the cache and in the ane layout.'
 _TEXT = (
     "The orchard lies on a slope above the river, where the frost drains away on spring nights."
     " Its oldest tree was planted in 1874, and still bears about 200 apples a year. How does a"
@@ -59,7 +63,8 @@ class Agreement:
 
 def verify(source: Source, package: Generator) -> Agreement:
     """Raises `Mismatch` unless prefill and decode both match. Needs the portable runtime."""
-    tolerance = _COMPRESSED_TOLERANCE if _is_compressed(package) else _TOLERANCE
+    is_compressed = _is_compressed(package)
+    tolerance, most_kl = (_COMPRESSED_TOLERANCE, inf) if is_compressed else (_TOLERANCE, _MOST_KL)
     vocabulary = source.model.get_input_embeddings().weight.shape[0]
     tokens = _tokens(source, package, min(vocabulary, package.vocabulary))
     weights = {
@@ -77,7 +82,7 @@ def verify(source: Source, package: Generator) -> Agreement:
     errors = _relative_errors(actual, expected)
     if not errors.isfinite().all() and (overflow := _first_overflow(package, tokens)):
         raise Mismatch(overflow)
-    if not errors.max() <= tolerance:
+    if not errors.max() <= tolerance or _mean_kl(actual, expected) > most_kl:
         routing = SameRouting()
         _package_logits(package, tokens, routing.observe, routing.end_run)
         with routing:
@@ -90,19 +95,29 @@ def verify(source: Source, package: Generator) -> Agreement:
                 f" {int(wrong.sum())} of {len(errors)} tokens from position {position}."
                 f" {_where_they_part(reference, package, tokens)}"
             )
-    wanted, got = expected.log_softmax(-1), actual.log_softmax(-1)
+    if (kl := _mean_kl(actual, expected)) > most_kl:
+        cause = (
+            f"Its logits reach {expected.abs().max():.0f}, where float16 is too coarse."
+            if _are_coarse_in_half(expected)
+            else _where_they_part(reference, package, tokens)
+        )
+        raise Mismatch(
+            f"The package's probabilities differ from PyTorch's, by a mean KL of {kl:.2g} where the"
+            f" limit is {most_kl}. {cause} {_FLOAT32_ADVICE}"
+        )
     return Agreement(
         tokens=len(errors),
-        mean_kl=max(0, float((wanted.exp() * (wanted - got)).nansum(-1).mean())),
+        mean_kl=kl,
         same_choice=float((expected.argmax(-1) == actual.argmax(-1)).float().mean()),
         worst_error=float(errors.max()),
     )
 
 
 def overflowing_calls(source: Source, exact: Generator) -> set[Origin]:
-    """The calls that make or use values too large for fp16, found by running a float32 package."""
+    """The calls whose values are too large for fp16, found by running a float32 package."""
     large: set[Operand] = set()
     calls: set[Origin] = set()
+    head: set[Origin] = set()
 
     def observe(operation: Operation, values: tuple[Any, ...]) -> None:
         # A norm's sum of squares is in fp32 already, and a state cannot be.
@@ -112,9 +127,21 @@ def overflowing_calls(source: Source, exact: Generator) -> set[Origin]:
                     large.add(output)
         if not large.isdisjoint((*operation.outputs, *operation.operands())):
             calls.add(operation.origin)
+        if any(value.shape[-1:] == (exact.vocabulary,) for value in values):
+            head.add(operation.origin)
 
-    _package_logits(exact, _tokens(source, exact, exact.vocabulary), observe)
-    return calls
+    logits = _package_logits(exact, _tokens(source, exact, exact.vocabulary), observe)
+    return calls | head if _are_coarse_in_half(logits) else calls
+
+
+def _are_coarse_in_half(logits: Tensor) -> bool:
+    """Some models add the same large number, such as 1,000, to all of them."""
+    return _mean_kl(logits.half().float(), logits) > _MOST_KL / 5
+
+
+def _mean_kl(actual: Tensor, expected: Tensor) -> float:
+    wanted, got = expected.log_softmax(-1), actual.log_softmax(-1)
+    return max(0, float((wanted.exp() * (wanted - got)).nansum(-1).mean()))
 
 
 def _is_compressed(package: Generator) -> bool:
@@ -177,7 +204,7 @@ def _first_overflow(package: Generator, tokens: list[int]) -> str | None:
         return (
             f"The package first parts from PyTorch in {module},"
             f" where `{found.operation.type}` gives inf or NaN: float16 holds nothing above 65504."
-            ' precision="auto" avoids that, except in the cache and in the ane layout.'
+            f" {_FLOAT32_ADVICE}"
         )
     return None
 

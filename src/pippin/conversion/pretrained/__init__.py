@@ -28,7 +28,9 @@ def open_pretrained(
             return embedder(source, options)
     if not has_example and language.is_language_model(source):
         return language.Source.open(source, options.tokenizer), options
-    model = source.load_model(_model_class(source)).float() if is_named else source
+    model = source
+    if is_named:
+        model = source.load_model(_model_class(source), may_lack_weights=True).float()
     has_checkpoint = is_named or bool(getattr(model, "name_or_path", None))
     if has_example or not has_checkpoint:
         return {"main": Entry(model, args, kwargs, options.dynamic_shapes)}, options
