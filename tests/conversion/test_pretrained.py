@@ -210,7 +210,7 @@ def test_a_checkpoint_may_lack_only_weights_that_go_unused(tmp_path, path):
     (for_training,) = (name for name in names if "masked_spec_embed" in name)
     folder = without_weight(saved(tmp_path / "speech", model), for_training)
     assert pippin.convert(folder, kwargs=inputs, path=path).verification.matches
-    with pytest.raises(pippin.PippinError, match=f"{names[-1]} is .* missing from the checkpoint"):
+    with pytest.raises(pippin.PippinError, match=f"lacks the weight {names[-1]}"):
         pippin.convert(without_weight(folder, names[-1]), kwargs=inputs, path=path)
 
 
@@ -220,5 +220,16 @@ def test_a_default_interface_names_a_missing_weight(tmp_path, path, name):
     processor = tf.ViTImageProcessorPil(size={"height": 32, "width": 32})
     folder = saved(tmp_path / name, model, processor if name == "vit" else tokenizer())
     lost = next(key for key in model.state_dict() if "embeddings" in key)
-    with pytest.raises(pippin.PippinError, match=f"{lost} is .* missing from the checkpoint"):
+    with pytest.raises(pippin.PippinError, match=f"lacks the weight {lost}"):
         pippin.convert(without_weight(folder, lost), path=path)
+
+
+def test_a_missing_weight_may_feed_a_result_that_is_dropped(tmp_path, path):
+    config = tf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(
+        ZOO["vit"].build()[0].config, ZOO["gpt2"].build()[0].config
+    )
+    model = tf.VisionEncoderDecoderModel(config).eval()
+    folder = without_weight(saved(tmp_path / "captions", model), "encoder.pooler.dense.weight")
+    pixels = ZOO["vit"].build()[1]["pixel_values"][:1]
+    call = {"pixel_values": pixels, "decoder_input_ids": torch.tensor([[1, 2]]), "use_cache": False}
+    assert pippin.convert(folder, kwargs=call, path=path).verification.matches

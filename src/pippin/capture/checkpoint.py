@@ -15,6 +15,7 @@ from huggingface_hub import hf_hub_download
 from transformers.modeling_utils import str_to_torch_dtype
 
 from pippin.capture.mapping import JoinOnDisk, map_file
+from pippin.capture.missing import mark_missing
 from pippin.errors import PippinError
 from pippin.quiet import quietly
 
@@ -79,8 +80,8 @@ class Checkpoint:
         """The model, built for float32, whose weights are mapped in the type they are stored in.
 
         `model_class` is a model class or an `AutoModel...` class. The checkpoint need not have
-        the weights whose names begin as in `unused`. With `may_lack_weights`, any that it lacks
-        are left on the meta device, so that they are an error only if capture meets them.
+        the weights whose names begin as in `unused`. With `may_lack_weights`, a missing one is an
+        error only once capture finds that a result depends on it.
         """
         if getattr(self.config, "quantization_config", None):
             raise PippinError(
@@ -105,12 +106,10 @@ class Checkpoint:
                     output_loading_info=True,
                 )
         missing = set(report["missing_keys"])
-        for name, weight in list(model.named_parameters()) if may_lack_weights else ():
-            if name in missing:
+        for name, weight in model.named_parameters():
+            if may_lack_weights and name in missing:
                 missing.remove(name)
-                owner, _, attribute = name.rpartition(".")
-                blank = torch.nn.Parameter(weight.to("meta"), requires_grad=False)
-                setattr(model.get_submodule(owner), attribute, blank)
+                mark_missing(weight, f"{self.source} lacks the weight {name}")
         unfit = {*missing, *(key for key, *_ in report["mismatched_keys"])}
         if absent := sorted(key for key in unfit if not key.startswith(unused)):
             raise PippinError(

@@ -57,8 +57,7 @@ def capture_entries(entries: Mapping[str, Entry]) -> dict[str, Capture]:
         for name, tensor in held:
             if tensor.is_meta:
                 raise PippinError(
-                    f"{name or 'A weight'} is on the meta device or missing from the checkpoint,"
-                    " and so has no values. Load the model's weights, or pass a Hub id or folder"
-                    " that has them all."
+                    f"{name or 'A weight'} is on the meta device, and so has no values. Load the"
+                    " model's weights, or pass its Hub id or folder, which is read piece by piece."
                 )
     return captures

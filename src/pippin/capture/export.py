@@ -18,6 +18,7 @@ from pippin.capture.failures import explained
 from pippin.capture.guards import SizeCheck
 from pippin.capture.holdings import Holdings
 from pippin.capture.mapping import HALVES
+from pippin.capture.missing import require_none_missing
 from pippin.capture.nodes import new_placeholder
 from pippin.capture.program import Capture, State, Update, Weight
 from pippin.capture.python_state import require_no_python_state
@@ -108,6 +109,7 @@ def _settled_traces(tracers: Mapping[str, Tracer], changing: set[Tensor]) -> dic
 def _assemble(tracer: Tracer, trace: Trace, shared: Mapping[Tensor, tuple[str, Update]]) -> Capture:
     check = SizeCheck(tracer, trace)
     require_no_python_state(tracer, trace)
+    require_none_missing(trace.held, trace.read, [*trace.outputs, *trace.updates.values()])
     signature = _signature(tracer, trace, Names(name for name, _ in shared.values()))
     arguments = [leaf for tree in signature.arguments.values() for leaf in leaves(tree)]
     inputs = {leaf.feature: node for leaf, node in zip(arguments, trace.inputs, strict=True)}

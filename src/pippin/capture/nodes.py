@@ -1,5 +1,6 @@
 """Reading the nodes of a captured graph."""
 
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -68,3 +69,13 @@ def traced_size(size: Any) -> Any:
         return size
     expression = size.node.expr.subs(size.node.shape_env.backed_var_to_val)
     return int(expression.subs(dict.fromkeys(expression.free_symbols, 2)))
+
+
+def needed_by(wanted: Iterable[fx.Node], known: Container[fx.Node] = ()) -> list[fx.Node]:
+    """In order, the nodes that feed `wanted`. Assertions feed nothing, and so are dropped."""
+    live, waiting = set(), list(wanted)
+    while waiting:
+        if (node := waiting.pop()) not in live:
+            live.add(node)
+            waiting += [] if node in known else node.all_input_nodes
+    return sorted(live)

@@ -31,6 +31,7 @@ class Draft(Job):
         self._functions = functions
         self._options = options
         self._kept: Collection[Origin] | None = None if options.precision == "float32" else ()
+        self._failed = Agreement(HALF_TOLERANCE)
 
     @abstractmethod
     def make_reference(self) -> Reference: ...
@@ -53,6 +54,7 @@ class Draft(Job):
         agreement = self.reference.judge(package, HALF_TOLERANCE if is_loose else FULL_TOLERANCE)
         if agreement.matches:
             return agreement
+        self._failed = agreement
         if self._options.precision == "float16":
             advice = 'With precision="auto", what float16 cannot hold stays in float32.'
         else:
@@ -67,7 +69,7 @@ class Draft(Job):
             return False
         full = from_model(self._build(None), ops=self.reference.ops)
         is_sound = self.reference.judge(full, HALF_TOLERANCE).matches
-        self._kept = calls_to_keep(self._build, self.reference) if is_sound else None
+        self._kept = calls_to_keep(self._build, self.reference, self._failed) if is_sound else None
         return True
 
     def kept_in_float32(self) -> list[str]:

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from pippin.lowering.passes.flow import HALF
 from pippin.package.constant import Constant
 from pippin.package.program import Model, Operation, Origin
 from pippin.runtime import from_model
-from pippin.verification.agreement import HALF_TOLERANCE
+from pippin.verification.agreement import HALF_TOLERANCE, Agreement
 from pippin.verification.reference import Reference
 
 # Room for inputs that the samples do not show.
@@ -27,27 +28,36 @@ Build = Callable[[Collection[Origin] | None], Model]
 Test = Callable[[Collection[Origin]], bool]
 
 
-def calls_to_keep(build: Build, reference: Reference) -> set[Origin] | None:
-    """None if nothing less than fp32 throughout will do."""
+def calls_to_keep(build: Build, reference: Reference, failed: Agreement) -> set[Origin] | None:
+    """None if nothing less than fp32 throughout will do. `failed` is how fp16 fared."""
     full = build(None)
     out_of_range, work = _survey(full, reference)
 
-    def suffices(calls: Collection[Origin], tolerance: float = _SEARCH_TOLERANCE) -> bool:
+    def suffices(judge: Reference, tolerance: float, calls: Collection[Origin]) -> bool:
         package = from_model(build({*out_of_range, *calls}), ops=reference.ops)
-        return reference.judge(package, tolerance, stop_early=True).matches
+        return judge.judge(package, tolerance, stop_early=True).matches
 
-    if out_of_range and suffices((), HALF_TOLERANCE):
+    if out_of_range and suffices(reference, HALF_TOLERANCE, ()):
         return out_of_range
     everything = dict.fromkeys(op.origin for op in _operations(full))
     others = [call for call in everything if call not in out_of_range]
-    if not suffices(others, HALF_TOLERANCE):
-        return None
     trials = min(max(_SEARCH_WORK // max(work, 1), _FEWEST_TRIALS), _MOST_TRIALS)
+    has_state = any(function.interface.states for function in full.functions.values())
+    # What mends one small call mostly mends them all, and is far quicker to find.
+    judges = [reference] if has_state else [reference.of_smallest_failure(failed), reference]
+    for judge in judges:
+        kept = _search(others, partial(suffices, judge, _SEARCH_TOLERANCE), trials)
+        if suffices(reference, HALF_TOLERANCE, kept):
+            return out_of_range | kept
+    return None
+
+
+def _search(calls: list[Origin], suffices: Test, trials: int) -> set[Origin]:
     # One stretch first, since each change of precision may be a change of processor too.
-    steps = min(trials // 2, len(others).bit_length())
+    steps = min(trials // 2, len(calls).bit_length())
     for _ in ("end", "start"):
-        others = _shortest_start(others, suffices, steps)[::-1]
-    return out_of_range | _thinned(others, suffices, trials - 2 * steps)
+        calls = _shortest_start(calls, suffices, steps)[::-1]
+    return _thinned(calls, suffices, trials - 2 * steps)
 
 
 def _shortest_start(calls: list[Origin], suffices: Test, steps: int) -> list[Origin]:

@@ -1,7 +1,7 @@
 """Walks a captured graph, and folds, lowers, decomposes or refuses each call."""
 
 import operator
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import sympy
@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from pippin.capture.nodes import SYMBOLIC
+from pippin.capture.nodes import SYMBOLIC, needed_by
 from pippin.capture.origins import origin_of
 from pippin.errors import Refusal
 from pippin.lowering.builder import Builder, Expected
@@ -38,7 +38,7 @@ class Interpreter(Builder):
     def run(self, wanted: Iterable[fx.Node]) -> None:
         """Lowers the calls that `wanted` needs. It goes on past a refusal, to list them all."""
         results = set(wanted)
-        for node in _needed(results, self.values):
+        for node in needed_by(results, self.values):
             if node not in self.values:
                 self.origin = origin_of(node)
                 try:
@@ -66,7 +66,7 @@ class Interpreter(Builder):
         outer = self.node, self.results
         try:
             with self.sizes.own_symbols(graph):
-                for node in _needed(output.all_input_nodes):
+                for node in needed_by(output.all_input_nodes):
                     if node not in values:
                         values[node] = self._evaluate(node, values)
         finally:
@@ -191,13 +191,3 @@ class Interpreter(Builder):
         value = self.variable("", dtype, self.expected(example).shape)
         self.sizes.learn(value)
         return value
-
-
-def _needed(wanted: Iterable[fx.Node], known: Container[fx.Node] = ()) -> list[fx.Node]:
-    """In order, the nodes that feed `wanted`. Assertions feed nothing, and so are dropped."""
-    live, waiting = set(), list(wanted)
-    while waiting:
-        if (node := waiting.pop()) not in live:
-            live.add(node)
-            waiting += [] if node in known else node.all_input_nodes
-    return sorted(live)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from types import EllipsisType
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ _PEAK_ALLOWANCE = 5
 _LARGEST_ORDINARY = 1e4
 # A float32 output smaller than this is rounding noise around zero. One in float16 has underflowed.
 _SMALLEST_SCALE = 1e-5
+_CACHED_ELEMENTS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -72,21 +74,25 @@ def element_errors(actual: Tensor, expected: Tensor) -> tuple[Tensor, float]:
     if not expected.is_floating_point():
         wrong = actual.double() != expected.double()
         return torch.where(wrong, math.inf, 0.0), math.inf if wrong.any() else 0.0
-    is_half = actual.dtype is torch.float16
-    actual, expected = actual.float(), expected.float()
-    gap = (actual - expected).abs_().nan_to_num_(math.inf, math.inf)
-    gap.masked_fill_((actual == expected) | expected.isnan(), 0)
+    expected = expected.float()
+    gap = actual.to(torch.float32, copy=True).sub_(expected).abs_()
+    if not gap.sum().isfinite():
+        gap.nan_to_num_(math.inf, math.inf).masked_fill_((actual == expected) | expected.isnan(), 0)
     size = expected.abs().nan_to_num_(0, 0)
+    ordinary = _unmarked(size)
+    scale = _rms(size[ordinary])
+    scale = scale if actual.dtype is torch.float16 and scale else max(scale, _SMALLEST_SCALE)
+    whole = _rms(gap[ordinary]) / scale
+    return gap.div_(size.add_(scale)), whole
+
+
+def _unmarked(size: Tensor) -> Tensor | EllipsisType:
+    """An index that leaves out the values that mark masked entries."""
+    if not size.numel() or size.max() <= _LARGEST_ORDINARY:
+        return ...
     is_marker = size > _LARGEST_ORDINARY
-    if (
-        is_marker.all()
-        or not is_marker.any()
-        or size[is_marker].min() < 10 * size[~is_marker].max()
-    ):
-        is_marker = torch.zeros_like(is_marker)
-    scale = _rms(size[~is_marker])
-    scale = scale if is_half and scale else max(scale, _SMALLEST_SCALE)
-    return gap / (size + scale), _rms(gap[~is_marker]) / scale
+    stand_out = not is_marker.all() and size[is_marker].min() >= 10 * size[~is_marker].max()
+    return ~is_marker if stand_out else ...
 
 
 def compare(output: str, actual: Tensor, expected: Tensor) -> Difference:
@@ -107,5 +113,6 @@ def compare(output: str, actual: Tensor, expected: Tensor) -> Difference:
 
 
 def _rms(values: Tensor) -> float:
-    total = torch.linalg.vector_norm(values, dtype=torch.float64).item()
-    return total / math.sqrt(max(values.numel(), 1))
+    pieces = values.flatten().split(_CACHED_ELEMENTS)
+    norms = (torch.linalg.vector_norm(piece, dtype=torch.float64).item() for piece in pieces)
+    return math.hypot(*norms) / math.sqrt(max(values.numel(), 1))

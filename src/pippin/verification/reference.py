@@ -74,6 +74,10 @@ class Trial(NamedTuple):
     call: Call
     expected: Outputs
 
+    def size(self) -> int:
+        values = (*self.call.inputs().values(), *self.expected.values())
+        return sum(value.numel() for value in values if isinstance(value, Tensor))
+
 
 class Reference:
     """The calls share one state, in order. The modules are left as they were."""
@@ -115,6 +119,14 @@ class Reference:
             if stop_early and not agreement.matches:
                 break
         return agreement
+
+    def of_smallest_failure(self, agreement: Agreement) -> "Reference":
+        """With only one call: the smallest of those that did not match."""
+        failed = {each.call for each in agreement.differences if each.excess > agreement.tolerance}
+        trials = [trial for trial in self.trials if trial.call.label in failed] or self.trials
+        smallest = Reference([min(trials, key=Trial.size).call], name=self._name)
+        smallest.ops = self.ops
+        return smallest
 
     def observe(self, package: LoadedModel, observer: Observer) -> None:
         """Shows `observer` every op of every call."""
