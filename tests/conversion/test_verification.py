@@ -142,3 +142,8 @@ def test_a_mask_of_ones_is_also_tried_with_padding(path):
     with pytest.raises(pippin.Mismatch):
         mask = torch.ones(1, 8, dtype=torch.int64)
         pippin.convert(Fn(function).eval(), (rand(1, 8), mask), path=path)
+
+
+def test_an_output_of_nothing_but_nan_is_reported_as_not_tried(path):
+    report = pippin.convert(Fn(torch.log).eval(), (-1 - rand(4).abs(),), path=path)
+    assert "not tried: output on the example, where PyTorch gives only NaN" in str(report)

@@ -1,4 +1,7 @@
 import io
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -147,6 +150,13 @@ def test_generate_command(cli, lm, path):
         "Hi", 8
     )
     assert cli("generate", path, "").status == 2
+
+
+def test_standard_input_that_is_not_text(path):
+    command = [sys.executable, "-m", "pippin", "generate", path, "-"]
+    strict = os.environ | {"PYTHONIOENCODING": "utf-8:strict"}
+    done = subprocess.run(command, input=b"\xff\xfe", capture_output=True, env=strict)
+    assert (done.returncode, done.stderr) == (2, b"Error: The prompt is not valid UTF-8 text.\n")
 
 
 def test_chat_command(cli, path, monkeypatch):

@@ -94,3 +94,10 @@ def test_logits_too_large_for_float16_to_tell_apart_stay_in_float32(tmp_path):
     report = pippin.convert(model, path=tmp_path / "model.mlpackage")
     assert report.kept_in_float32 == ["lm_head"]
     assert report.verification.mean_kl < 1e-4
+
+
+def test_a_broken_checkpoint_is_not_blamed_on_float16(tmp_path):
+    model = tiny()
+    model.model.norm.weight[0] = torch.nan
+    with pytest.raises(pippin.PippinError, match="PyTorch itself gives NaN"):
+        converted(model, tmp_path)

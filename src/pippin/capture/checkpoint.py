@@ -186,8 +186,14 @@ class _Uncast(torch.Tensor):
 
 def _map_safetensors(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
     # safetensors checks the file, but its own mapping cannot be released piece by piece.
-    with safetensors.safe_open(path, framework="numpy") as checked:
-        names = checked.keys()
+    try:
+        with safetensors.safe_open(path, framework="numpy") as checked:
+            names = checked.keys()
+    except safetensors.SafetensorError as error:
+        raise PippinError(
+            f"Cannot load {path} ({error}). It is cut short, damaged or still a Git LFS pointer:"
+            " download it again."
+        ) from None
     data = map_file(path)
     body = 8 + int(data[:8].view(torch.int64))
     header = json.loads(data[8:body].numpy().tobytes())

@@ -4,6 +4,7 @@ Each command is the function of that name in the module of that name. A module i
 heavy inside its function, so that `pippin --help` stays quick.
 """
 
+import io
 import os
 import sys
 from importlib import import_module
@@ -31,6 +32,10 @@ COMMANDS = [
 
 def start() -> None:
     """The installed command."""
+    # Bytes that are not text then get the prompt's own error, and no reply is too odd to print.
+    for stream, errors in ((sys.stdin, "surrogateescape"), (sys.stdout, "replace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors=errors)
     startup.run_and_leave(main)
 
 

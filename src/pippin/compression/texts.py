@@ -114,8 +114,10 @@ class TextWorkload(Workload):
         if isinstance(text, Path):
             try:
                 text = text.expanduser().read_text("utf-8-sig")
-            except (OSError, UnicodeDecodeError) as error:
-                raise PippinError(f"Cannot read {text} as UTF-8 text: {error}.") from None
+            except OSError as error:
+                raise PippinError(f"Cannot read {text}: {error.strerror}.") from None
+            except UnicodeDecodeError:
+                raise PippinError(f"Cannot read {text} as text. Save it as UTF-8.") from None
         if isinstance(text, str):
             opening, tokens = self._opening, self._about.text.encode(text, add_special_tokens=False)
         else:

@@ -12,7 +12,10 @@ from torch.export import ExportedProgram
 from pippin.errors import PippinError
 from pippin.quiet import quietly
 
-_CURE = "Save one with torch.export.save(torch.export.export(model, args), 'model.pt2')."
+_CURE = (
+    "Save one with torch.export.save(torch.export.export(model, args), 'model.pt2'). For a"
+    " transformers checkpoint, give its folder."
+)
 _OLD_PICKLES = ("serialized_state_dict", "serialized_constants")
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from pippin.capture.mapping import InFloat32
 from pippin.capture.quantized import plain
-from pippin.errors import Mismatch
+from pippin.errors import Mismatch, PippinError
 from pippin.generation import Generator
 from pippin.language.build import PREFILL_BLOCK
 from pippin.language.routing import SameRouting
@@ -73,6 +73,8 @@ def verify(source: Source, package: Generator) -> Agreement:
     }
     reference = private_copy(source.model, weights, "eager", "eager")
     expected = _reference_logits(reference, tokens)
+    if expected.isnan().any():
+        raise PippinError("PyTorch itself gives NaN for this model's logits. Check its weights.")
     actual = _package_logits(package, tokens)
     if actual.shape != expected.shape:
         raise Mismatch(

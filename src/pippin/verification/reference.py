@@ -95,6 +95,9 @@ class Reference:
         with unchanged(*self._modules):
             for call in calls:
                 self._try(call)
+        for call, expected in self.trials:
+            if blank := [name for name, x in expected.items() if x.numel() and x.isnan().all()]:
+                self._skipped.append(f"{blank[0]} on {call.label}, where PyTorch gives only NaN")
 
     def judge(self, package: LoadedModel, tolerance: float, stop_early: bool = False) -> Agreement:
         agreement = Agreement(
