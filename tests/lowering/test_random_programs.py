@@ -29,6 +29,7 @@ def converts(seed):
     "seeds",
     [
         range(40),
+        (684, 1541, 1775, 2557, 4155),  # Writes to copies, and sizes that clamp to 0 or 1.
         *(pytest.param(range(n, n + 100), marks=pytest.mark.sweep) for n in range(100, 1100, 100)),
     ],
     ids=str,

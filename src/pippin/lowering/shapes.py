@@ -207,7 +207,9 @@ def expand(x: Value, shape: Sequence[Size]) -> Value:
     if source.is_constant and is_static(*shape) and volume(shape) <= MOST_GROWN_CONSTANT:
         whole = b.fold(lambda data: data.expand(shape), padded, shape=shape)
     elif source.is_constant and volume(source.shape) == 1:
-        whole = b.emit("fill", shape=shape, value=reshape(source, ()), sized=shape)
+        # PyTorch's formula for the length of a slice of an empty axis can be negative.
+        sizes = [b.sizes.maximum(size, 0) if b.sizes.may_be_zero(size) else size for size in shape]
+        whole = b.emit("fill", shape=sizes, value=reshape(source, ()), sized=shape)
     else:
         repeats = [new if old == 1 else 1 for old, new in zip(padded.shape, shape, strict=True)]
         whole = tile(padded, repeats)
@@ -262,6 +264,9 @@ def window(x: Value, region: Region) -> Value:
         return inputs["update"]
     if outer := _in_source(x, region, x.shape) or _in_one_part(x, region):
         return reshape(window(*outer), shape)
+    if single := [axis for axis in cut if x.shape[axis] == 1 and not is_static(shape[axis])]:
+        # Apple's type inference takes any slice of an axis of size 1 to have size 1.
+        x = tile(x, [2 if axis in single else 1 for axis in range(x.rank)])
     sliced = b.emit("slice_by_index", x=x, **regions.parameters(region, x.shape, from_end=True))
     sliced.region = region
     return settle(sliced, shape)

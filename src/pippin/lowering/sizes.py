@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import ChainMap
@@ -27,6 +28,7 @@ from pippin.package.types import MAX_RANK
 if TYPE_CHECKING:
     from pippin.lowering.builder import Builder
 
+_MOST_TRIED = 1 << 12
 _FROM_DATA = (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT)
 
 
@@ -64,6 +66,7 @@ class Sizes:
         self._solved: dict[sympy.Symbol, sympy.Expr] = {}
         self._renamed: dict[sympy.Symbol, sympy.Symbol] = {}
         self._vanishes: dict[sympy.Expr, bool] = {}
+        self._simplest = functools.cache(self._find_simplest)
 
     def resolve(self, item: Any) -> Any:
         """PyTorch's symbolic number as a number if it is settled, or else as an expression."""
@@ -72,7 +75,23 @@ class Sizes:
         expression = item.node.expr
         if self._renamed:
             expression = sympy.sympify(expression.xreplace(self._renamed))
-        return plain(sympy.sympify(expression.xreplace(self.fixed)) if self.fixed else expression)
+        size = plain(sympy.sympify(expression.xreplace(self.fixed)) if self.fixed else expression)
+        return self._simplest(size) if isinstance(item, torch.SymInt) else size
+
+    def _find_simplest(self, size: Size) -> Size:
+        """A number, if clamping leaves only that. It may be 1, which then must broadcast."""
+        if isinstance(size, int) or len(size.free_symbols) != 1 or not size.has(Min):
+            return size
+        if len(ends := set(self.bounds(size))) == 1:
+            return int(ends.pop())
+        (symbol,) = size.free_symbols
+        points, most = self._extremes(symbol), self.bounds(symbol)[1]
+        if most > _MOST_TRIED:
+            return size
+        everywhere = map(sympy.Integer, range(points[0], int(most) + 1))
+        values = (size.xreplace({symbol: point}) for point in itertools.chain(points, everywhere))
+        first = next(values)
+        return plain(first) if all(value == first for value in values) else size
 
     def fresh(self) -> sympy.Symbol:
         return sympy.Dummy(integer=True, nonnegative=True)
