@@ -1,4 +1,5 @@
 import io
+import json
 import os
 import subprocess
 import sys
@@ -157,6 +158,15 @@ def test_standard_input_that_is_not_text(path):
     strict = os.environ | {"PYTHONIOENCODING": "utf-8:strict"}
     done = subprocess.run(command, input=b"\xff\xfe", capture_output=True, env=strict)
     assert (done.returncode, done.stderr) == (2, b"Error: The prompt is not valid UTF-8 text.\n")
+
+
+def test_a_prompt_saved_on_windows_in_an_ascii_locale(cli, path):
+    command = [sys.executable, "-m", "pippin", "generate", path, "-", "-n", "8", "--json"]
+    plain = os.environ | {"PYTHONIOENCODING": "ascii"}
+    saved = "Café\r\nau lait".encode("utf-8-sig")
+    found = json.loads(subprocess.run(command, input=saved, capture_output=True, env=plain).stdout)
+    expected = cli("generate", path, "Café\nau lait", "-n", 8, "--json").json
+    assert (found["text"], found["prompt_tokens"]) == (expected["text"], expected["prompt_tokens"])
 
 
 def test_chat_command(cli, path, monkeypatch):

@@ -33,9 +33,10 @@ COMMANDS = [
 def start() -> None:
     """The installed command."""
     # Bytes that are not text then get the prompt's own error, and no reply is too odd to print.
-    for stream, errors in ((sys.stdin, "surrogateescape"), (sys.stdout, "replace")):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors=errors)
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     startup.run_and_leave(main)
 
 
