@@ -43,6 +43,9 @@ class Multiple(NamedTuple):
     factor: int = 1
     offset: int = 0
 
+    def at(self, sizes: Mapping[str, Any]) -> Any:
+        return sizes[self.name] * self.factor + self.offset
+
 
 Form = tuple[int | Multiple, ...] | Multiple | None
 """The shape of a tensor, or a flexible integer; None for any other leaf."""

@@ -62,4 +62,4 @@ class Fakes:
         return torch.empty(list(map(self._size, form)), dtype=dtype)
 
     def _size(self, size: int | Multiple) -> Any:
-        return size if isinstance(size, int) else self._sizes[size.name] * size.factor + size.offset
+        return size if isinstance(size, int) else size.at(self._sizes)

@@ -59,5 +59,5 @@ def _at_each_size(entries: Mapping[str, Entry], rows: list[Combination]) -> dict
 def _at(row: Combination, leaf: Any, form: Form) -> Any:
     if form is None:
         return leaf
-    sizes = [n if isinstance(n, int) else row[n.name] * n.factor + n.offset for n in form]  # type: ignore[union-attr]
+    sizes = [n if isinstance(n, int) else n.at(row) for n in form]  # type: ignore[union-attr]
     return resized(leaf, sizes)

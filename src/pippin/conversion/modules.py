@@ -19,7 +19,7 @@ from pippin.lowering import Lowered, lower
 from pippin.package.metadata import Loading
 from pippin.package.program import Model
 from pippin.package.signature import Signature, Signatures
-from pippin.runtime.model import VARIANT_MARK
+from pippin.runtime.model import entry_of
 from pippin.verification import reference
 from pippin.verification.calls import CallMaker, range_ends
 from pippin.verification.reference import Reference
@@ -73,7 +73,7 @@ class ModuleJob(Draft):
     def describe(self, model: Model) -> None:
         signatures: dict[str, Signature] = {}
         for name, capture in self.captures.items():
-            entry = name.partition(VARIANT_MARK)[0]
+            entry = entry_of(name)
             if signatures.setdefault(entry, capture.signature) != capture.signature:
                 raise PippinError(
                     f"The results of {entry} differ in number or type from one listed size to"

@@ -44,7 +44,9 @@ def calls_to_keep(build: Build, reference: Reference, failed: Agreement) -> set[
     trials = min(max(_SEARCH_WORK // max(work, 1), _FEWEST_TRIALS), _MOST_TRIALS)
     has_state = any(function.interface.states for function in full.functions.values())
     # What mends one small call mostly mends them all, and is far quicker to find.
-    judges = [reference] if has_state else [reference.of_smallest_failure(failed), reference]
+    judges = [reference]
+    if len(reference.trials) > 1 and not has_state:
+        judges.insert(0, reference.of_smallest_failure(failed))
     for judge in judges:
         kept = _search(others, partial(suffices, judge, _SEARCH_TOLERANCE), trials)
         if suffices(reference, HALF_TOLERANCE, kept):

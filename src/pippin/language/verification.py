@@ -84,12 +84,13 @@ def verify(source: Source, package: Generator) -> Agreement:
     errors = _relative_errors(actual, expected)
     if not errors.isfinite().all() and (overflow := _first_overflow(package, tokens)):
         raise Mismatch(overflow)
-    if not errors.max() <= tolerance or _mean_kl(actual, expected) > most_kl:
+    kl = _mean_kl(actual, expected)
+    if not errors.max() <= tolerance or kl > most_kl:
         routing = SameRouting()
         _package_logits(package, tokens, routing.observe, routing.end_run)
         with routing:
             expected = _reference_logits(reference, tokens)
-        errors = _relative_errors(actual, expected)
+        errors, kl = _relative_errors(actual, expected), _mean_kl(actual, expected)
         if (wrong := ~(errors <= tolerance)).any():
             position = len(tokens) - len(errors) + int(wrong.nonzero()[0])
             raise Mismatch(
@@ -97,7 +98,7 @@ def verify(source: Source, package: Generator) -> Agreement:
                 f" {int(wrong.sum())} of {len(errors)} tokens from position {position}."
                 f" {_where_they_part(reference, package, tokens)}"
             )
-    if (kl := _mean_kl(actual, expected)) > most_kl:
+    if kl > most_kl:
         cause = (
             f"Its logits reach {expected.abs().max():.0f}, where float16 is too coarse."
             if _are_coarse_in_half(expected)

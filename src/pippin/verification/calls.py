@@ -9,6 +9,7 @@ import sympy
 from torch import Tensor, nn, ops
 
 from pippin.capture import nesting
+from pippin.capture.nodes import operator_of
 from pippin.capture.program import Capture, shape_at, size_at
 from pippin.package.signature import Leaf, Signature, ends
 from pippin.verification.reference import Call
@@ -43,11 +44,7 @@ class CallMaker:
         self._given, self._leaves = example, nesting.leaves(example)
         flat = ends(*capture.signature.arguments.values())
         self._features = {end.feature: at for at, end in enumerate(flat) if isinstance(end, Leaf)}
-        self._searches = [
-            node
-            for node in capture.graph.nodes
-            if getattr(node.target, "overloadpacket", None) in _SEARCHES
-        ]
+        self._searches = [node for node in capture.graph.nodes if operator_of(node) in _SEARCHES]
         self._made = 0
         self.skipped: list[str] = []
 
