@@ -6,7 +6,7 @@ from tests.opinfo.samples import OPS
 from tests.opinfo.trial import FAULTS, Verdict, try_op
 from tests.opinfo.variants import VARIANTS
 
-SLICE = random.Random(0).sample(sorted(OPS), 96)
+SLICE = random.Random(0).sample(sorted(OPS), 100)
 
 
 def verdicts(name, variant):
@@ -18,6 +18,9 @@ def verdicts(name, variant):
 
 def test_a_slice_of_the_ops():
     found = [verdicts(name, VARIANTS["float32"]._replace(samples=3)) for name in SLICE]
+    for name in SLICE:
+        verdicts(name, VARIANTS["int64"]._replace(samples=2))
+        verdicts(name, VARIANTS["bool"]._replace(samples=1))
     judged = [each for each in found if each & {Verdict.MATCHES, Verdict.REFUSED}]
     assert sum(Verdict.REFUSED not in each for each in judged) >= 0.8 * len(judged)
 
