@@ -6,6 +6,7 @@ import torch
 import pippin
 from pippin import language
 from pippin.generation import from_models
+from pippin.lowering import finish
 from tests.support.language import assert_matches, converted, tiny
 from tests.support.zoo import LOCAL_GLOBAL
 
@@ -18,11 +19,17 @@ def no_grad():
         yield
 
 
+def built(source, layout="gpu"):
+    (part,) = language.build(source, layout)
+    finished = {name: finish(lowered, half=True) for name, lowered in part.functions.items()}
+    return from_models([part.assemble(finished)])
+
+
 @pytest.mark.parametrize("layout", ["gpu", "ane"])
 @pytest.mark.parametrize("model_type", ["llama", "mixtral"])
 def test_a_mismatch_names_the_first_module(model_type, layout):
     source = language.Source(tiny(model_type))
-    package = from_models(language.build(source, layout))
+    package = built(source, layout)
     changed = tiny(model_type)
     changed.model.layers[1].self_attn.o_proj.weight.mul_(-1)
     with pytest.raises(pippin.Mismatch, match=r"first part in model\.layers\.1\.self_attn\.o_proj"):
@@ -30,7 +37,7 @@ def test_a_mismatch_names_the_first_module(model_type, layout):
 
 
 def test_routing_that_is_no_near_tie_is_a_mismatch():
-    package = from_models(language.build(language.Source(tiny("mixtral"))))
+    package = built(language.Source(tiny("mixtral")))
     changed = tiny("mixtral")
     changed.model.layers[0].mlp.gate.weight.mul_(-1)
     with pytest.raises(pippin.Mismatch, match=r"model\.layers\.0\.mlp"):
@@ -41,7 +48,7 @@ def test_verification_passes_the_sliding_window():
     def model(window):
         return tiny("mistral", sliding_window=window, max_position_embeddings=256)
 
-    package = from_models(language.build(language.Source(model(None))))
+    package = built(language.Source(model(None)))
     with pytest.raises(pippin.Mismatch, match=r"from position 1[01]\d"):
         language.verify(language.Source(model(100)), package)
 

@@ -8,9 +8,10 @@ from pippin import language
 from pippin.capture.quantized import quantized_weights
 from pippin.conversion.job import Job
 from pippin.conversion.options import Options
-from pippin.errors import Mismatch
+from pippin.errors import Mismatch, PippinError
 from pippin.generation import from_models
-from pippin.package.program import Model, Origin
+from pippin.lowering import Lowered, finish
+from pippin.package.program import Function, Model, Origin
 
 
 class LanguageJob(Job):
@@ -19,6 +20,8 @@ class LanguageJob(Job):
             ("dynamic_shapes", "sizes", "images", "labels"),
             "a language model's layout sets its interface",
         )
+        if options.layout == "ane" and options.precision == "float32":
+            raise PippinError("The Neural Engine computes only in float16. Use the gpu layout.")
         self._source = source
         self._options = options
         self._kept: list[str] = []
@@ -51,13 +54,20 @@ class LanguageJob(Job):
 
     def _build(self, *, half: bool, keep: Container[Origin] = ()) -> list[Model]:
         options = self._options
-        return language.build(
+        parts = language.build(
             self._source,
             options.layout or "gpu",
             options.context,
-            half=half,
-            keep=keep,
             target=options.target,
             parts=options.parts,
             weight_bits=options.compression.most_bits if options.compression else 16,
         )
+
+        def finished(lowered: Lowered) -> Function:
+            kept = [op for op in lowered.function.block.walk() if op.origin in keep]
+            return finish(lowered, half=half, keep=kept)
+
+        return [
+            part.assemble({name: finished(lowered) for name, lowered in part.functions.items()})
+            for part in parts
+        ]

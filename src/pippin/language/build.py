@@ -1,6 +1,6 @@
 """From a causal language model to the packages of a layout, still in memory."""
 
-from collections.abc import Container, Hashable
+from collections.abc import Hashable
 from typing import get_args
 
 from pippin.errors import PippinError, require_choice
@@ -12,11 +12,11 @@ from pippin.language.parts import cut
 from pippin.language.residual import scale_residual_stream
 from pippin.language.source import Source
 from pippin.language.tracing import trace
-from pippin.lowering import finish
+from pippin.lowering.lowered import LoweredModel
 from pippin.package.constant import Constant
 from pippin.package.language_model import DECODE, LOGITS, PREFILL, LanguageModel, Layout
 from pippin.package.metadata import Loading
-from pippin.package.program import Model, Origin
+from pippin.package.program import Model
 from pippin.package.types import Target
 
 PREFILL_BLOCK = 64
@@ -29,19 +29,16 @@ def build(
     layout: Layout = "gpu",
     context: int | None = None,
     *,
-    half: bool = True,
-    keep: Container[Origin] = (),
     target: Target = Target.IOS18,
     parts: int | None = None,
     weight_bits: float = 16,
-) -> list[Model]:
+) -> list[LoweredModel]:
     """One model, or for a large one in the `ane` layout its parts in order.
 
-    With `half`, the calls in `keep` stay in fp32. `weight_bits` is what a weight will take once
-    compressed, which decides how many parts fit.
+    `weight_bits` is what a weight will take once compressed, which decides how many parts fit.
     """
     context = source.context(context)
-    _require_possible(layout, context, half, target, parts)
+    _require_possible(layout, context, target, parts)
     text = trace(source.model, context)
     vocabulary = shape_of(text.outputs[0])[-1]
     if layout == "ane":
@@ -49,11 +46,10 @@ def build(
     else:
         builder = (SwiftBuilder if layout == "swift" else GpuBuilder)(text, target)
         lowered = builder.lower({LOGITS: text.outputs[0]})
-        kept = [op for op in lowered.function.block.walk() if op.origin in keep]
-        models = [Model(target, {"main": finish(lowered, half=half, keep=kept)})]
+        models = [LoweredModel({"main": lowered}, Model(target, {}))]
 
-    models[0].attachments = source.attachments()
-    for number, model in enumerate(models, 1):
+    models[0].shell.attachments = source.attachments()
+    for number, model in enumerate((part.shell for part in models), 1):
         if source.hub_id:
             model.user_metadata[_HUB_ID_KEY] = source.hub_id
         Loading(compute_units="cpu_and_ne" if layout == "ane" else "cpu_and_gpu").store(model)
@@ -71,30 +67,26 @@ def build(
 
 def _for_neural_engine(
     text: TextGraph, target: Target, count: int | None, weight_bits: float
-) -> list[Model]:
+) -> list[LoweredModel]:
     scale_residual_stream(text)
     split_head(text)
     models = []
     for part in cut(text, count, weight_bits):
         shared: dict[Hashable, Constant] = {}
         functions = {
-            name: finish(AneBuilder(text, part, length, target, shared).lower_part(), half=True)
+            name: AneBuilder(text, part, length, target, shared).lower_part()
             for name, length in ((PREFILL, min(PREFILL_BLOCK, text.context)), (DECODE, 1))
         }
-        models.append(Model(target, functions, default_function=DECODE))
+        models.append(LoweredModel(functions, Model(target, {}, default_function=DECODE)))
     return models
 
 
-def _require_possible(
-    layout: str, context: int, half: bool, target: Target, parts: int | None
-) -> None:
+def _require_possible(layout: str, context: int, target: Target, parts: int | None) -> None:
     require_choice("layout", layout, get_args(Layout))
     if target < Target.IOS18:
         raise PippinError("A language model's cache is state, which needs target ios18 or later.")
     if layout != "ane" and parts not in (None, 1):
         raise PippinError(f"Only the ane layout is cut into parts, and this is {layout}.")
-    if layout == "ane" and not half:
-        raise PippinError("The Neural Engine computes only in float16. Use the gpu layout.")
     if layout == "ane" and context > WIDEST_AXIS:
         raise PippinError(
             f"The Neural Engine takes a context of at most {WIDEST_AXIS} tokens, not {context}."

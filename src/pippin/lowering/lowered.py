@@ -1,8 +1,9 @@
 """What lowering hands to the passes."""
 
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from pippin.package.program import Function, Operation
+from pippin.package.program import Function, Model, Operation
 
 
 class Lowered(NamedTuple):
@@ -11,3 +12,21 @@ class Lowered(NamedTuple):
     function: Function
     exact: set[Operation]
     """The ops that must stay in fp32."""
+
+
+@dataclass
+class LoweredModel:
+    """A model whose functions are in fp32, and still need `finish`."""
+
+    functions: dict[str, Lowered]
+    shell: Model
+    """The target, default function, metadata and attachments, with no functions."""
+
+    def assemble(self, finished: dict[str, Function]) -> Model:
+        """A copy of the shell that holds these functions."""
+        return replace(
+            self.shell,
+            functions=dict(finished),
+            user_metadata=dict(self.shell.user_metadata),
+            attachments=dict(self.shell.attachments),
+        )
