@@ -18,6 +18,7 @@ LAYERS = [
     ["language", "partition", "compression"],
     ["lowering", "verification"],
     ["capture"],
+    ["sources"],
     ["generation"],
     ["runtime", "checker"],
     ["package"],

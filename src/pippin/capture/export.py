@@ -17,9 +17,7 @@ from pippin.capture.exported import exported_subject
 from pippin.capture.failures import explained
 from pippin.capture.guards import SizeCheck
 from pippin.capture.holdings import Holdings
-from pippin.capture.mapping import HALVES
-from pippin.capture.missing import require_none_missing
-from pippin.capture.nodes import new_placeholder
+from pippin.capture.nodes import needed_by, new_placeholder
 from pippin.capture.program import Capture, State, Update, Weight
 from pippin.capture.python_state import require_no_python_state
 from pippin.capture.quantized import prepare_quantized
@@ -29,6 +27,8 @@ from pippin.capture.tracing import Trace, Tracer
 from pippin.errors import PippinError, Refused
 from pippin.package.names import Names
 from pippin.package.signature import Signature, Tree, leaves
+from pippin.sources.mapping import HALVES
+from pippin.sources.missing import require_none_missing
 
 
 def capture(
@@ -109,7 +109,8 @@ def _settled_traces(tracers: Mapping[str, Tracer], changing: set[Tensor]) -> dic
 def _assemble(tracer: Tracer, trace: Trace, shared: Mapping[Tensor, tuple[str, Update]]) -> Capture:
     check = SizeCheck(tracer, trace)
     require_no_python_state(tracer, trace)
-    require_none_missing(trace.held, trace.read, [*trace.outputs, *trace.updates.values()])
+    needed = needed_by([*trace.outputs, *trace.updates.values()])
+    require_none_missing([*trace.read, *(trace.held[n] for n in needed if n in trace.held)])
     signature = _signature(tracer, trace, Names(name for name, _ in shared.values()))
     arguments = [leaf for tree in signature.arguments.values() for leaf in leaves(tree)]
     inputs = {leaf.feature: node for leaf, node in zip(arguments, trace.inputs, strict=True)}

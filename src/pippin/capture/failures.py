@@ -9,7 +9,6 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from pippin.capture import nesting
-from pippin.capture.mapping import InFloat32
 from pippin.capture.notes import place_in_model
 from pippin.capture.origins import refusal_at
 from pippin.capture.recorder import Untraceable
@@ -17,6 +16,7 @@ from pippin.capture.tracing import Tracer
 from pippin.capture.unchanged import unchanged
 from pippin.errors import PippinError, Refused
 from pippin.quiet import quietly
+from pippin.sources.mapping import InFloat32
 
 _NEEDS_DATA = (
     GuardOnDataDependentSymNode,

@@ -12,8 +12,8 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from pippin.capture import nesting
 from pippin.capture.dims import Flexible, Form, Multiple, between
-from pippin.capture.mapping import HALVES
 from pippin.capture.subject import Subject
+from pippin.sources.mapping import HALVES
 
 
 class Fakes:

@@ -19,12 +19,12 @@ from torch.utils._mode_utils import no_dispatch
 from pippin.capture.equivalents import CPU, traceable
 from pippin.capture.fakes import Fakes
 from pippin.capture.known import Known
-from pippin.capture.mapping import HALVES
 from pippin.capture.nodes import new_placeholder
 from pippin.capture.notes import Notes
 from pippin.capture.origins import Author, author_of, calling_frame
 from pippin.capture.quantized import is_quantized, plain
 from pippin.capture.replay import Replayer, track
+from pippin.sources.mapping import HALVES
 
 _ACCELERATORS = ("cuda", "mps", "xpu")
 _DESCRIBE = {

@@ -10,7 +10,6 @@ from torch.export import ExportedProgram
 from pippin.apple import mil
 from pippin.capture.entries import Entry
 from pippin.conversion.each_size import module_job
-from pippin.conversion.exported_file import load_exported
 from pippin.conversion.fallback import FallbackJob
 from pippin.conversion.hand_built import HandBuiltJob
 from pippin.conversion.job import Job
@@ -19,6 +18,7 @@ from pippin.errors import PippinError
 from pippin.package.names import legal
 from pippin.quiet import quietly
 from pippin.runtime.model import VARIANT_MARK
+from pippin.sources.exported_file import load_exported
 
 if TYPE_CHECKING:
     from pippin.language import Source

@@ -8,9 +8,9 @@ import pydantic_core
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from pippin.capture.checkpoint import Checkpoint
 from pippin.errors import PippinError
 from pippin.package.language_model import CHAT_TEMPLATE_FILE, LONGEST_CONTEXT, TOKENIZER_FILE
+from pippin.sources.checkpoint import Checkpoint
 
 _USUAL_CONTEXT = 2048
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pippin.capture.mapping import InFloat32
 from pippin.capture.nodes import operator_of
 from pippin.errors import PippinError, Refused
 from pippin.language.graph import (
@@ -20,6 +19,7 @@ from pippin.language.graph import (
     shape_of,
 )
 from pippin.lowering.value import plain
+from pippin.sources.mapping import InFloat32
 
 _UNINITIALIZED = (torch.ops.aten.empty, torch.ops.aten.new_empty, torch.ops.aten.empty_like)
 

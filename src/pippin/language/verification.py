@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pippin.capture.mapping import InFloat32
 from pippin.capture.quantized import plain
 from pippin.errors import Mismatch, PippinError
 from pippin.generation import Generator
@@ -23,6 +22,7 @@ from pippin.package.program import Operand, Operation, Origin
 from pippin.quiet import quietly
 from pippin.runtime import NonFinite, Observer
 from pippin.runtime.debugging import stop_at_non_finite
+from pippin.sources.mapping import InFloat32
 from pippin.verification.divergence import first_divergence
 
 # Of a token's logits about their mean. Rounding to fp16 gives up to about 0.01.

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from pippin.capture.mapping import release
 from pippin.errors import Mismatch
 from pippin.lowering.unsupported import Unsupported
 from pippin.package.constant import Constant
 from pippin.package.types import DType
+from pippin.sources.mapping import release
 
 TORCH_DTYPES = {
     DType.BOOL: torch.bool,

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from pippin.capture import nesting
-from pippin.capture.mapping import InFloat32
 from pippin.capture.unchanged import Snapshot, unchanged
 from pippin.errors import Mismatch, PippinError
 from pippin.package.signature import Signature
 from pippin.runtime import LoadedModel, Observer, calling
 from pippin.runtime.plan import Ops
+from pippin.sources.mapping import InFloat32
 from pippin.verification.agreement import Agreement, Difference, compare
 from pippin.verification.divergence import first_divergence
 from pippin.verification.ties import nudges, without_ties

@@ -7,13 +7,13 @@ from typing import Any
 import transformers
 
 from pippin import language
-from pippin.capture.checkpoint import Checkpoint
 from pippin.capture.entries import Entry
 from pippin.conversion.options import Options
 from pippin.conversion.pretrained.defaults import classifies
 from pippin.conversion.pretrained.text import embedder, is_embedder, text_model
 from pippin.conversion.pretrained.vision import dual_encoder, vision_model
 from pippin.errors import PippinError
+from pippin.sources.checkpoint import Checkpoint
 
 
 def open_pretrained(

@@ -10,13 +10,13 @@ import transformers
 from torch import Tensor, nn
 from torch.export import Dim
 
-from pippin.capture.checkpoint import Checkpoint
 from pippin.capture.entries import Entry
 from pippin.conversion.options import Options
 from pippin.conversion.pretrained.defaults import as_classifier, with_defaults
 from pippin.conversion.sizes import combinations
 from pippin.errors import PippinError
 from pippin.language.source import tokenizer_files
+from pippin.sources.checkpoint import Checkpoint
 
 _LONGEST = 512
 _LARGEST_BATCH = 64

@@ -8,7 +8,6 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from pippin.capture.checkpoint import Checkpoint
 from pippin.capture.entries import Entry
 from pippin.conversion.images import Image
 from pippin.conversion.options import Options
@@ -16,6 +15,7 @@ from pippin.conversion.pretrained.defaults import as_classifier, with_defaults
 from pippin.conversion.pretrained.text import example_text
 from pippin.errors import PippinError
 from pippin.language.source import tokenizer_files
+from pippin.sources.checkpoint import Checkpoint
 
 _SIDE = 256
 

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-from pippin.capture.mapping import release
 from pippin.lowering.constants import TorchConstant
 from pippin.lowering.passes.lean.graph import Graph, shape_of, small_floats, stand_for
 from pippin.package.program import Operand, Operation
+from pippin.sources.mapping import release
 
 # The parameters that scale and shift each layer's channels.
 _LAYERS = {

@@ -14,10 +14,10 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub import hf_hub_download
 from transformers.modeling_utils import str_to_torch_dtype
 
-from pippin.capture.mapping import JoinOnDisk, map_file
-from pippin.capture.missing import mark_missing
 from pippin.errors import PippinError
 from pippin.quiet import quietly
+from pippin.sources.mapping import JoinOnDisk, map_file
+from pippin.sources.missing import mark_missing
 
 _SAFE_WEIGHTS = "model.safetensors"
 _PICKLED_WEIGHTS = "pytorch_model.bin"

@@ -10,9 +10,9 @@ import transformers as tf
 from huggingface_hub import errors
 
 from pippin import PippinError
-from pippin.capture import checkpoint
-from pippin.capture.checkpoint import Checkpoint
-from pippin.capture.mapping import InFloat32, release
+from pippin.sources import checkpoint
+from pippin.sources.checkpoint import Checkpoint
+from pippin.sources.mapping import InFloat32, release
 from tests.support.language import tiny
 
 IDS = torch.tensor([[5, 9, 77, 3]])

@@ -1,10 +1,9 @@
 """Weights that a checkpoint lacks. Many go unused, such as a pooler's or those for training."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
-from torch import Tensor, fx
+from torch import Tensor
 
-from pippin.capture.nodes import needed_by
 from pippin.errors import PippinError
 
 _MARK = "_pippin_missing"
@@ -14,13 +13,8 @@ def mark_missing(weight: Tensor, statement: str) -> None:
     setattr(weight, _MARK, statement)
 
 
-def require_none_missing(
-    held: Mapping[fx.Node, Tensor], read: Iterable[Tensor], results: Iterable[fx.Node]
-) -> None:
-    """`read` are the tensors whose values went into Python."""
-    if not any(hasattr(tensor, _MARK) for tensor in held.values()):
-        return
-    for tensor in (*read, *(held[node] for node in needed_by(results) if node in held)):
+def require_none_missing(used: Iterable[Tensor]) -> None:
+    for tensor in used:
         if statement := getattr(tensor, _MARK, None):
             raise PippinError(
                 f"{statement}, so the results would be random. Save the model again with all its"
