@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from pippin.capture.export import capture
+from pippin.capture.api import capture
 from pippin.capture.origins import origin_of
 from tests.support.compare import assert_converts, rand
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pippin.capture.export import capture
+from pippin.capture.api import capture
 from pippin.lowering import finish, lower
 from pippin.lowering.passes.masks import MASKED
 from pippin.package.constant import Constant

@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 from torch.export import ExportedProgram
 
-from pippin.capture.export import capture_all, subject
+from pippin.capture.api import capture_all, trace_input
 from pippin.capture.exported import example_of
 from pippin.capture.program import Capture
-from pippin.capture.subject import Method
+from pippin.capture.trace_input import Method
 from pippin.errors import PippinError
 
 
@@ -48,7 +48,7 @@ class Entry:
 def capture_entries(entries: Mapping[str, Entry]) -> dict[str, Capture]:
     captures = capture_all(
         {
-            name: subject(entry.model, *entry.example(), entry.dynamic_shapes)
+            name: trace_input(entry.model, *entry.example(), entry.dynamic_shapes)
             for name, entry in entries.items()
         }
     )

@@ -8,12 +8,11 @@ import sympy
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
-from torch.export._tree_utils import reorder_kwargs
-from torch.utils import _pytree as pytree
 
-from pippin.capture.dims import Dims, Flexible, Form, Multiple
 from pippin.capture.nodes import traced_size
-from pippin.capture.subject import Subject, bind, dims_of
+from pippin.capture.sizes.dims import Dims, Flexible, Form, Multiple
+from pippin.capture.trace.internals import pytree, reorder_kwargs
+from pippin.capture.trace_input import TraceInput, bind, dims_of
 from pippin.errors import PippinError
 from pippin.package.names import legal
 
@@ -45,9 +44,9 @@ def example_of(program: ExportedProgram) -> tuple[tuple[Any, ...], dict[str, Any
     return pytree.tree_unflatten(items, program.call_spec.in_spec)
 
 
-def exported_subject(
+def exported_input(
     program: ExportedProgram, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
-) -> Subject:
+) -> TraceInput:
     module = program.module()
     in_spec, out_spec = program.call_spec
 
@@ -75,7 +74,7 @@ def exported_subject(
     dims = _own_dims(program, labels, given)
     if dynamic_shapes is not None:
         dims = _renamed(dims, dims_of(module.forward, bound, args, kwargs, dynamic_shapes))
-    return Subject(run, module, names, args, kwargs, dims, is_exported=True)
+    return TraceInput(run, module, names, args, kwargs, dims, is_exported=True)
 
 
 def _is_none(item: Any) -> bool:

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
+
+from pippin.capture.trace.internals import pytree
 
 
 def children(item: Any) -> dict[Any, Any] | None:

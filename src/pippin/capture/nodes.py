@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
+
+from pippin.capture.trace.internals import OpOverload
 
 aten = torch.ops.aten
 

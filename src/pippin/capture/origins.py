@@ -26,19 +26,21 @@ _CALLS_MODULE = nn.Module._call_impl.__code__
 _RUNS_NODE = fx.Interpreter.run_node.__code__
 
 
-class Author(IntEnum):
+class Provenance(IntEnum):
     FRAMEWORK = 0
     LIBRARY = 1
     USER = 2
 
 
 @functools.cache
-def author_of(file: str) -> Author:
+def provenance_of(file: str) -> Provenance:
     if file.startswith(_FRAMEWORK) or "/sympy/" in file:
-        return Author.FRAMEWORK
+        return Provenance.FRAMEWORK
     if file.startswith(_INSTALLED):
-        return Author.LIBRARY
-    return Author.FRAMEWORK if file.startswith(sysconfig.get_path("stdlib")) else Author.USER
+        return Provenance.LIBRARY
+    return (
+        Provenance.FRAMEWORK if file.startswith(sysconfig.get_path("stdlib")) else Provenance.USER
+    )
 
 
 def origin_of(node: fx.Node) -> Origin:
@@ -60,7 +62,7 @@ def place_of(frames: Iterable[tuple[FrameType, int]], paths: Mapping[nn.Module, 
             module = paths.get(frame.f_locals["self"])
         elif code is _RUNS_NODE:
             return origin_of(frame.f_locals["n"])
-        elif author_of(code.co_filename):
+        elif provenance_of(code.co_filename):
             lines.append((code.co_filename, line))
     return Origin(module or "", source_among(lines))
 
@@ -68,17 +70,17 @@ def place_of(frames: Iterable[tuple[FrameType, int]], paths: Mapping[nn.Module, 
 def calling_frame() -> FrameType:
     """The innermost frame that is neither PyTorch's nor Pippin's, or else the outermost."""
     frame = sys._getframe()
-    while frame.f_back and not author_of(frame.f_code.co_filename):
+    while frame.f_back and not provenance_of(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
 
 
 def source_among(lines: Iterable[tuple[str, int | str]]) -> str:
     """The first of the user's own lines, or else of a library's, without its folder."""
-    best, source = Author.FRAMEWORK, ""
+    best, source = Provenance.FRAMEWORK, ""
     for file, line in lines:
-        if (author := author_of(file)) > best:
-            best, source = author, f"{file.rpartition('/')[2]}:{line}"
+        if (provenance := provenance_of(file)) > best:
+            best, source = provenance, f"{file.rpartition('/')[2]}:{line}"
     return source
 
 

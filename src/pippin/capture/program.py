@@ -8,8 +8,8 @@ from typing import NamedTuple
 import sympy
 import torch
 from torch import fx
-from torch.utils._sympy.value_ranges import ValueRanges
 
+from pippin.capture.trace.internals import ValueRanges
 from pippin.errors import Refusal
 from pippin.package.signature import Signature
 

@@ -7,10 +7,10 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from pippin.capture import nesting
-from pippin.capture.dims import Form, Multiple
+from pippin.capture.api import trace_input
 from pippin.capture.entries import Entry
-from pippin.capture.export import subject
-from pippin.capture.failures import FailsInPyTorch
+from pippin.capture.sizes.dims import Form, Multiple
+from pippin.capture.trace.failures import FailsInPyTorch
 from pippin.conversion.modules import ModuleJob
 from pippin.conversion.options import Options
 from pippin.conversion.sizes import Combination, combinations, restricted, variant_name
@@ -39,7 +39,7 @@ def _at_each_size(entries: Mapping[str, Entry], rows: list[Combination]) -> dict
     fixed = {}
     for name, entry in entries.items():
         example = entry.example()
-        dims = subject(entry.model, *example, entry.dynamic_shapes).dims
+        dims = trace_input(entry.model, *example, entry.dynamic_shapes).dims
         if (
             (dims.flexible and isinstance(entry.model, ExportedProgram))
             or not dims.flexible.keys() <= rows[0].keys()

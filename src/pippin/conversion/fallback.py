@@ -8,7 +8,7 @@ import sympy
 import torch
 from torch import fx, nn
 
-from pippin.capture.export import capture
+from pippin.capture.api import capture
 from pippin.capture.program import Capture
 from pippin.conversion import sizes as named_sizes
 from pippin.conversion.modules import ModuleJob

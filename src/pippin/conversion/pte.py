@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from pippin.capture.entries import Entry
 from pippin.capture.program import Capture
-from pippin.capture.unchanged import unchanged
+from pippin.capture.state.unchanged import unchanged
 from pippin.checker import checked
 from pippin.conversion.fallback import custom_ops
 from pippin.conversion.modules import FALLBACK_ADVICE, ModuleJob

@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from torch import Tensor, fx
-from torch._subclasses import FakeTensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils._sympy.value_ranges import ValueRanges
 
-from pippin.capture.buffers import updates_of
 from pippin.capture.program import Capture, State, Weight
+from pippin.capture.state.buffers import updates_of
+from pippin.capture.trace.internals import FakeTensor, ValueRanges
 from pippin.package.names import Names
 from pippin.package.signature import Fixed, Signature
 

@@ -5,8 +5,8 @@ from typing import Any
 from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from pippin.capture.trace.internals import pytree
 from pippin.errors import PippinError
 from pippin.executorch.memory import Memory
 from pippin.runtime.plan import Ops, cpu_call

@@ -9,10 +9,13 @@ import torch
 from executorch.exir.operator.convert import to_out_variant
 from executorch.exir.tracer import _default_decomposition_table
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch._ops import OpOverload
-from torch.fx.experimental.proxy_tensor import make_fx
+
+from pippin.capture.trace.internals import (
+    OpOverload,
+    detect_fake_mode,
+    enable_python_dispatcher,
+    make_fx,
+)
 
 # Its runtime has these built in, or it rewrites them to ops on dim orders.
 _BUILT_IN = {"_local_scalar_dense", "sym_size.int", "sym_numel", "empty.memory_format"}

@@ -10,11 +10,11 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.program._program import _remove_invalid_ops_for_not_decompose
 from torch import fx
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassResult
 
 from pippin.capture.program import Capture
+from pippin.capture.trace.internals import OpOverload
 from pippin.errors import PippinError, Refusal, Refused
 from pippin.executorch.backend import Backend
 from pippin.executorch.edge import read_program

@@ -16,7 +16,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
-from pippin.capture.export import capture
+from pippin.capture.api import capture
 from pippin.capture.program import Weight
 from pippin.capture.quantized import plain
 from pippin.errors import PippinError, Refusal, Refused

@@ -7,16 +7,18 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch._ops import OpOverload
-from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils import _pytree as pytree
 
 from pippin.capture.nodes import SYMBOLIC, mutates
+from pippin.capture.trace.internals import (
+    FakeTensorMode,
+    OpOverload,
+    ShapeEnv,
+    decomposition_table,
+    detect_fake_mode,
+    enable_python_dispatcher,
+    make_fx,
+    pytree,
+)
 from pippin.lowering.registry import DECOMPOSITIONS, PAIR_DECOMPOSITIONS, is_complex, look_up
 from pippin.lowering.sizes import Sizes
 from pippin.lowering.unsupported import Unsupported

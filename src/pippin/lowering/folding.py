@@ -5,9 +5,8 @@ from typing import Any
 
 import sympy
 import torch
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
+from pippin.capture.trace.internals import OpOverload, pytree
 from pippin.lowering.builder import Builder
 from pippin.lowering.emitter import EAGER_SIZE
 from pippin.lowering.shapes import MOST_GROWN_CONSTANT

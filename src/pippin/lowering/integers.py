@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 from pippin.capture.nodes import operator_of
+from pippin.capture.trace.internals import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from pippin.lowering.builder import Builder
 from pippin.lowering.constants import INT32, too_wide
 from pippin.lowering.indices import is_never_negative

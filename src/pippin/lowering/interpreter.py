@@ -7,10 +7,10 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
 from pippin.capture.nodes import SYMBOLIC, needed_by
 from pippin.capture.origins import origin_of
+from pippin.capture.trace.internals import pytree
 from pippin.errors import Refusal
 from pippin.lowering.builder import Builder, Expected
 from pippin.lowering.constants import TorchConstant, logical_dtype

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torch import Tensor, fx
-from torch._ops import OpOverload
+
+from pippin.capture.trace.internals import OpOverload
 
 F = TypeVar("F", bound=Callable[..., Any])
 

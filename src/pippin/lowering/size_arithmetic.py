@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 
 import sympy
 import torch
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from pippin.capture.trace.internals import PythonReferenceAnalysis, sympy_interp
 from pippin.lowering.formulas import modulo
 from pippin.lowering.unsupported import Unsupported
 from pippin.lowering.value import Value, plain

@@ -13,14 +13,20 @@ from typing import TYPE_CHECKING, Any
 import sympy
 import torch
 from torch import fx
-from torch.utils._sympy.functions import FloorDiv, Max, Min
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.symbol import SymT, symbol_is_type
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from pippin.capture.guards import is_about_layout
 from pippin.capture.nodes import SYMBOLIC
-from pippin.capture.search import counterexamples
+from pippin.capture.sizes.guards import is_about_layout
+from pippin.capture.sizes.prover import counterexamples
+from pippin.capture.trace.internals import (
+    FloorDiv,
+    Max,
+    Min,
+    SymT,
+    ValueRanges,
+    bound_sympy,
+    int_oo,
+    symbol_is_type,
+)
 from pippin.lowering import size_arithmetic
 from pippin.lowering.value import Size, Value, plain
 from pippin.package.types import MAX_RANK

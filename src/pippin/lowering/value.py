@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import sympy
 import torch
-from torch.utils._sympy.functions import FloorDiv
 
+from pippin.capture.trace.internals import FloorDiv
 from pippin.lowering.constants import TorchConstant
 from pippin.package.program import Operand, Operation
 from pippin.package.types import DType

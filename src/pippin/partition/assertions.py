@@ -5,10 +5,9 @@ from dataclasses import replace
 import sympy
 import torch
 from torch import fx
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from pippin.capture.program import Assertion, Capture
+from pippin.capture.trace.internals import PythonReferenceAnalysis, sympy_interp
 
 aten = torch.ops.aten
 

@@ -10,9 +10,9 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
-from torch._ops import OpOverload
 
 from pippin.capture.program import shape_at
+from pippin.capture.trace.internals import OpOverload
 from pippin.errors import Refusal, Refused
 from pippin.package import plan
 from pippin.package.interface import Feature, Interface

@@ -6,9 +6,9 @@ from collections.abc import Container, Iterable, Mapping
 import sympy
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from pippin.capture.program import Capture, shape_at
+from pippin.capture.trace.internals import free_unbacked_symbols
 from pippin.package.types import MAX_RANK
 from pippin.partition.sizes import is_number
 

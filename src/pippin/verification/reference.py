@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pippin.capture import nesting
-from pippin.capture.unchanged import Snapshot, unchanged
+from pippin.capture.state.unchanged import Snapshot, unchanged
 from pippin.errors import Mismatch, PippinError
 from pippin.package.signature import Signature
 from pippin.runtime import LoadedModel, Observer, calling

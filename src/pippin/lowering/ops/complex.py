@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, ops
-from torch.utils import _pytree as pytree
 
+from pippin.capture.trace.internals import pytree
 from pippin.lowering import shapes
 from pippin.lowering.builder import Builder
 from pippin.lowering.registry import decomposes, lowers

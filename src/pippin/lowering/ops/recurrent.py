@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import ops
 
-from pippin.capture.recurrent import RECURRENT
+from pippin.capture.trace.recurrent import RECURRENT
 from pippin.lowering import indices, shapes
 from pippin.lowering.builder import Builder
 from pippin.lowering.ops.control_flow import loop

@@ -11,14 +11,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses.fake_impls import fast_detach
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental.proxy_tensor import _ProxyTensor
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._mode_utils import no_dispatch
 
 from pippin.capture.nodes import SYMBOLIC, nodes_after, operator_of
+from pippin.capture.trace.internals import (
+    DisableTorchFunction,
+    FakeTensor,
+    OpOverload,
+    OpOverloadPacket,
+    ProxyTensor,
+    fast_detach,
+    free_unbacked_symbols,
+    no_dispatch,
+    peek_interpreter_stack,
+)
 
 _PLAIN = {
     *(int, bool, str, type(None), type(...)),
@@ -52,7 +57,7 @@ class Replayer:
         if not self._is_on:
             return func(*args, **kwargs)
         tensors: list[Tensor] = []
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             try:
                 key = (func, _settings(), self._key((args, *kwargs.items()), tensors))
             except _Unusual:
@@ -62,7 +67,7 @@ class Replayer:
             operands = [self._node(tensor) for tensor in tensors] if key else []
         last = self._tracer.graph._root.prev
         result = func(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             is_intact = self._refresh_forms(_tensors_in((args, *kwargs.values())))
             if key and is_intact and _is_pytorch(func):
                 self._recordings[key] = self._record(tensors, operands, nodes_after(last), result)
@@ -161,13 +166,13 @@ class Replayer:
 
 def track(tracer: Any, tensor: Tensor, node: fx.Node, constant: Tensor | None = None) -> None:
     """Makes a fake tensor stand for a node. Its sizes must be known to the tracer already."""
-    tracer.tensor_tracker[tensor] = _ProxyTensor(fx.Proxy(node, tracer), constant)
+    tracer.tensor_tracker[tensor] = ProxyTensor(fx.Proxy(node, tracer), constant)
 
 
 def _settings() -> Hashable:
     """The global settings that decide a result's type."""
     autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    if torch._C._functorch.peek_interpreter_stack() is not None:
+    if peek_interpreter_stack() is not None:
         raise _Unusual  # Inside vmap.
     return autocast, torch.get_default_dtype(), torch.is_grad_enabled()
 

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import SymInt, Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from pippin.capture.trace.internals import statically_known_true
 
 _ADAPTIVE = {
     getattr(functional, name): (axes, getattr(functional, f"adaptive_{name}"))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from pippin.capture.nodes import SYMBOLIC, is_copy, operator_of
-from pippin.capture.tracing import Trace
+from pippin.capture.trace.tracer import Trace
 
 aten = torch.ops.aten
 
@@ -16,7 +16,7 @@ aten = torch.ops.aten
 _RESHAPES = (aten.reshape, aten._unsafe_view, aten.flatten)
 
 
-def are_alike(first: Trace, second: Trace) -> bool:
+def are_equivalent(first: Trace, second: Trace) -> bool:
     numbers: dict[Hashable, int] = {}
     return _results(first, numbers) == _results(second, numbers)
 

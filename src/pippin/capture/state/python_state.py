@@ -6,13 +6,13 @@ from typing import Any, NoReturn
 
 import torch
 
-from pippin.capture.buffers import AS_BUFFER
-from pippin.capture.failures import summary
-from pippin.capture.fingerprint import are_alike
-from pippin.capture.holdings import GENERATORS
 from pippin.capture.origins import origin_of
-from pippin.capture.places import Change, Items
-from pippin.capture.tracing import Trace, Tracer
+from pippin.capture.state.buffers import AS_BUFFER
+from pippin.capture.state.objects import GENERATORS
+from pippin.capture.state.places import Change, Items
+from pippin.capture.trace.comparison import are_equivalent
+from pippin.capture.trace.failures import summary
+from pippin.capture.trace.tracer import Trace, Tracer
 from pippin.errors import Refusal, Refused
 
 _MANY_CALLS = 1024
@@ -26,10 +26,10 @@ def require_no_python_state(tracer: Tracer, trace: Trace) -> None:
     suspects, effect = trace.changes, "the next call then computes something else"
     try:
         second = tracer.trace(again=lambda _: None)
-        if are_alike(trace, second):
+        if are_equivalent(trace, second):
             suspects, effect = _drifting(trace.changes, second.changes), "later calls depend on it"
             age = functools.partial(_age, suspects)
-            if not suspects or are_alike(trace, tracer.trace(again=age)):
+            if not suspects or are_equivalent(trace, tracer.trace(again=age)):
                 return
     except Exception as error:  # The model's own code may raise anything.
         if suspects is trace.changes:
@@ -38,7 +38,7 @@ def require_no_python_state(tracer: Tracer, trace: Trace) -> None:
     reason = f"a call changes this in Python, and {effect}"
     source = origin_of(trace.outputs[0]).source if trace.outputs else ""
     owner = paths[0].rpartition(".")[0]
-    module = owner if owner in tracer.holdings.modules.values() else ""
+    module = owner if owner in tracer.objects.modules.values() else ""
     cure = _AS_INPUT if paths[0] in GENERATORS else AS_BUFFER
     raise Refused([Refusal(", ".join(paths), reason, source, module, cure)])
 

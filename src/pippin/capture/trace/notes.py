@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import sympy
 from torch import fx, nn
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from pippin.capture.nodes import nodes_after
-from pippin.capture.origins import Author, author_of, place_of, source_among
+from pippin.capture.origins import Provenance, place_of, provenance_of, source_among
+from pippin.capture.trace.internals import ShapeEnv
 from pippin.package.program import Origin
 
 
@@ -21,7 +21,7 @@ class Guard(NamedTuple):
 
     condition: sympy.Basic
     place: Origin
-    author: Author
+    provenance: Provenance
 
 
 def call_model(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -46,7 +46,7 @@ class Notes:
         self.guards: list[Guard] = []
         self.assertions: dict[sympy.Basic, Guard] = {}
 
-    def catch_up(self, author: Author) -> None:
+    def catch_up(self, provenance: Provenance) -> None:
         """Takes in what is new since last time: the work of PyTorch, or else of the model."""
         env = self._shape_env
         guards = env.guards[len(self.guards) :]
@@ -56,15 +56,17 @@ class Notes:
         for node in nodes_after(self._placed):
             node.meta["place"], self._placed = place, node
         for guard in guards:
-            frame = guard.sloc.framework_loc if author else None
+            frame = guard.sloc.framework_loc if provenance else None
             self.guards.append(_guard(guard.expr, place, frame))
         for each in itertools.chain(*env.deferred_runtime_asserts.values()):
-            self.assertions.setdefault(each.expr, Guard(each.expr, place, author))
+            self.assertions.setdefault(each.expr, Guard(each.expr, place, provenance))
 
 
 def _guard(condition: sympy.Basic, place: Origin, frame: Any) -> Guard:
     """`frame` is the line that tested a size. `place` is only that of the next PyTorch call."""
-    if not isinstance(frame, traceback.FrameSummary) or not (author := author_of(frame.filename)):
-        return Guard(condition, place, Author.FRAMEWORK)
+    if not isinstance(frame, traceback.FrameSummary) or not (
+        provenance := provenance_of(frame.filename)
+    ):
+        return Guard(condition, place, Provenance.FRAMEWORK)
     source = source_among([(frame.filename, frame.lineno or 0)])
-    return Guard(condition, Origin(place.module, source), author)
+    return Guard(condition, Origin(place.module, source), provenance)

@@ -11,19 +11,19 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from pippin.capture import nesting
-from pippin.capture.assertions import assertions_of
-from pippin.capture.buffers import find_state
-from pippin.capture.exported import exported_subject
-from pippin.capture.failures import explained
-from pippin.capture.guards import SizeCheck
-from pippin.capture.holdings import Holdings
+from pippin.capture.exported import exported_input
 from pippin.capture.nodes import needed_by, new_placeholder
 from pippin.capture.program import Capture, State, Update, Weight
-from pippin.capture.python_state import require_no_python_state
 from pippin.capture.quantized import prepare_quantized
 from pippin.capture.signature import COMPUTED, argument_tree, dtype_name, result_tree
-from pippin.capture.subject import Subject, require_evaluation_mode, subject_of
-from pippin.capture.tracing import Trace, Tracer
+from pippin.capture.sizes.guards import SizeCheck
+from pippin.capture.state.buffers import find_state
+from pippin.capture.state.objects import ObjectSnapshot
+from pippin.capture.state.python_state import require_no_python_state
+from pippin.capture.trace.assertions import assertions_of
+from pippin.capture.trace.failures import explained
+from pippin.capture.trace.tracer import Trace, Tracer
+from pippin.capture.trace_input import TraceInput, eager_input, require_evaluation_mode
 from pippin.errors import PippinError, Refused
 from pippin.package.names import Names
 from pippin.package.signature import Signature, Tree, leaves
@@ -38,43 +38,43 @@ def capture(
     dynamic_shapes: Any = None,
 ) -> Capture:
     """One graph that is right for all sizes in range."""
-    (captured,) = capture_all({"main": subject(model, args, kwargs or {}, dynamic_shapes)}).values()
+    (captured,) = capture_all(
+        {"main": trace_input(model, args, kwargs or {}, dynamic_shapes)}
+    ).values()
     if refusals := captured.unmet({}):
         raise Refused(refusals)
     return captured
 
 
-def subject(
+def trace_input(
     model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
-) -> Subject:
-    make = exported_subject if isinstance(model, ExportedProgram) else subject_of
+) -> TraceInput:
+    make = exported_input if isinstance(model, ExportedProgram) else eager_input
     return make(model, args, kwargs, dynamic_shapes)
 
 
-def capture_all(subjects: Mapping[str, Subject]) -> dict[str, Capture]:
+def capture_all(sources: Mapping[str, TraceInput]) -> dict[str, Capture]:
     """Captures that share their weights and state."""
     with _collector_paused():
-        holdings = Holdings(_roots(subjects))
-        for each in subjects.values():
-            require_evaluation_mode(each, holdings.modules)
+        objects = ObjectSnapshot(_roots(sources))
+        for each in sources.values():
+            require_evaluation_mode(each, objects.modules)
         changing: set[Tensor] = set()
-        widens = any(isinstance(x, nn.Parameter) and x.dtype in HALVES for x in holdings.tensors)
-        tracers = {
-            name: Tracer(each, holdings, changing, widens) for name, each in subjects.items()
-        }
+        widens = any(isinstance(x, nn.Parameter) and x.dtype in HALVES for x in objects.tensors)
+        tracers = {name: Tracer(each, objects, changing, widens) for name, each in sources.items()}
         traces = _settled_traces(tracers, changing)
-        updates = find_state(list(traces.values()), holdings)
+        updates = find_state(list(traces.values()), objects)
         names = Names()
         states = {
-            tensor: (names.claim(holdings.tensors[tensor]), update)
+            tensor: (names.claim(objects.tensors[tensor]), update)
             for tensor, update in updates.items()
         }
         return {name: _assemble(tracers[name], trace, states) for name, trace in traces.items()}
 
 
-def _roots(subjects: Mapping[str, Subject]) -> dict[str, Any]:
+def _roots(sources: Mapping[str, TraceInput]) -> dict[str, Any]:
     """The outermost modules name everything. If there are several, each takes its entry's name."""
-    owners = {id(each.owner): (name, each.owner) for name, each in [*subjects.items()][::-1]}
+    owners = {id(each.owner): (name, each.owner) for name, each in [*sources.items()][::-1]}
     inner = {
         id(child)
         for _, owner in owners.values()
@@ -83,7 +83,7 @@ def _roots(subjects: Mapping[str, Subject]) -> dict[str, Any]:
         if child is not owner
     }
     roots = dict(pair for key, pair in reversed(owners.items()) if key not in inner)
-    is_one_model = len(roots) == 1 or all(each.is_exported for each in subjects.values())
+    is_one_model = len(roots) == 1 or all(each.is_exported for each in sources.values())
     return {"": tuple(roots.values())} if is_one_model else roots
 
 
@@ -127,12 +127,12 @@ def _assemble(tracer: Tracer, trace: Trace, shared: Mapping[Tensor, tuple[str, U
     if not outputs and all(state.after is state.before for state in states):
         raise PippinError("The model returns no tensor and changes no buffer. Return its result.")
     weights = {
-        node: Weight(tracer.holdings.tensors.get(tensor, ""), _on_cpu(tensor))
+        node: Weight(tracer.objects.tensors.get(tensor, ""), _on_cpu(tensor))
         for node, tensor in trace.held.items()
         if tensor not in shared
     }
     prepare_quantized(trace.module.graph, weights)
-    flexible = tracer.subject.dims.flexible
+    flexible = tracer.source.dims.flexible
     numbers = {s: check.ranges[s] for name, s in check.symbols.items() if flexible[name].is_number}
     return Capture(
         module=trace.module,
@@ -164,14 +164,14 @@ def _on_cpu(tensor: Tensor) -> Tensor:
 
 
 def _signature(tracer: Tracer, trace: Trace, names: Names) -> Signature:
-    subject = tracer.subject
+    source = tracer.source
     arguments = {name: argument_tree(name, item, names) for name, item in trace.arguments.items()}
     signature = Signature(
-        parameters=subject.parameters, arguments=arguments, result=result_tree(trace.result, names)
+        parameters=source.parameters, arguments=arguments, result=result_tree(trace.result, names)
     )
     if tracer.widens:
         # Callers still pass, and get back, the dtypes that they use with the model.
-        given = subject.named(subject.args, subject.kwargs)
+        given = source.named(source.args, source.kwargs)
         for name, tree in arguments.items():
             _take_dtypes(tree, trace.arguments[name], given[name])
         with suppress(Exception):  # Some models run only in float32.

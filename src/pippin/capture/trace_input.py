@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 from torch.export import AdditionalInputs, ShapesCollection
 
 from pippin.capture import nesting
-from pippin.capture.dims import Dims, read_dims
+from pippin.capture.sizes.dims import Dims, read_dims
 from pippin.errors import PippinError
 
 _EXAMPLE = "Pass an example call, as in pippin.convert(model, (x,), path=...)."
@@ -22,7 +22,7 @@ _KIND = inspect.Parameter
 
 
 @dataclass
-class Subject:
+class TraceInput:
     function: Callable[..., Any]
     owner: Any
     """The module whose paths name the weights, or else the function itself."""
@@ -56,9 +56,9 @@ def owner_of(function: Any) -> Any:
     return function.__self__ if is_of_module else function
 
 
-def subject_of(
+def eager_input(
     model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
-) -> Subject:
+) -> TraceInput:
     function = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
     owner = owner_of(function)
     for part in (function, *(owner.modules() if isinstance(owner, nn.Module) else ())):
@@ -68,7 +68,7 @@ def subject_of(
     dims = dims_of(forward, bound, args, kwargs, dynamic_shapes)
     parameters = _positional_names(bound)
     holder = owner if isinstance(owner, nn.Module) else function
-    return Subject(function, holder, parameters, args, kwargs, dims)
+    return TraceInput(function, holder, parameters, args, kwargs, dims)
 
 
 def bind(forward: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
@@ -112,10 +112,10 @@ def dims_of(
     return dims
 
 
-def require_evaluation_mode(subject: Subject, found: Mapping[nn.Module, str]) -> None:
+def require_evaluation_mode(source: TraceInput, found: Mapping[nn.Module, str]) -> None:
     """Of the modules that a function refers to, just those that behave differently count."""
     owner, sensitive = (
-        subject.owner,
+        source.owner,
         (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase),
     )
     if isinstance(owner, fx.GraphModule):

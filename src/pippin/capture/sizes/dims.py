@@ -7,11 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.export import Dim
-from torch.export.dynamic_shapes import _DimHint
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges
 
 from pippin.capture import nesting
+from pippin.capture.trace.internals import DimHint, ValueRanges, int_oo
 from pippin.errors import PippinError
 from pippin.package.names import legal
 
@@ -132,7 +130,7 @@ def _by_axis(path: str, tensor: Tensor, spec: Any) -> list[Any]:
 def _size(
     dims: Dims, name: str, place: str, size: int, spec: Any, is_number: bool = False
 ) -> int | Multiple:
-    if isinstance(spec, _DimHint):
+    if isinstance(spec, DimHint):
         is_auto = spec.type == Dim.AUTO.type
         if spec.type == Dim.STATIC.type or (is_auto and size < 2 and spec.max is None):
             return size

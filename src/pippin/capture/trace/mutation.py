@@ -11,11 +11,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx
-from torch._ops import OpOverload
 
 from pippin.capture.nodes import arguments_of, mutates, operator_of
 from pippin.capture.origins import refusal_of
-from pippin.capture.views import Editor, repeats_elements
+from pippin.capture.trace.internals import OpOverload
+from pippin.capture.trace.views import Editor, repeats_elements
 from pippin.errors import Refused
 
 aten = torch.ops.aten
@@ -36,10 +36,10 @@ def remove_mutation(module: fx.GraphModule) -> dict[fx.Node, fx.Node]:
             _require_no_learning(node)
         elif mutates(node) and torch.Tag.inplace_view in node.target.tags:
             # It changes a shape and no data, and later calls already use its result.
-            twin = _twin(node.target)
-            if twin is None or not twin.is_view:
+            variant = _functional_variant(node.target)
+            if variant is None or not variant.is_view:
                 _refuse(node, "it changes the memory of a tensor")
-            node.target = twin
+            node.target = variant
     return _Rewriter(module.graph).run()
 
 
@@ -110,15 +110,15 @@ class _Rewriter:
 
     def _write(self, node: fx.Node) -> None:
         editor, targets = self._editor, self._writes[node]
-        twin = _twin(node.target)
-        if twin is None:
+        variant = _functional_variant(node.target)
+        if variant is None:
             _refuse(node, "it writes to its operands, and has no form that returns a result")
-        taken = {item.name for item in twin._schema.arguments}
+        taken = {item.name for item in variant._schema.arguments}
         kwargs: dict[str, Any] = {name: item for name, item in node.kwargs.items() if name in taken}
-        if twin is aten.copy.default:
-            result = editor.call(twin, *node.args[:2], like=node)
+        if variant is aten.copy.default:
+            result = editor.call(variant, *node.args[:2], like=node)
         else:
-            result = editor.call(twin, *node.args, **kwargs)
+            result = editor.call(variant, *node.args, **kwargs)
         several = len(targets) > 1
         for index, target in enumerate(targets):
             value = editor.call(operator.getitem, result, index) if several else result
@@ -166,7 +166,7 @@ def written_by(node: fx.Node) -> list[fx.Node]:
 
 
 @functools.cache
-def _twin(op: OpOverload) -> OpOverload | None:
+def _functional_variant(op: OpOverload) -> OpOverload | None:
     """The op that returns what this one writes: `add` for `add_` and for `add(out=)`."""
     name = op._opname
     is_operator = name.startswith("__i")
@@ -174,9 +174,9 @@ def _twin(op: OpOverload) -> OpOverload | None:
     wanted = [item for item in op._schema.arguments if not item.is_out]
     for candidate in (stem, f"{stem}_functional"):
         packet = getattr(getattr(torch.ops, op.namespace), candidate, None)
-        for twin in packet.op_overloads() if packet else ():
-            if not twin._schema.is_mutable and _takes(twin, wanted):
-                return twin
+        for variant in packet.op_overloads() if packet else ():
+            if not variant._schema.is_mutable and _takes(variant, wanted):
+                return variant
     return None
 
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import sympy
 import torch
 from torch import fx
-from torch.utils._sympy.value_ranges import ValueRanges
 
 from pippin.capture.nodes import operator_of
 from pippin.capture.program import Assertion
-from pippin.capture.tracing import Trace
+from pippin.capture.trace.internals import ValueRanges
+from pippin.capture.trace.tracer import Trace
 
 aten = torch.ops.aten
 
@@ -24,9 +24,9 @@ def assertions_of(trace: Trace, numbers: Mapping[sympy.Symbol, ValueRanges]) -> 
         elif operator_of(node) is aten._assert_async:
             flag = sympy.Dummy(real=True)
             found.append(Assertion(sympy.Ne(flag, 0), {flag: node.args[0]}))
-    for condition, _, author in trace.assertions:
+    for condition, _, provenance in trace.assertions:
         # PyTorch's own inequalities only check an index, as the op itself does.
-        if not author and not isinstance(condition, sympy.Eq):
+        if not provenance and not isinstance(condition, sympy.Eq):
             continue
         sources = {symbol: read[symbol] for symbol in condition.free_symbols & read.keys()}
         sizes = {s: trace.shape_env.replace(s) for s in condition.free_symbols - read.keys()}

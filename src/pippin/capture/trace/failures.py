@@ -5,15 +5,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from pippin.capture import nesting
-from pippin.capture.notes import place_in_model
 from pippin.capture.origins import refusal_at
-from pippin.capture.recorder import Untraceable
-from pippin.capture.tracing import Tracer
-from pippin.capture.unchanged import unchanged
+from pippin.capture.state.unchanged import unchanged
+from pippin.capture.trace.internals import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+)
+from pippin.capture.trace.notes import place_in_model
+from pippin.capture.trace.recorder import Untraceable
+from pippin.capture.trace.tracer import Tracer
 from pippin.errors import PippinError, Refused
 from pippin.quiet import quietly
 from pippin.sources.mapping import InFloat32
@@ -46,7 +49,7 @@ def summary(error: BaseException) -> str:
 
 def _explanation(error: Exception, tracer: Tracer) -> PippinError:
     frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-    place = place_in_model(frames, tracer.holdings.modules)
+    place = place_in_model(frames, tracer.objects.modules)
     if isinstance(error, Untraceable):
         cause = error.args
     elif isinstance(error, _NEEDS_DATA):
@@ -71,7 +74,7 @@ def _explanation(error: Exception, tracer: Tracer) -> PippinError:
             " the model accepts: a tuple of positional ones, then a dict of keyword ones."
         )
     else:
-        flexible = tracer.subject.dims.flexible
+        flexible = tracer.source.dims.flexible
         cure = "Rewrite this step so that torch.export.export accepts it."
         if stretched := [name for name, dim in flexible.items() if dim.traced != dim.example]:
             cure = f"If the model works only with {stretched[0]}=1, give that axis no Dim. {cure}"
@@ -85,13 +88,13 @@ def _explanation(error: Exception, tracer: Tracer) -> PippinError:
 
 def _eager_failure(tracer: Tracer) -> Exception | None:
     """What the model raises on the example when it is really run."""
-    subject = tracer.subject
-    if any(tensor.is_meta for tensor in tracer.holdings.tensors):
+    source = tracer.source
+    if any(tensor.is_meta for tensor in tracer.objects.tensors):
         return None
-    args, kwargs = nesting.cloned((subject.args, subject.kwargs))
+    args, kwargs = nesting.cloned((source.args, source.kwargs))
     try:
-        with quietly(), unchanged(subject.owner), torch.no_grad(), InFloat32():
-            subject.function(*args, **kwargs)
+        with quietly(), unchanged(source.owner), torch.no_grad(), InFloat32():
+            source.function(*args, **kwargs)
     except Exception as failure:
         return failure
     return None

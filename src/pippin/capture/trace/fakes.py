@@ -5,36 +5,40 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch._dynamo.source import LocalSource
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental import _config as shape_config
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from pippin.capture import nesting
-from pippin.capture.dims import Flexible, Form, Multiple, between
-from pippin.capture.subject import Subject
+from pippin.capture.sizes.dims import Flexible, Form, Multiple, between
+from pippin.capture.trace.internals import (
+    DimDynamic,
+    FakeTensorMode,
+    LocalSource,
+    ShapeEnv,
+    functorch_config,
+    shape_config,
+)
+from pippin.capture.trace_input import TraceInput
 from pippin.sources.mapping import HALVES
 
 
 class Fakes:
-    def __init__(self, subject: Subject, sizes: Mapping[str, int], widens: bool) -> None:
+    def __init__(self, source: TraceInput, sizes: Mapping[str, int], widens: bool) -> None:
         """`sizes` are values to trace with, in place of the example's."""
-        self._subject, self._widens = subject, widens
+        self._source, self._widens = source, widens
         self.shape_env = ShapeEnv(tracked_fakes=[], trace_asserts=True)
-        with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
             self.mode = FakeTensorMode(
                 shape_env=self.shape_env, allow_non_fake_inputs=True, export=True
             )
         self._sizes = {
             name: self._symbolic(name, flexible, sizes.get(name, flexible.traced))
-            for name, flexible in subject.dims.flexible.items()
+            for name, flexible in source.dims.flexible.items()
         }
         self.symbols = {name: size.node.expr for name, size in self._sizes.items()}
 
     def call(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """New arguments like the example's. Call it with `mode` on."""
-        example = self._subject.args, self._subject.kwargs
-        pairs = zip(nesting.leaves(example), self._subject.dims.forms, strict=True)
+        example = self._source.args, self._source.kwargs
+        pairs = zip(nesting.leaves(example), self._source.dims.forms, strict=True)
         return nesting.with_leaves(example, itertools.starmap(self._fake, pairs))
 
     def _symbolic(self, name: str, flexible: Flexible, hint: int) -> Any:

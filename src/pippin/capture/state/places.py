@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pippin.capture.origins import Author, author_of
+from pippin.capture.origins import Provenance, provenance_of
 
 _MISSING: Any = object()
 _LARGEST_ARRAY = 1 << 20
@@ -116,7 +116,7 @@ class _Variables(Place):
             self._cells[key].cell_contents = item
 
 
-class Whole(Place):
+class ByValue(Place):
     """Something whose contents are compared by value, all at once."""
 
     def __init__(
@@ -139,16 +139,20 @@ def place_for(item: Any, path: str) -> Place | None:
     if isinstance(item, list | deque):
         return Items(item, path)
     if isinstance(item, set):
-        return Whole(path, item.copy, lambda old: item.symmetric_difference_update(item ^ old))
+        return ByValue(path, item.copy, lambda old: item.symmetric_difference_update(item ^ old))
     if isinstance(item, np.ndarray):
         return _array_place(item, path)
     if isinstance(item, itertools.count):
-        return Whole(path, item.__repr__)
+        return ByValue(path, item.__repr__)
     if isinstance(item, functools._lru_cache_wrapper):
         # What it remembers of a trace would be tensors with no data.
-        return Whole(path, lambda: item.cache_info().misses, lambda _: item.cache_clear())
+        return ByValue(path, lambda: item.cache_info().misses, lambda _: item.cache_clear())
     if isinstance(item, FunctionType):
-        return _Variables(item) if author_of(item.__code__.co_filename) is Author.USER else None
+        return (
+            _Variables(item)
+            if provenance_of(item.__code__.co_filename) is Provenance.USER
+            else None
+        )
     if isinstance(item, type):
         return _Attributes(item, item.__name__) if _is_users(item) else None
     if type(item).__module__.partition(".")[0] in ("torch", "threading"):
@@ -164,13 +168,17 @@ def _array_place(array: np.ndarray, path: str) -> Place | None:
         array[...] = np.frombuffer(old, array.dtype).reshape(array.shape)
 
     may_be_state = array.flags.writeable and array.nbytes <= _LARGEST_ARRAY
-    return Whole(path, array.tobytes, reset) if may_be_state and not array.dtype.hasobject else None
+    return (
+        ByValue(path, array.tobytes, reset) if may_be_state and not array.dtype.hasobject else None
+    )
 
 
 def _is_users(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return (
-        author_of(file) is Author.USER if file else kind.__module__ not in sys.stdlib_module_names
+        provenance_of(file) is Provenance.USER
+        if file
+        else kind.__module__ not in sys.stdlib_module_names
     )
 
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, fx, nn
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from pippin.capture.places import Change, Place, Whole, place_for
+from pippin.capture.state.places import ByValue, Change, Place, place_for
+from pippin.capture.trace.internals import is_traceable_wrapper_subclass
 
 # Beyond these limits lie data sets and trainers, and not a model's state.
 _DEEPEST = 5
@@ -28,14 +28,14 @@ GENERATORS: dict[str, Callable[[], Any]] = {
 }
 
 
-class Holdings:
+class ObjectSnapshot:
     def __init__(self, roots: Mapping[str, Any]) -> None:
         """`roots` are modules or functions, each by the prefix of its names."""
         self.modules: dict[nn.Module, str] = {}
         self.tensors: dict[Tensor, str] = {}
         self.counts: Counter[Tensor] = Counter()
         """In how many places each tensor is kept."""
-        self._places: list[Place] = list(itertools.starmap(Whole, GENERATORS.items()))
+        self._places: list[Place] = list(itertools.starmap(ByValue, GENERATORS.items()))
         self._seen: set[int] = set()
         for prefix, root in roots.items():
             self._visit(root, prefix, 0)

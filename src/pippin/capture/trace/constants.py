@@ -7,17 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._ops import OpOverload
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.utils._mode_utils import no_dispatch
 
-from pippin.capture.mutation import written_by
 from pippin.capture.nodes import mutates, nodes_after
 from pippin.capture.quantized import plain
-from pippin.capture.views import Editor
+from pippin.capture.trace.internals import OpOverload, disable_proxy_modes_tracing, no_dispatch
+from pippin.capture.trace.mutation import written_by
+from pippin.capture.trace.views import Editor
 
 
-class Known:
+class ConstantEvaluator:
     def __init__(
         self, tracer: Any, held: Mapping[fx.Node, Tensor], changing: Container[Tensor]
     ) -> None:

@@ -6,9 +6,8 @@ import math
 from collections.abc import Callable, Mapping
 
 import sympy
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
-from torch.utils._sympy.printers import PythonPrinter
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from pippin.capture.trace.internals import SYMPY_INTERP, PythonPrinter, ValueRanges, bound_sympy
 
 Point = dict[sympy.Symbol, int]
 

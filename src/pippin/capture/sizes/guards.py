@@ -8,18 +8,17 @@ from collections.abc import Iterator
 
 import sympy
 import torch
-from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from pippin.capture.dims import between
-from pippin.capture.failures import summary
-from pippin.capture.fingerprint import are_alike
 from pippin.capture.nodes import arguments_of, operator_of
-from pippin.capture.notes import Guard
-from pippin.capture.origins import Author, refusal_at, refusal_of
+from pippin.capture.origins import Provenance, refusal_at, refusal_of
 from pippin.capture.program import Condition
-from pippin.capture.search import Point, as_python, counterexamples, holds, interval
-from pippin.capture.tracing import Trace, Tracer
+from pippin.capture.sizes.dims import between
+from pippin.capture.sizes.prover import Point, as_python, counterexamples, holds, interval
+from pippin.capture.trace.comparison import are_equivalent
+from pippin.capture.trace.failures import summary
+from pippin.capture.trace.internals import FloorDiv, Mod, PythonMod, ValueRanges, bound_sympy
+from pippin.capture.trace.notes import Guard
+from pippin.capture.trace.tracer import Trace, Tracer
 from pippin.errors import Refusal, Refused
 from pippin.package.program import Origin
 
@@ -30,7 +29,7 @@ class SizeCheck:
     def __init__(self, tracer: Tracer, trace: Trace) -> None:
         self._tracer, self._trace = tracer, trace
         self._names = {symbol: name for name, symbol in trace.symbols.items()}
-        self._dims = {s: tracer.subject.dims.flexible[name] for s, name in self._names.items()}
+        self._dims = {s: tracer.source.dims.flexible[name] for s, name in self._names.items()}
         self._traced = {symbol: dim.traced for symbol, dim in self._dims.items()}
         self.ranges = {symbol: self._range(symbol) for symbol in self._dims}
         self.symbols: dict[str, sympy.Symbol] = {}
@@ -54,7 +53,7 @@ class SizeCheck:
 
     def is_special_at_one(self) -> bool:
         """Whether the user's code goes another way for a size of 1, which no trace can show."""
-        own = (guard for guard in self._trace.guards if guard.author is Author.USER)
+        own = (guard for guard in self._trace.guards if guard.provenance is Provenance.USER)
         return any(
             1 in point.values() for guard in own for point in self._breaking(guard, self.ranges)
         )
@@ -126,7 +125,7 @@ class SizeCheck:
                 if len(guard.condition.free_symbols) > 1 and not guard.condition.has(sympy.Eq):
                     return None
                 return f"fails for {shown} ({summary(error)})"
-            if not are_alike(self._trace, other):
+            if not are_equivalent(self._trace, other):
                 return f"does something else for {shown}"
             harmless.append(_telling(other.guards))
         return None
@@ -181,7 +180,7 @@ def _telling(guards: list[Guard]) -> list[Guard]:
     """Each one once, of those that can change a result."""
     distinct: dict[sympy.Basic, Guard] = {}
     for guard in guards:
-        if guard.author or not is_about_layout(guard.condition):
+        if guard.provenance or not is_about_layout(guard.condition):
             distinct.setdefault(guard.condition, guard)
     return list(distinct.values())
 

@@ -10,20 +10,24 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
-from torch.utils._mode_utils import no_dispatch
 
-from pippin.capture.equivalents import CPU, traceable
-from pippin.capture.fakes import Fakes
-from pippin.capture.known import Known
 from pippin.capture.nodes import new_placeholder
-from pippin.capture.notes import Notes
-from pippin.capture.origins import Author, author_of, calling_frame
+from pippin.capture.origins import Provenance, calling_frame, provenance_of
 from pippin.capture.quantized import is_quantized, plain
-from pippin.capture.replay import Replayer, track
+from pippin.capture.trace.constants import ConstantEvaluator
+from pippin.capture.trace.equivalents import CPU, traceable
+from pippin.capture.trace.fakes import Fakes
+from pippin.capture.trace.internals import (
+    DisableTorchFunction,
+    FakeTensor,
+    GuardOnDataDependentSymNode,
+    get_proxy_mode,
+    is_functorch_wrapped_tensor,
+    no_dispatch,
+)
+from pippin.capture.trace.notes import Notes
+from pippin.capture.trace.replay import Replayer, track
 from pippin.sources.mapping import HALVES
 
 _ACCELERATORS = ("cuda", "mps", "xpu")
@@ -63,9 +67,9 @@ class Recorder(TorchFunctionMode):
         """What was assigned to the `data` of real tensors."""
         self.swallowed: Exception | None = None
         """An error of tracing's own, which the user's `except` must not hide."""
-        self.measurers: dict[int, dict[str, Any]] = {}
+        self.len_callers: dict[int, dict[str, Any]] = {}
         """The globals of code that has fixed a flexible size by calling `len`."""
-        self.known = Known(self.tracer, self.held, changing)
+        self.constants = ConstantEvaluator(self.tracer, self.held, changing)
         self.replayer = Replayer(self.tracer, replays)
         self.notes = Notes(self.tracer.graph, fakes.shape_env, paths)
         self._fake_mode = fakes.mode
@@ -78,7 +82,7 @@ class Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         if getattr(get_proxy_mode(), "tracer", None) is not self.tracer:
             return func(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             if func == _SET_DATA:
                 return self._set_data(*args)
             args = self.substitute(args)
@@ -87,20 +91,20 @@ class Recorder(TorchFunctionMode):
             kwargs = {name: self.substitute(item) for name, item in kwargs.items()}
             if func is Tensor.__len__ and args[0].ndim and type(args[0].size(0)) is not int:
                 names = calling_frame().f_globals
-                self.measurers[id(names)] = names
+                self.len_callers[id(names)] = names
             if func in _DESCRIBE:
                 return func(*args, **kwargs)
             func = traceable(func, args)
         if self._widens and func in (Tensor.half, Tensor.bfloat16):
             func = Tensor.float
-        self.notes.catch_up(Author.USER)
+        self.notes.catch_up(Provenance.USER)
         try:
             result = self.replayer.call(func, args, kwargs)
         except GuardOnDataDependentSymNode as error:
-            if author_of(calling_frame().f_code.co_filename) is Author.USER:
+            if provenance_of(calling_frame().f_code.co_filename) is Provenance.USER:
                 self.swallowed = error
             raise
-        self.notes.catch_up(Author.FRAMEWORK)
+        self.notes.catch_up(Provenance.FRAMEWORK)
         return result
 
     def substitute(self, item: Any) -> Any:
@@ -130,7 +134,7 @@ class Recorder(TorchFunctionMode):
 
     def _values(self, args: tuple[Any, ...]) -> list[Any] | None:
         """The arguments with real tensors in place of fake ones, if all are known."""
-        values = [self.known.value(x) if isinstance(x, Tensor) else x for x in args]
+        values = [self.constants.value(x) if isinstance(x, Tensor) else x for x in args]
         unknown = [x for x, value in zip(args, values, strict=True) if value is None is not x]
         for tensor in unknown:
             # The tracer goes on believing in a small constant that was written through a view.
@@ -160,7 +164,7 @@ class Recorder(TorchFunctionMode):
             # The tracer computes with a single known number, so that Python can branch on it.
             if tensor.numel() == 1 and tensor not in self._changing and not tensor.is_meta:
                 constant = plain(tensor).detach().to(CPU, dtype, copy=True)
-                self.known.read.add(tensor)
+                self.constants.read.add(tensor)
         node = new_placeholder(self.tracer.graph, f"held_{len(self.held)}", example)
         self.held[node] = tensor
         track(self.tracer, fake, node, constant)
@@ -194,5 +198,5 @@ def is_real(item: Any) -> bool:
     return (
         isinstance(item, Tensor)
         and not isinstance(item, FakeTensor)
-        and not torch._C._functorch.is_functorch_wrapped_tensor(item)
+        and not is_functorch_wrapped_tensor(item)
     )

@@ -4,19 +4,19 @@ import operator
 
 import torch
 from torch import Tensor, fx
-from torch.amp import autocast_mode
 
 from pippin.capture.nodes import new_placeholder
-from pippin.capture.recorder import is_real
+from pippin.capture.trace.internals import enter_autocast, exit_autocast, set_grad_enabled
+from pippin.capture.trace.recorder import is_real
 from pippin.errors import PippinError
 
 aten = torch.ops.aten
 
 # `precision` decides what autocast would have.
-_MODES = (torch._C._set_grad_enabled, autocast_mode._enter_autocast, autocast_mode._exit_autocast)
+_MODES = (set_grad_enabled, enter_autocast, exit_autocast)
 
 
-def tidy(module: fx.GraphModule, inputs: list[fx.Node], held: dict[fx.Node, Tensor]) -> None:
+def clean_up(module: fx.GraphModule, inputs: list[fx.Node], held: dict[fx.Node, Tensor]) -> None:
     """Tensors that the tracer made attributes are added to `held`."""
     _drop_modes(module)
     _lift_constants(module, held)

@@ -7,11 +7,11 @@ from typing import Protocol
 import torch
 from torch import Tensor, fx, nn
 
-from pippin.capture.holdings import Holdings
 from pippin.capture.nodes import arguments_of, dtype_of, operator_of
 from pippin.capture.origins import origin_of, refusal_at
 from pippin.capture.program import Update
-from pippin.capture.tracing import Trace, has_same_form
+from pippin.capture.state.objects import ObjectSnapshot
+from pippin.capture.trace.tracer import Trace, has_same_form
 from pippin.errors import Refused
 
 aten = torch.ops.aten
@@ -31,10 +31,10 @@ _IGNORE_FIRST = {
 _PRODUCTS = {aten.matmul, aten.bmm, aten.baddbmm, aten.einsum}
 
 
-def find_state(traces: Sequence[Trace], holdings: Holdings) -> dict[Tensor, Update]:
+def find_state(traces: Sequence[Trace], objects: ObjectSnapshot) -> dict[Tensor, Update]:
     """The tensors that some entry point changes, and that one reads or that are buffers."""
     used = {tensor for trace in traces for node, tensor in trace.held.items() if node.users}
-    buffers = {tensor for module in holdings.modules for tensor in module._buffers.values()}
+    buffers = {tensor for module in objects.modules for tensor in module._buffers.values()}
     changed = {
         tensor: None
         for trace in traces
@@ -43,11 +43,11 @@ def find_state(traces: Sequence[Trace], holdings: Holdings) -> dict[Tensor, Upda
     }
     refusals = [
         refusal_at(
-            origin_of(trace.updates[tensor]), holdings.tensors.get(tensor, "a tensor"), *fault
+            origin_of(trace.updates[tensor]), objects.tensors.get(tensor, "a tensor"), *fault
         )
         for trace in traces
         for tensor in changed
-        if tensor in trace.updates and (fault := _fault(tensor, trace, holdings, used))
+        if tensor in trace.updates and (fault := _fault(tensor, trace, objects, used))
     ]
     if refusals:
         raise Refused(refusals)
@@ -55,7 +55,7 @@ def find_state(traces: Sequence[Trace], holdings: Holdings) -> dict[Tensor, Upda
 
 
 def _fault(
-    tensor: Tensor, trace: Trace, holdings: Holdings, used: set[Tensor]
+    tensor: Tensor, trace: Trace, objects: ObjectSnapshot, used: set[Tensor]
 ) -> tuple[str, str] | None:
     new = trace.updates[tensor].meta["val"]
     if isinstance(tensor, nn.Parameter):
@@ -63,7 +63,7 @@ def _fault(
             "the model changes this parameter, and only buffers become state",
             "Make it a buffer; or, for a constraint such as max_norm, apply it once beforehand.",
         )
-    if tensor not in holdings.tensors:
+    if tensor not in objects.tensors:
         return "the model changes a tensor that none of its modules holds", AS_BUFFER
     if not has_same_form(tensor, new):
         return (
@@ -71,7 +71,7 @@ def _fault(
             f" {tuple(new.shape)} after, and state has one type and shape",
             "Make it at its full size and final dtype, and write into slices of it.",
         )
-    if _is_shared(tensor, trace, holdings, used):
+    if _is_shared(tensor, trace, objects, used):
         return (
             "it shares its memory with another of the model's tensors",
             "Give each its own clone.",
@@ -79,10 +79,10 @@ def _fault(
     return None
 
 
-def _is_shared(tensor: Tensor, trace: Trace, holdings: Holdings, used: set[Tensor]) -> bool:
+def _is_shared(tensor: Tensor, trace: Trace, objects: ObjectSnapshot, used: set[Tensor]) -> bool:
     """Whether two names for one tensor come apart in a call, or two tensors become one."""
     successors = [new for old, new in trace.replaced if old is tensor]
-    if len(set(successors)) > 1 or 0 < len(successors) < holdings.counts[tensor]:
+    if len(set(successors)) > 1 or 0 < len(successors) < objects.counts[tensor]:
         return True
     twins = {other for other, after in trace.updates.items() if after is trace.updates[tensor]}
     if len(twins) > 1 and not twins.isdisjoint(trace.written):

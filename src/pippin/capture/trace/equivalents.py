@@ -10,15 +10,15 @@ from types import EllipsisType, FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, _refs
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch import Tensor
 
 from pippin.capture import nesting
 from pippin.capture.nodes import SYMBOLIC
 from pippin.capture.origins import calling_frame
+from pippin.capture.trace.internals import GuardOnDataDependentSymNode, detect_is_causal_mask, refs
 
 CPU = torch.device("cpu")
-_DETECTS_CAUSAL = torch.nn.modules.transformer._detect_is_causal_mask.__code__
+_DETECTS_CAUSAL = detect_is_causal_mask.__code__
 _TURNS = re.compile("JUMP|RETURN|RAISE|YIELD")
 
 
@@ -134,7 +134,7 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None, **ou
     """PyTorch's own would fix the flexible sizes."""
     if dim is None or out or all(type(size) is int for size in (*input.shape, *indices.shape)):
         return torch.take_along_dim(input, indices, dim, **out)
-    return _refs.take_along_dim(input, indices, dim)
+    return refs.take_along_dim(input, indices, dim)
 
 
 _EQUIVALENT: dict[Any, Callable[..., Any]] = {

@@ -13,32 +13,39 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
-from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler, _override_builtin_ops
-from torch._export.utils import _compiling_state_context
-from torch._functorch.predispatch import _add_batch_dim
-from torch._guards import TracingContext, tracing
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.export._trace import DEFAULT_EXPORT_DYNAMO_CONFIG, _ignore_backend_decomps
-from torch.fx._lazy_graph_module import _use_lazy_graph_module
-from torch.fx.experimental import _config as shape_config
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from pippin.capture import nesting
-from pippin.capture.equivalents import flexible_len, flexible_math
-from pippin.capture.fakes import Fakes
-from pippin.capture.holdings import Holdings
-from pippin.capture.mutation import remove_mutation
 from pippin.capture.nodes import CASTS, mutates, operator_of, original
-from pippin.capture.notes import Guard, call_model
-from pippin.capture.origins import Author
-from pippin.capture.places import Change
-from pippin.capture.pooling import GlobalPooling
-from pippin.capture.recorder import Recorder, is_real
-from pippin.capture.recurrent import WholeRecurrentLayers
+from pippin.capture.origins import Provenance
 from pippin.capture.signature import COMPUTED
-from pippin.capture.subject import Subject
-from pippin.capture.tidying import tidy
+from pippin.capture.state.objects import ObjectSnapshot
+from pippin.capture.state.places import Change
+from pippin.capture.trace.cleanup import clean_up
+from pippin.capture.trace.equivalents import flexible_len, flexible_math
+from pippin.capture.trace.fakes import Fakes
+from pippin.capture.trace.internals import (
+    DEFAULT_EXPORT_DYNAMO_CONFIG,
+    DisableTorchFunction,
+    FakeTensorMode,
+    NonStrictTorchFunctionHandler,
+    ShapeEnv,
+    TracingContext,
+    add_batch_dim,
+    compiling_state_context,
+    dynamo_config,
+    ignore_backend_decomps,
+    make_fx,
+    override_builtin_ops,
+    shape_config,
+    tracing,
+    use_lazy_graph_module,
+)
+from pippin.capture.trace.mutation import remove_mutation
+from pippin.capture.trace.notes import Guard, call_model
+from pippin.capture.trace.pooling import GlobalPooling
+from pippin.capture.trace.recorder import Recorder, is_real
+from pippin.capture.trace.recurrent import WholeRecurrentLayers
+from pippin.capture.trace_input import TraceInput
 from pippin.quiet import quietly
 
 Between = Callable[[list[Change]], None]
@@ -70,19 +77,19 @@ class Trace:
     assertions: list[Guard]
 
 
-class _Doubtful(Exception):
+class ReplayUnsafe(Exception):
     """Copied results share PyTorch's count of writes, by which it tells that `item()` is stale."""
 
 
 @dataclass
 class Tracer:
-    subject: Subject
-    holdings: Holdings
+    source: TraceInput
+    objects: ObjectSnapshot
     changing: set[Tensor] = field(default_factory=set)
     """Held tensors whose values Python may not read while tracing."""
     widens: bool = False
     """Whether to trace the model as `model.float()` would be."""
-    measurers: dict[int, dict[str, Any]] = field(default_factory=dict)
+    len_callers: dict[int, dict[str, Any]] = field(default_factory=dict)
 
     def trace(self, sizes: Mapping[str, int] | None = None, again: Between | None = None) -> Trace:
         """With `again`, the trace is of a call that follows one with other inputs."""
@@ -103,11 +110,11 @@ class Tracer:
         replays: bool,
         keeps_composites: bool = True,
     ) -> Trace:
-        fakes = Fakes(self.subject, sizes, self.widens)
+        fakes = Fakes(self.source, sizes, self.widens)
         run = _Run(self, fakes, replays)
         with _as_export(fakes.mode):
             # The model may change its arguments' containers, so the signature gets its own.
-            arguments = self.subject.named(*fakes.call())
+            arguments = self.source.named(*fakes.call())
             calls = [fakes.call() for _ in range(2 if again else 1)]
             given = _computed(calls[-1])
             try:
@@ -117,21 +124,21 @@ class Tracer:
                     _disable_torch_fn_metadata_mode=True,
                 )(*given, *_computed(calls[:-1]))
             finally:
-                self.holdings.restore()
+                self.objects.restore()
 
         graph, recorder, held = module.graph, run.recorder, run.recorder.held
-        if graph.find_nodes(op="call_function", target=_add_batch_dim):
+        if graph.find_nodes(op="call_function", target=add_batch_dim):
             # Only further down PyTorch's dispatcher has `vmap` become ordinary ops.
             return self._trace(sizes, again, replays, keeps_composites=False)
-        if not recorder.measurers.keys() <= self.measurers.keys():
-            self.measurers |= recorder.measurers
+        if not recorder.len_callers.keys() <= self.len_callers.keys():
+            self.len_callers |= recorder.len_callers
             return self._trace(sizes, again, replays, keeps_composites)
         reads_data = len(fakes.shape_env.var_to_range) > len(fakes.symbols)
         if recorder.replayer.replayed and reads_data and any(map(mutates, graph.nodes)):
-            raise _Doubtful
+            raise ReplayUnsafe
         inputs = [n for n in graph.find_nodes(op="placeholder") if n not in held][: len(given)]
         with quietly():
-            tidy(module, inputs, held)
+            clean_up(module, inputs, held)
             written = remove_mutation(module)
         results: Any = graph.output_node().args[0]
         count = len(results) - len(run.replaced)
@@ -150,7 +157,7 @@ class Tracer:
             updates={old: new for old, new in last.items() if held.get(_uncast(new)) is not old},
             written=set(updates),
             replaced=replaced[: len(replaced) - len(recorder.rebound)],
-            read=recorder.known.read,
+            read=recorder.constants.read,
             changes=[change for change in run.changes if not is_state_like(change)],
             guards=recorder.notes.guards,
             assertions=list(recorder.notes.assertions.values()),
@@ -173,21 +180,21 @@ class _Run:
         """Returns the last call's outputs, and then the tensors that it puts in place of others."""
         tracer = self.tracer
         recorder = self.recorder = Recorder(
-            self.fakes, tracer.holdings.modules, tracer.changing, tracer.widens, self.replays
+            self.fakes, tracer.objects.modules, tracer.changing, tracer.widens, self.replays
         )
         result = self._call(*calls[0])
         if between:
             # Only what the earlier call did to Python objects remains: the rest is state.
-            for change in tracer.holdings.changes():
+            for change in tracer.objects.changes():
                 if is_state_like(change):
                     change.undo()
-            between(tracer.holdings.changes())
+            between(tracer.objects.changes())
             recorder.forget()
             result = self._call(*calls[1])
-        recorder.notes.catch_up(Author.USER)
-        with torch._C.DisableTorchFunction():
+        recorder.notes.catch_up(Provenance.USER)
+        with DisableTorchFunction():
             self.result = nesting.map_leaves(recorder.substitute, nesting.without_caches(result))
-            self.changes = tracer.holdings.changes()
+            self.changes = tracer.objects.changes()
             pairs = [pair for change in self.changes for pair in replacements(change)]
             pairs = [(old, recorder.substitute(new)) for old, new in pairs]
             # `self.x += y` puts back the tensor that was there.
@@ -200,13 +207,13 @@ class _Run:
     def _call(self, args: Any, kwargs: Any) -> Any:
         recorder = self.recorder
         with (
-            flexible_len(self.tracer.measurers.values()),
-            _NonStrictTorchFunctionHandler(),
+            flexible_len(self.tracer.len_callers.values()),
+            NonStrictTorchFunctionHandler(),
             recorder,
             WholeRecurrentLayers(),
             GlobalPooling(),
         ):
-            result = call_model(self.tracer.subject.function, args, kwargs)
+            result = call_model(self.tracer.source.function, args, kwargs)
         if recorder.swallowed:
             raise recorder.swallowed
         return result
@@ -249,11 +256,11 @@ def _as_export(fake_mode: FakeTensorMode) -> Iterator[None]:
         torch.no_grad(),
         fake_mode,
         tracing(TracingContext(fake_mode)),
-        torch._dynamo.config.patch(dataclasses.asdict(DEFAULT_EXPORT_DYNAMO_CONFIG)),
-        _override_builtin_ops(),
+        dynamo_config.patch(dataclasses.asdict(DEFAULT_EXPORT_DYNAMO_CONFIG)),
+        override_builtin_ops(),
         flexible_math(),
-        _ignore_backend_decomps(),
-        _compiling_state_context(),
-        _use_lazy_graph_module(True),
+        ignore_backend_decomps(),
+        compiling_state_context(),
+        use_lazy_graph_module(True),
     ):
         yield

@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
 from pippin.capture.nodes import arguments_of, operator_of, traced_size
 from pippin.capture.origins import refusal_of
+from pippin.capture.trace.internals import (
+    DispatchKey,
+    OpOverload,
+    detect_fake_mode,
+    enable_python_dispatcher,
+    pytree,
+)
 from pippin.errors import Refused
 
 aten = torch.ops.aten
@@ -68,7 +71,7 @@ class Editor:
         if operator_of(node) in _DROPOUTS:
             # Eager PyTorch returns the operand itself, though its tracer makes a copy.
             return None if all(node.args[1:3]) else source
-        if not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        if not op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
             return source if op.is_view else None
         if node.meta.get("unbacked_bindings") or not _tensors(node.meta.get("val")):
             return source if op.is_view else None

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from pippin.capture.holdings import Holdings
+from pippin.capture.state.objects import ObjectSnapshot
 
 
 class Snapshot:
     """What a forward pass can change in modules: attributes, buffers and the buffers' contents."""
 
     def __init__(self, *roots: nn.Module) -> None:
-        self._holdings = Holdings({str(index): root for index, root in enumerate(roots)})
+        self._holdings = ObjectSnapshot({str(index): root for index, root in enumerate(roots)})
         self._memory = {
             tensor: tensor.data
             for tensor in self._holdings.tensors

@@ -1,0 +1,1 @@
+"""Flexible sizes: their ranges, and proof that a trace holds over them."""

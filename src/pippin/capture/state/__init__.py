@@ -1,0 +1,1 @@
+"""What a model keeps between calls: buffers that become state, and Python objects."""
