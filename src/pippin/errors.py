@@ -3,6 +3,10 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class PippinError(Exception):
@@ -56,6 +60,12 @@ class Refused(PippinError):
 def require_choice(option: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
         raise PippinError(f"{option} is {value!r}, and must be one of {', '.join(choices)}.")
+
+
+def explain_invalid(error: "ValidationError") -> str:
+    """The first of pydantic's complaints, as a sentence."""
+    first = error.errors()[0]
+    return f"{first['loc'][0]} cannot be {first['input']!r:.60}. {first['msg']}."
 
 
 def _describe(alike: list[Refusal], most_places: int = 3) -> str:

@@ -10,10 +10,10 @@ from transformers import PreTrainedTokenizerFast
 import pippin
 from pippin import Compression
 from pippin.compression.loss import language_loss
-from pippin.language.source import tokenizer_files
 from pippin.package.metadata import KEY
 from pippin.package.reader import read
 from pippin.package.writer import write
+from pippin.sources.tokenizer import tokenizer_files
 from tests.compression.helpers import (
     byte_tokenizer,
     decompressed,
@@ -23,6 +23,7 @@ from tests.compression.helpers import (
     tiny_llama,
 )
 from tests.support.apple import read_back
+from tests.support.language import tiny
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +144,7 @@ def test_a_size_that_the_floats_meet_changes_nothing(floats, tmp_path):
 def test_the_tokenizer_is_stored_small_and_unchanged(joint):
     vocabulary = {token: at for at, token in enumerate(["a", joint, f"a{joint}", f"a{joint}a"])}
     backend = Tokenizer(BPE(vocabulary, [("a", joint), (f"a{joint}", "a")]))
-    (stored,) = tokenizer_files(PreTrainedTokenizerFast(tokenizer_object=backend)).values()
+    (stored,) = tokenizer_files(PreTrainedTokenizerFast(tokenizer_object=backend), tiny()).values()
     assert Tokenizer.from_buffer(stored).encode(f"a{joint}aa").ids == [3, 0]
     assert (b'"a _"' in stored) == (joint == "_")
 

@@ -13,6 +13,7 @@ from tests.support.language import byte_tokenizer
 
 TOKENIZER = {TOKENIZER_FILE: byte_tokenizer().backend_tokenizer.to_str().encode()}
 HELLO = [{"role": "user", "content": "Hello"}]
+ENDLESS = b"{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
 
 
 def test_characters_that_span_tokens_stay_whole():
@@ -34,6 +35,11 @@ def test_stop_strings_cut_the_text_however_it_arrives(pieces, stops):
         (TOKENIZER, "no chat template"),
         (TOKENIZER | {CHAT_TEMPLATE_FILE: b"{{ ''.__class__.__mro__[1] }}"}, "unsafe"),
         (TOKENIZER | {CHAT_TEMPLATE_FILE: b"{{ raise_exception('No system role') }}"}, "No system"),
+        (TOKENIZER | {CHAT_TEMPLATE_FILE: b"{{ namespace(__html__=1) }}"}, "unsafe"),
+        (TOKENIZER | {CHAT_TEMPLATE_FILE: b"{% if %}"}, "Expected an expression"),
+        (TOKENIZER | {CHAT_TEMPLATE_FILE: ENDLESS}, "does not end"),
+        (TOKENIZER | {CHAT_TEMPLATE_FILE: b"{{ 'a b ' * 10**6 }}"}, "4,000,000 characters"),
+        (TOKENIZER | {CHAT_TEMPLATE_FILE: b"{{ 'a'.ljust(600_000_000) | list }}"}, "over 500 MB"),
         ({TOKENIZER_FILE: b"{", CHAT_TEMPLATE_FILE: b"x"}, "tokenizer is damaged"),
     ],
 )
@@ -42,20 +48,36 @@ def test_bad_attachments(attachments, message):
         Text(attachments, {}).encode_chat(HELLO)
 
 
+def test_a_template_has_what_transformers_gives_it():
+    template = """
+    {%- set seen = namespace(count=0) %}
+    {% for message in messages %}
+        {% if message.role == "system" %}{% continue %}{% endif %}
+        {% set seen.count = seen.count + 1 %}
+        {% generation %}{{ message | tojson }}{% endgeneration %}
+        {{ dict(n=seen.count) | tojson(indent=1) }}
+    {% endfor %}
+    {{ tools is none }} {{ documents is none }} {{ strftime_now("%Y") | length }} {{ eos_token }}
+    """
+    messages = [{"role": "system", "content": "x"}, {"role": "user", "content": "<é>", "id": None}]
+    text = Text({CHAT_TEMPLATE_FILE: template.encode()}, {"eos_token": "</s>"})
+    expected = byte_tokenizer(template).apply_chat_template(messages, tokenize=False)
+    assert text.render_chat(messages) == expected
+
+
 def test_sampling_follows_transformers_distribution():
     logits = torch.tensor([[2.0, -1.0, 1.5, 0.0, 1.0, 0.5, -2.0, 1.2]])
     history = torch.tensor([[0, 1]])
     processors = tf.LogitsProcessorList(
         [
-            tf.RepetitionPenaltyLogitsProcessor(1.5),
             tf.TemperatureLogitsWarper(0.7),
             tf.TopKLogitsWarper(5),
             tf.TopPLogitsWarper(0.7),
         ]
     )
     expected = processors(history, logits.clone())[0].softmax(-1).numpy()
-    sampler = Sampler(temperature=0.7, top_k=5, top_p=0.7, repetition_penalty=1.5, seed=0)
-    chosen = [sampler.choose(logits[0].numpy(), [0, 1]) for _ in range(4000)]
+    sampler = Sampler(temperature=0.7, top_k=5, top_p=0.7, seed=0)
+    chosen = [sampler.choose(logits[0].numpy()) for _ in range(4000)]
     shares = np.bincount(chosen, minlength=8) / 4000
     np.testing.assert_array_equal(shares > 0, expected > 0)
     np.testing.assert_allclose(shares, expected, atol=0.03)
@@ -63,4 +85,4 @@ def test_sampling_follows_transformers_distribution():
 
 def test_logits_that_overflowed_are_not_sampled():
     with pytest.raises(PippinError, match="not finite"):
-        Sampler().choose(np.array([0, np.nan]), [])
+        Sampler().choose(np.array([0, np.nan]))

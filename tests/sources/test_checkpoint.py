@@ -1,19 +1,20 @@
-import json
 import re
 import sys
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+import safetensors.torch
 import torch
 import transformers as tf
 from huggingface_hub import errors
 
+import pippin
 from pippin import PippinError
 from pippin.sources import checkpoint
 from pippin.sources.checkpoint import Checkpoint
 from pippin.sources.mapping import InFloat32, release
-from tests.support.language import tiny
+from tests.support.language import byte_tokenizer, edit_json, tiny
 
 IDS = torch.tensor([[5, 9, 77, 3]])
 
@@ -23,8 +24,7 @@ def load(folder, **options):
 
 
 def edit_config(folder, **changes):
-    file = folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    edit_json(folder / "config.json", **changes)
 
 
 def resident_bytes():
@@ -114,3 +114,102 @@ def test_hub_errors(error, message, monkeypatch):
     monkeypatch.setattr(checkpoint, "hf_hub_download", refuse)
     with pytest.raises(PippinError, match=message):
         Checkpoint("someone/model")
+
+
+@pytest.fixture
+def hub(folder, monkeypatch):
+    """Serves the folder as a Hub repository, but fails on the names in the set that it gives."""
+    byte_tokenizer().save_pretrained(folder)
+    failing = set()
+
+    def download(hub_id, name, revision):
+        if name in failing:
+            raise errors.LocalEntryNotFoundError("503")
+        if not (folder / name).exists():
+            as_from_a_mirror = errors.HfHubHTTPError("", response=Mock(status_code=404, headers={}))
+            raise errors.LocalEntryNotFoundError("404") from as_from_a_mirror
+        return folder / name
+
+    monkeypatch.setattr(checkpoint, "hf_hub_download", download)
+    monkeypatch.setattr(Checkpoint, "load", lambda _, loader: loader.from_pretrained(folder))
+    return failing
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["generation_config.json", "chat_template.jinja", "tokenizer_config.json", "modules.json"],
+)
+def test_a_hub_error_is_not_an_absent_file(hub, name):
+    hub.add(name)
+    with pytest.raises(PippinError, match=f"Cannot get {name}"):
+        pippin.explain("someone/model")
+
+
+def test_offline_the_cache_is_the_whole_checkpoint(hub, monkeypatch):
+    hub.add("generation_config.json")
+    monkeypatch.setattr(checkpoint, "is_offline_mode", lambda: True)
+    assert load("someone/model").generation_config.eos_token_id == 2
+
+
+def test_a_loaded_model_does_not_lose_its_tokenizer_to_a_hub_error(hub):
+    hub.add("config.json")
+    model = tiny()
+    model.name_or_path = "someone/model"
+    with pytest.raises(PippinError, match="For the tokenizer"):
+        pippin.explain(model)
+
+
+def test_stored_layers_that_the_config_leaves_out_are_named(folder, caplog):
+    edit_config(folder, num_hidden_layers=1)
+    assert pippin.explain(folder) == []
+    assert "model.layers.1." in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("extra", "is_named"),
+    [
+        ("model.layers.0.self_attn.q_proj.bias", True),
+        ("model.layers.0.self_attn.q_norm.weight", True),
+        ("lm_head.bias", True),
+        ("model.layers.0.self_attn.rotary_emb.inv_freq", False),
+        ("model.layers.0.self_attn.masked_bias", False),
+        ("model.pooler.dense.weight", False),
+        ("model.position_ids", False),
+        ("v_head.summary.weight", False),
+    ],
+)
+def test_only_extras_that_matter_are_named(folder, caplog, extra, is_named):
+    weights = tiny().state_dict() | {extra: torch.ones(4)}
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    load(folder)
+    assert (extra in caplog.text) == is_named
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("model_index.json", "{}", "diffusers pipeline.*example call"),
+        ("config.json", '{"_diffusers_version": "0.30"}', "model of diffusers.*example call"),
+        ("adapter_config.json", "{}", "peft adapter.*PeftModel"),
+        ("Manifest.json", "{}", "Core ML package already"),
+    ],
+)
+def test_other_kinds_of_folder_are_named(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(PippinError, match=message):
+        pippin.explain(tmp_path)
+
+
+def test_a_vision_language_model_does_not_become_a_text_encoder(tmp_path):
+    vision = tf.CLIPVisionConfig(
+        hidden_size=8, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2
+    )
+    model = tf.LlavaForConditionalGeneration(
+        tf.LlavaConfig(vision_config=vision, text_config=tiny().config, image_token_index=5)
+    )
+    model.save_pretrained(tmp_path)
+    for source in (tmp_path, model):
+        with pytest.raises(PippinError, match="vision-language"):
+            pippin.explain(source)
+    with pytest.raises(PippinError, match="no default interface"):
+        pippin.explain(tf.LlavaModel.from_pretrained(tmp_path))

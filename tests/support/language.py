@@ -1,5 +1,7 @@
 """Tiny language models with real tokenizers, and the comparison that their packages must pass."""
 
+import json
+
 import numpy as np
 import tokenizers
 import torch
@@ -38,6 +40,10 @@ def tiny(model_type="llama", **settings):
         model = tf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
         randomize(model, {})
     return model
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps((json.loads(file.read_text()) if file.exists() else {}) | changes))
 
 
 def converted(model, folder, **options):

@@ -16,7 +16,7 @@ def chat(
     temperature: generate.Temperature = 0,
     top_k: generate.TopK = None,
     top_p: generate.TopP = 1,
-    repetition_penalty: generate.Penalty = 1,
+    repetition_penalty: generate.Penalty = None,
     seed: generate.Seed = None,
     stop: generate.Stop = None,
     backend: generate.Backend = "auto",

@@ -17,7 +17,10 @@ System = Annotated[str | None, typer.Option(help="A system message for the chat 
 Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
 TopK = Annotated[int | None, typer.Option(help="Sample from this many likeliest tokens.")]
 TopP = Annotated[float, typer.Option(help="Sample from the likeliest tokens that sum to this.")]
-Penalty = Annotated[float, typer.Option(help="Above 1, discourages tokens already seen.")]
+Penalty = Annotated[
+    float | None,
+    typer.Option(help="Above 1, discourages tokens already seen. By default, the checkpoint's."),
+]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, typer.Option(help="End before this text. May be repeated.")]
 Backend = Annotated[str, typer.Option(help="auto, portable or coreml.")]
@@ -41,7 +44,7 @@ def generate(
     temperature: Temperature = 0,
     top_k: TopK = None,
     top_p: TopP = 1,
-    repetition_penalty: Penalty = 1,
+    repetition_penalty: Penalty = None,
     seed: Seed = None,
     stop: Stop = None,
     backend: Backend = "auto",

@@ -134,7 +134,7 @@ class TextWorkload(Workload):
         for opener in openers.tolist():
             session, pending = model.session(), [*self._opening, opener]
             while len(session.tokens) + len(pending) < min(_SAMPLE_TOKENS, model.context):
-                pending = [sampler.choose(session.feed(pending)[-1], ())]
+                pending = [sampler.choose(session.feed(pending)[-1])]
             yield session.tokens + pending
 
 

@@ -55,7 +55,12 @@ def verify(
     parts = read_with_origins(path)
     options = Options(trust_remote_code=trust_remote_code, allow_pickle=allow_pickle)
     with quietly():
-        source, _ = open_source(model, args, kwargs, options)
+        source, options = open_source(model, args, kwargs, options)
+        own_files = options.attachments if isinstance(source, dict) else source.attachments()
+    if own_files:
+        from pippin.sources.tokenizer import require_same_tokenizer
+
+        require_same_tokenizer(parts[0].attachments, own_files)
     is_language_package = LanguageModel.read(parts[0]) is not None
     if is_language_package and (isinstance(source, dict) or inputs):
         raise PippinError(f"{path} is a language model. Give its source alone, with no inputs.")

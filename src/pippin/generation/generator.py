@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -10,20 +10,30 @@ import numpy.typing as npt
 
 from pippin.errors import PippinError
 from pippin.generation.drivers import Driver
+from pippin.generation.options import Options
 from pippin.generation.sampling import Sampler
 from pippin.generation.text import Messages, Text, until
+from pippin.package.generation import GenerationSettings
 from pippin.package.language_model import LanguageModel
 from pippin.runtime import Observer
 
 Prompt = str | Messages | npt.ArrayLike
+# Characters. Tokenizing a text far beyond the context would only take time and memory.
+_LONGEST_TOKEN = 256
 
 
 class Generator:
     """Each call and each chat has a state of its own, so threads can share one generator."""
 
     def __init__(
-        self, driver: Driver, about: LanguageModel, text: Text, observer: Observer | None = None
+        self,
+        driver: Driver,
+        about: LanguageModel,
+        text: Text,
+        settings: GenerationSettings,
+        observer: Observer | None = None,
     ) -> None:
+        self.settings = settings
         self.observer = observer
         self.driver = driver
         self.text = text
@@ -46,17 +56,18 @@ class Generator:
         """The new text, piece by piece.
 
         The prompt is text, token ids or a list of messages; `chat` makes text a user's message.
-        `options` are `stop`, `temperature`, `top_k`, `top_p`, `repetition_penalty` and `seed`.
+        `options` are `stop`, `temperature`, `top_k`, `top_p`, `seed`, and any of the checkpoint's
+        `settings`, such as `repetition_penalty`.
         """
+        chosen = Options.of(self.settings, max_new_tokens=max_new_tokens, **options)
         if isinstance(prompt, str):
-            _require_text(prompt)
+            _require_text(prompt, self.context)
             if not chat:
-                tokens = self.text.encode(prompt)
-                return Stream(self.session(), tokens, max_new_tokens, continues=True, **options)
+                return Stream(self.session(), self.text.encode(prompt), chosen, continues=True)
             prompt = [{"role": "user", "content": prompt}]
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
-            return Stream(self.session(), self.text.encode_chat(prompt), max_new_tokens, **options)
-        return Stream(self.session(), prompt, max_new_tokens, continues=True, **options)
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            return Stream(self.session(), self.text.encode_chat(prompt), chosen)
+        return Stream(self.session(), prompt, chosen, continues=True)
 
     def chat(self, system: str | None = None) -> "Chat":
         return Chat(self, system)
@@ -96,7 +107,10 @@ class Session:
         return len(self.tokens)
 
     def checked(self, token_ids: Any) -> list[int]:
-        ids = np.asarray(token_ids)
+        try:
+            ids = np.asarray(token_ids)
+        except ValueError:
+            raise PippinError("Token ids must be one sequence of integers.") from None
         if not ids.size:
             raise PippinError("The prompt is empty. Give at least one token.")
         if ids.dtype.kind not in "iu" or ids.ndim == 0 or ids.size != ids.shape[-1]:
@@ -116,26 +130,18 @@ class Stream(Iterator[str]):
     """Pieces of text as they are generated, and an account of the work so far."""
 
     def __init__(
-        self,
-        session: Session,
-        prompt: Any,
-        max_new_tokens: int | None,
-        *,
-        continues: bool = False,
-        stop: str | Sequence[str] | None = None,
-        **sampling: Any,
+        self, session: Session, prompt: Any, options: Options, *, continues: bool = False
     ) -> None:
         self._session = session
         self._prompt = session.checked(prompt)
-        self._sampler = Sampler(**sampling)
-        self._limit = max_new_tokens
-        stops = [stop] if isinstance(stop, str) else list(stop or ())
-        if len(self._prompt) >= session.model.context:
-            raise _full(len(self._prompt) + 1, session.model.context)
-        if max_new_tokens is not None and max_new_tokens < 0:
-            raise PippinError(f"max_new_tokens must be 0 or more, not {max_new_tokens}.")
-        if "" in stops:
-            raise PippinError("A stop string cannot be empty.")
+        self._sampler = Sampler(options.temperature, options.top_k, options.top_p, options.seed)
+        self._limit = options.max_new_tokens
+        stops, self._last_words = _stop_strings(options.stop), _stop_strings(options.stop_strings)
+        context = session.model.context
+        if len(self._prompt) >= context:
+            raise _full(len(self._prompt) + 1, context)
+        longest = min(context, len(self._prompt) + (self._limit or context))
+        self._process = options.logits_processor(self._prompt, longest, session.model.stop_tokens)
 
         self.text = ""
         self.tokens: list[int] = []
@@ -169,7 +175,7 @@ class Stream(Iterator[str]):
                 return
             start = time.perf_counter()
             (logits,) = deque(session.feed_in_runs(pending), maxlen=1)
-            token = self._sampler.choose(logits[-1], session.tokens)
+            token = self._sampler.choose(self._process(logits[-1], session.tokens))
             if self.tokens:
                 self.decode_seconds += time.perf_counter() - start
                 self.decode_steps += 1
@@ -180,6 +186,10 @@ class Stream(Iterator[str]):
             self.tokens.append(token)
             yield token
             pending = [token]
+            if self._last_words and model.text.completes(
+                session.tokens + pending, self._last_words
+            ):
+                return
         self.ending = "length"
 
 
@@ -207,10 +217,11 @@ class Chat:
 
     def stream(self, message: str, max_new_tokens: int | None = None, **options: Any) -> Stream:
         """The reply, piece by piece. The conversation remembers as much of it as was read."""
-        _require_text(message)
+        model = self._session.model
+        chosen = Options.of(model.settings, max_new_tokens=max_new_tokens, **options)
+        _require_text(message, model.context)
         messages = [*self.messages, {"role": "user", "content": message}]
-        tokens = self._session.model.text.encode_chat(messages)
-        reply = Stream(self._session, tokens, max_new_tokens, **options)
+        reply = Stream(self._session, model.text.encode_chat(messages), chosen)
         if self._latest:
             self._latest.close()  # Its cache is about to change.
         self._latest = reply
@@ -221,9 +232,23 @@ class Chat:
         self._turns.clear()
 
 
-def _require_text(prompt: str) -> None:
+def _require_text(prompt: str, context: int) -> None:
+    if not isinstance(prompt, str):
+        raise PippinError(f"A message must be text, not {type(prompt).__name__}.")
     if not prompt:
         raise PippinError("The prompt is empty. Give some text.")
+    if len(prompt) > context * _LONGEST_TOKEN:
+        raise PippinError(
+            f"The prompt has {len(prompt):,} characters, far more than {context} tokens can hold."
+            " Shorten it, or convert again with a larger context."
+        )
+
+
+def _stop_strings(given: str | list[str]) -> list[str]:
+    stops = [given] if isinstance(given, str) else given
+    if "" in stops:
+        raise PippinError("A stop string cannot be empty.")
+    return stops
 
 
 def _full(needed: int, context: int) -> PippinError:

@@ -8,6 +8,7 @@ from pippin.errors import PippinError
 from pippin.generation.drivers import DRIVERS
 from pippin.generation.generator import Generator
 from pippin.generation.text import Text
+from pippin.package.generation import GenerationSettings
 from pippin.package.language_model import LanguageModel
 from pippin.package.layout import PathLike, packages_at
 from pippin.package.program import Model
@@ -49,6 +50,6 @@ def _assemble(
             f" {', '.join(str(part) for part, _ in found)}. Give the folder that holds them all."
         )
     driver = DRIVERS[about.layout](parts, about.context)
-    return Generator(
-        driver, about, Text(parts[0].package.attachments, about.special_tokens), observer
-    )
+    text = Text(parts[0].package.attachments, about.special_tokens)
+    settings = GenerationSettings.read(parts[0].package) or GenerationSettings()
+    return Generator(driver, about, text, settings, observer)

@@ -1,6 +1,5 @@
 """Chooses the next token from logits."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,38 +9,23 @@ from pippin.errors import PippinError
 
 @dataclass
 class Sampler:
-    """Applies its settings in transformers' order: penalty, temperature, top-k, top-p."""
+    """Applies its settings in transformers' order: temperature, top-k, top-p."""
 
     temperature: float = 0
     top_k: int | None = None
     top_p: float = 1
-    repetition_penalty: float = 1
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        rules = {
-            "temperature": (0 <= self.temperature < np.inf, "0 or more"),
-            "top_k": (self.top_k is None or self.top_k >= 0, "0 or more"),
-            "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
-            "repetition_penalty": (0 < self.repetition_penalty < np.inf, "above 0"),
-            "seed": (self.seed is None or self.seed >= 0, "0 or more"),
-        }
-        for name, (holds, rule) in rules.items():
-            if not holds:
-                raise PippinError(f"{name} must be {rule}, not {getattr(self, name)}.")
         self._random = np.random.default_rng(self.seed)
 
-    def choose(self, logits: np.ndarray, history: Sequence[int]) -> int:
+    def choose(self, logits: np.ndarray) -> int:
         scores = logits.astype(np.float64)
         if not np.isfinite(scores.max()):
             raise PippinError(
                 "The model's logits are not finite: this text overflows float16. Convert again"
                 ' with precision="float32".'
             )
-        if self.repetition_penalty != 1:
-            seen = np.unique(history)
-            penalty = self.repetition_penalty
-            scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
         if self.temperature == 0:
             return int(scores.argmax())
 

@@ -1,14 +1,28 @@
 """Between text and tokens, by the tokenizer and chat template that a package carries."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from tokenizers import Tokenizer
 
 from pippin.errors import PippinError
+from pippin.generation.template import render
 from pippin.package.language_model import CHAT_TEMPLATE_FILE, TOKENIZER_FILE
 
 Messages = Sequence[Mapping[str, str]]
+TOKENIZER_CONFIG_FILE = "tokenizer/tokenizer_config.json"
+"""For settings that tokenizer.json has no place for. Most packages need none."""
+
+
+def load_tokenizer(attachments: Mapping[str, bytes]) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_buffer(attachments[TOKENIZER_FILE])
+        settings = json.loads(attachments.get(TOKENIZER_CONFIG_FILE, "{}"))
+        tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
+    except (ValueError, AttributeError) as error:
+        raise PippinError(f"The tokenizer is damaged ({error}). Convert again.") from None
+    return tokenizer
 
 
 class Text:
@@ -25,10 +39,7 @@ class Text:
                 "This package has no tokenizer, so it takes only token ids. Convert a Hub id or a"
                 " folder that has one, or pass tokenizer= to convert."
             )
-        try:
-            tokenizer = Tokenizer.from_buffer(self._attachments[TOKENIZER_FILE])
-        except ValueError as error:
-            raise PippinError(f"The tokenizer is damaged ({error}). Convert again.") from None
+        tokenizer = load_tokenizer(self._attachments)
         tokenizer.no_padding()
         tokenizer.no_truncation()
         return tokenizer
@@ -47,21 +58,28 @@ class Text:
                 " chat, or convert an instruction-tuned model."
             )
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        # It renders in Jinja's sandbox. Imported here, as plain prompts need not wait for it.
-        from transformers.utils.chat_template_utils import render_jinja_template
-
+    def render_chat(self, messages: Messages) -> str:
         self.require_chat_template()
-        try:
-            rendered, _ = render_jinja_template(  # type: ignore[str-unpack]
-                [list(map(dict, messages))],
-                chat_template=self._attachments[CHAT_TEMPLATE_FILE].decode(),
-                add_generation_prompt=True,
-                **self.special_tokens,  # type: ignore[arg-type]
-            )
-        except Exception as error:  # A template can raise anything that an expression can.
-            raise PippinError(f"The chat template refuses these messages: {error}") from None
-        return self.encode(rendered[0], add_special_tokens=False)
+        for message in messages:
+            keys = message.keys() if isinstance(message, Mapping) else set()
+            if "role" not in keys or not keys & {"content", "tool_calls"}:
+                raise PippinError(
+                    f'A message needs a "role" and "content", unlike {message!r:.80}.'
+                )
+        plain = [{key: v for key, v in each.items() if v is not None} for each in messages]
+        return render(
+            self._attachments[CHAT_TEMPLATE_FILE].decode(errors="replace"),
+            {**self.special_tokens, "messages": plain, "add_generation_prompt": True},
+        )
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        return self.encode(self.render_chat(messages), add_special_tokens=False)
+
+    def completes(self, tokens: Sequence[int], stops: Sequence[str]) -> bool:
+        """Whether the last token completes one of these strings."""
+        tail = list(tokens[-max(len(stop.encode()) for stop in stops) - 2 :])
+        before, after = self.tokenizer.decode_batch([tail[:-1], tail], skip_special_tokens=False)
+        return any(after.count(stop) > before.count(stop) for stop in stops)
 
     def decode(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Text as its tokens arrive, in whole characters. Spacing depends on what it is `after`."""

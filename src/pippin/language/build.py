@@ -49,6 +49,7 @@ def build(
         models = [LoweredModel({"main": lowered}, Model(target, {}))]
 
     models[0].shell.attachments = source.attachments()
+    source.generation_settings.store(models[0].shell)
     for number, model in enumerate((part.shell for part in models), 1):
         if source.hub_id:
             model.user_metadata[_HUB_ID_KEY] = source.hub_id

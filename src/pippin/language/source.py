@@ -1,19 +1,21 @@
 """A causal language model to convert, and what its package must carry besides the program."""
 
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
-import pydantic_core
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from pippin.errors import PippinError
-from pippin.package.language_model import CHAT_TEMPLATE_FILE, LONGEST_CONTEXT, TOKENIZER_FILE
-from pippin.sources.checkpoint import Checkpoint
+from pippin.package.generation import GenerationSettings
+from pippin.package.language_model import LONGEST_CONTEXT
+from pippin.sources import tokenizer as carrying
+from pippin.sources.checkpoint import Checkpoint, Unreachable
+from pippin.sources.generation import generation_settings
+from pippin.sources.notices import notify
 
 _USUAL_CONTEXT = 2048
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def is_language_model(source: object) -> bool:
@@ -38,6 +40,7 @@ class Source:
     model: Any
     tokenizer: Any = None
     hub_id: str | None = None
+    has_own_tokenizer: bool = True
 
     @classmethod
     def open(
@@ -48,24 +51,26 @@ class Source:
             model = source.load_model(transformers.AutoModelForCausalLM)
             checkpoint: Checkpoint | None = source
         else:
-            model, checkpoint = source, _origin(source)
+            model, checkpoint = source, _origin(source, tokenizer is None)
         if any(weight.is_meta for weight in model.parameters()):
             raise PippinError(
                 "This model's weights are on the meta device, so it has no values for them. Give"
                 " its Hub id or folder, which Pippin reads without loading it whole."
             )
-        if tokenizer is None and checkpoint and any(map(checkpoint.file, _TOKENIZER_FILES)):
-            tokenizer = checkpoint.load(transformers.AutoTokenizer)
-        elif isinstance(tokenizer, str | Path):
-            tokenizer = Checkpoint(tokenizer, holding=_TOKENIZER_FILES[0]).load(
-                transformers.AutoTokenizer
-            )
+        for sense in ("vision", "audio"):
+            if any(getattr(each.config, f"{sense}_config", None) for each in (source, model)):
+                notify(f"The package takes only text: it leaves out this model's {sense} tower.")
+        is_own = tokenizer is None
+        if not is_own:
+            tokenizer = carrying.given_tokenizer(tokenizer)
+        elif checkpoint:
+            tokenizer = carrying.own_tokenizer(checkpoint, model)
         if tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):
             raise PippinError(
                 f"{type(tokenizer).__name__} exists only as Python code, which a package cannot"
                 " carry. Pass tokenizer= with one that has a tokenizer.json."
             )
-        return cls(model, tokenizer, checkpoint.hub_id if checkpoint else None)
+        return cls(model, tokenizer, checkpoint.hub_id if checkpoint else None, is_own)
 
     def context(self, wanted: int | None) -> int:
         """The user's choice, or else the usual length, as far as the model was trained for it."""
@@ -87,36 +92,28 @@ class Source:
 
     @property
     def special_tokens(self) -> dict[str, str]:
-        named = self.tokenizer.special_tokens_map if self.tokenizer is not None else {}
-        return {name: token for name, token in named.items() if isinstance(token, str)}
+        return carrying.special_tokens(self.tokenizer)
+
+    @cached_property
+    def generation_settings(self) -> GenerationSettings:
+        return generation_settings(self.model)
 
     def attachments(self) -> dict[str, bytes]:
-        return {} if self.tokenizer is None else tokenizer_files(self.tokenizer)
+        return dict(self._tokenizer_files)
+
+    @cached_property
+    def _tokenizer_files(self) -> dict[str, bytes]:
+        if self.tokenizer is None:
+            return {}
+        return carrying.tokenizer_files(self.tokenizer, self.model, is_own=self.has_own_tokenizer)
 
 
-def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
-    """Empty for a tokenizer that exists only as Python code."""
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        return {}
-    files = {TOKENIZER_FILE: _compact(tokenizer.backend_tokenizer.to_str())}
-    if tokenizer.chat_template:
-        files[CHAT_TEMPLATE_FILE] = tokenizer.get_chat_template()
-    return {name: text.encode() for name, text in files.items()}
-
-
-def _compact(tokenizer_json: str) -> str:
-    """Writes each merge as "a b" where that is unambiguous, which saves an eighth of the file."""
-    content = pydantic_core.from_json(tokenizer_json)
-    merges = [" ".join(pair) for pair in content["model"].get("merges", ())]
-    # Readers of this form skip what looks like the header of a merges file.
-    if not merges or any(each.count(" ") != 1 or each.startswith("#version") for each in merges):
-        return tokenizer_json
-    content["model"]["merges"] = merges
-    return pydantic_core.to_json(content).decode()
-
-
-def _origin(model: transformers.PreTrainedModel) -> Checkpoint | None:
+def _origin(model: transformers.PreTrainedModel, is_needed: bool) -> Checkpoint | None:
     try:
         return Checkpoint(model.name_or_path) if model.name_or_path else None
-    except PippinError:
-        return None  # Moved or deleted since. The package then takes token ids.
+    except PippinError as error:
+        if is_needed and isinstance(error, Unreachable):
+            raise Unreachable(f"For the tokenizer: {error} Or pass tokenizer=.") from None
+        if is_needed:
+            notify(f"{model.name_or_path} is gone, so the package has no tokenizer.")
+        return None

@@ -45,6 +45,28 @@ def _as_tensor(mapping: mmap.mmap) -> torch.Tensor:
     return data
 
 
+def _scratch(size: int) -> torch.Tensor:
+    """Bytes in a temporary file. What is written to them survives `release`."""
+    with tempfile.TemporaryFile() as file:
+        # Written rather than truncated, so that a full disk is an error and not a bus fault.
+        for _ in range(0, size, 1 << 20):
+            file.write(bytes(1 << 20))
+        file.flush()
+        return _as_tensor(mmap.mmap(file.fileno(), size))
+
+
+def copies_on_disk(weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Float32 copies that may be written to."""
+    counts = [weight.numel() for weight in weights]
+    pieces = _scratch(4 * sum(counts)).view(torch.float32).split(counts)
+    copies = [piece.view(weight.shape) for piece, weight in zip(pieces, weights, strict=True)]
+    for target, weight in zip(copies, weights, strict=True):
+        release(target.copy_(weight.detach()))
+        release(weight)
+    # Through NumPy, so that each has a storage of its own, and none looks like a view of another.
+    return [torch.from_numpy(each.numpy()) for each in copies]
+
+
 class JoinOnDisk(TorchFunctionMode):
     """Puts the results of `stack` and `cat` in temporary files, as when experts are merged."""
 
@@ -61,13 +83,7 @@ class JoinOnDisk(TorchFunctionMode):
         ):
             return func(*args, **kwargs)
         like = func([piece.to("meta") for piece in pieces], *rest, **kwargs)
-        with tempfile.TemporaryFile() as file:
-            # Written rather than truncated, so that a full disk is an error and not a bus fault.
-            for _ in range(0, like.nbytes, 1 << 20):
-                file.write(bytes(1 << 20))
-            file.flush()
-            data = _as_tensor(mmap.mmap(file.fileno(), like.nbytes))
-        joined = func(*args, **kwargs, out=data.view(like.dtype).view(like.shape))
+        joined = func(*args, **kwargs, out=_scratch(like.nbytes).view(like.dtype).view(like.shape))
         for tensor in (*pieces, joined):
             release(tensor)
         return joined

@@ -1,10 +1,12 @@
 """Checkpoints that convert with no Python: what each kind of model should take and give."""
 
+import inspect
 import os
 from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from pippin import language
 from pippin.capture.entries import Entry
@@ -13,7 +15,18 @@ from pippin.conversion.pretrained.defaults import classifies
 from pippin.conversion.pretrained.text import embedder, is_embedder, text_model
 from pippin.conversion.pretrained.vision import dual_encoder, vision_model
 from pippin.errors import PippinError
+from pippin.sources.adapters import with_adapters_merged
 from pippin.sources.checkpoint import Checkpoint
+
+_MEDIA = {
+    "pixel_values",
+    "image",
+    "visual_embeds",
+    "visual_feats",
+    "bbox",
+    "input_features",
+    "input_values",
+}
 
 
 def open_pretrained(
@@ -26,8 +39,16 @@ def open_pretrained(
         source = _checkpoint(source, options)
         if not has_example and is_embedder(source):
             return embedder(source, options)
+    elif not has_example:
+        source = with_adapters_merged(source)
     if not has_example and language.is_language_model(source):
         return language.Source.open(source, options.tokenizer), options
+    if not has_example and _is_vision_language(source):
+        raise PippinError(
+            f"{source.config.model_type} is a vision-language model, for which Pippin has no"
+            " interface with images and a cache. In Python, convert its parts, or one pass of the"
+            " whole, with an example call: pippin.convert(model, kwargs={...}, path=...)."
+        )
     model = source
     if is_named:
         model = source.load_model(_model_class(source), may_lack_weights=True).float()
@@ -40,13 +61,22 @@ def open_pretrained(
         return dual_encoder(checkpoint, model, options)
     if model.main_input_name == "pixel_values" and not model.can_generate():
         return vision_model(checkpoint, model, options)
-    needs_a_target = model.config.is_encoder_decoder and not classifies(model)
-    if model.main_input_name == "input_ids" and not needs_a_target:
+    needs_a_target = (model.config.is_encoder_decoder or model.can_generate()) and not classifies(
+        model
+    )
+    takes_media = _MEDIA & inspect.signature(model.forward).parameters.keys()
+    if model.main_input_name == "input_ids" and not needs_a_target and not takes_media:
         return text_model(checkpoint, model, options)
     raise PippinError(
         f"Pippin has no default interface for {type(model).__name__}. In Python, give an example"
         f" call: pippin.convert({checkpoint.source!r}, kwargs={{...}}, path=...)."
     )
+
+
+def _is_vision_language(source: Any) -> bool:
+    is_stored = isinstance(source, Checkpoint)
+    names = source.config.architectures or [] if is_stored else [type(source).__name__]
+    return any(name in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values() for name in names)
 
 
 def _checkpoint(source: str | os.PathLike[str], options: Options) -> Checkpoint:

@@ -1,23 +1,24 @@
 """Vision models, with their image processor's normalization built in."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import PIL.Image
-import torch
 import transformers
 from torch import Tensor, nn
 
 from pippin.capture.entries import Entry
 from pippin.conversion.images import Image
 from pippin.conversion.options import Options
-from pippin.conversion.pretrained.defaults import as_classifier, with_defaults
-from pippin.conversion.pretrained.text import example_text
+from pippin.conversion.pretrained.defaults import as_classifier
+from pippin.conversion.pretrained.text import carry, example_text, open_tokenizer
 from pippin.errors import PippinError
-from pippin.language.source import tokenizer_files
 from pippin.sources.checkpoint import Checkpoint
 
 _SIDE = 256
+_TRIAL_LEVELS = ((0, 256), (0, 256), (0, 32), (224, 256))
+_MOST_LEVELS_OFF = 0.25
 
 
 def vision_model(
@@ -34,10 +35,10 @@ def dual_encoder(
     """CLIP and its kin: one entry point for images and one for text."""
     options.forbid(["dynamic_shapes"], "both encoders have fixed shapes")
     image, options = _image_input(checkpoint, options)
-    tokenizer = checkpoint.load(transformers.AutoTokenizer)
-    options = with_defaults(options, attachments=tokenizer_files(tokenizer))
-    length = model.config.text_config.max_position_embeddings
-    text = example_text(tokenizer, padding="max_length", max_length=length)
+    tokenizer, config = open_tokenizer(checkpoint, model, options), model.config.text_config
+    call = {"padding": "max_length", "max_length": config.max_position_embeddings}
+    options = carry(tokenizer, model, options, truncation=True, **call)
+    text = example_text(tokenizer, config, 1, **call)
     entries = {
         "image": Entry(_Encoder(model, "get_image_features"), (), image),
         "text": Entry(_Encoder(model, "get_text_features"), (), text),
@@ -57,28 +58,34 @@ class _Encoder(nn.Module):
 
 
 def _image_input(checkpoint: Checkpoint, options: Options) -> tuple[dict[str, Tensor], Options]:
-    """Scale, bias and channel order are measured on plain colors, so any processor serves."""
+    """Scale and bias are measured on black and white, and checked on other colors."""
+    checkpoint.fetch(["preprocessor_config.json", "processor_config.json"])
     processor = checkpoint.load(transformers.AutoImageProcessor)
 
-    def process(picture: PIL.Image.Image) -> Tensor:
+    def process(pixels: Any) -> Tensor:
+        picture = PIL.Image.fromarray(np.asarray(pixels, np.uint8))
         return processor(images=picture, return_tensors="pt")["pixel_values"].float()
 
-    def centre(*color: int) -> Tensor:
-        tensor = process(PIL.Image.new("RGB", (_SIDE, _SIDE), color))
-        return tensor[0, :, tensor.shape[-2] // 2, tensor.shape[-1] // 2]
+    def quarters(colors: np.ndarray) -> np.ndarray:
+        """What becomes of a picture in four colors, of shape (2, 2, 3), away from their edges."""
+        tensor = process(colors.repeat(_SIDE // 2, 0).repeat(_SIDE // 2, 1))[0].permute(1, 2, 0)
+        rows, columns = ([n // 4, n - 1 - n // 4] for n in tensor.shape[:2])
+        return tensor[rows][:, columns].numpy()
 
     example = process(_picture())
+    if options.images is not None:
+        return {"pixel_values": example}, options
     if example.ndim == 4 and example.shape[:2] == (1, 3):
-        bias = centre(0, 0, 0)
-        scale = (centre(255, 255, 255) - bias) / 255
-        probe = torch.tensor([40.0, 120.0, 200.0])
-        seen = (centre(*probe.int().tolist()) - bias) / scale
-        for color, expected in (("RGB", probe), ("BGR", probe.flip(0))):
-            if torch.allclose(seen, expected, atol=0.1):
+        bias, white = (quarters(np.full((2, 2, 3), level))[0, 0] for level in (0, 255))
+        scale = (white - bias) / 255
+        random = np.random.default_rng(0)
+        # Dark and bright pictures show a processor that adapts to each.
+        trials = np.stack([random.integers(*span, (2, 2, 3)) for span in _TRIAL_LEVELS])
+        seen = np.stack([quarters(trial) for trial in trials])
+        for color, pixels in (("RGB", trials), ("BGR", trials[..., ::-1])):
+            if (abs(pixels * scale + bias - seen) < _MOST_LEVELS_OFF * abs(scale)).all():
                 image = Image(scale.tolist(), bias.tolist(), color, _framing(processor, example))  # type: ignore[arg-type]
-                return {"pixel_values": example}, with_defaults(
-                    options, images={"pixel_values": image}
-                )
+                return {"pixel_values": example}, replace(options, images={"pixel_values": image})
     raise PippinError(
         f"{type(processor).__name__} does more than resize, scale and shift an image. In Python,"
         " give its output as the example: kwargs={'pixel_values': ...}."

@@ -1,0 +1,86 @@
+import pytest
+import transformers as tf
+
+import pippin
+from pippin.package.reader import read
+from tests.support.language import byte_tokenizer, converted, edit_json, tiny
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for part in (tiny(vocab_size=259), byte_tokenizer()):
+        part.save_pretrained(tmp_path / "checkpoint")
+    return tmp_path / "checkpoint"
+
+
+@pytest.mark.parametrize(
+    "settings", [{"split_special_tokens": True}, {"add_bos_token": True, "add_eos_token": True}]
+)
+def test_its_settings_are_carried(folder, tmp_path, settings):
+    edit_json(folder / "tokenizer_config.json", **settings)
+    text, expected = "Hi </s>", tf.AutoTokenizer.from_pretrained(folder)
+    assert converted(folder, tmp_path, verify=False).text.encode(text) == expected(text).input_ids
+
+
+def test_what_it_does_in_python_is_not_lost():
+    class Shouting(tf.PreTrainedTokenizerFast):
+        def __call__(self, texts, **options):
+            return super().__call__([text.upper() for text in texts], **options)
+
+    shouting = Shouting(tokenizer_object=byte_tokenizer().backend_tokenizer)
+    with pytest.raises(pippin.PippinError, match="Shouting does more in Python"):
+        pippin.explain(tiny(vocab_size=259), tokenizer=shouting)
+
+
+@pytest.mark.parametrize("kind", ["GPT2", "Llama", "Bert", "T5", "Gemma", "XLMRoberta", "Qwen2"])
+def test_a_missing_vocabulary_is_refused(tmp_path, kind):
+    tiny().save_pretrained(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", tokenizer_class=f"{kind}Tokenizer")
+    with pytest.raises(pippin.PippinError, match="no vocabulary"):
+        pippin.explain(tmp_path)
+
+
+@pytest.mark.parametrize("size", [128, 4000])
+def test_another_models_vocabulary_is_refused(size):
+    with pytest.raises(pippin.PippinError, match="do not belong together"):
+        pippin.explain(tiny(vocab_size=size), tokenizer=byte_tokenizer())
+
+
+def test_padded_embeddings_and_a_spare_special_token_are_not(caplog):
+    assert pippin.explain(tiny(vocab_size=320), tokenizer=byte_tokenizer()) == []
+    spare = byte_tokenizer()
+    spare.add_tokens(["<image>"], special_tokens=True)
+    assert pippin.explain(tiny(vocab_size=259), tokenizer=spare) == []
+    assert "<image>" in caplog.text
+
+
+def test_a_resized_model_needs_its_new_tokenizer(folder):
+    model = tf.AutoModelForCausalLM.from_pretrained(folder)
+    model.resize_token_embeddings(260, mean_resizing=False)
+    with pytest.raises(pippin.PippinError, match=r"out of date.*tokenizer="):
+        pippin.explain(model)
+
+
+def test_an_encoder_with_no_tokenizer_takes_token_ids(tmp_path):
+    config = tf.BertConfig(
+        vocab_size=99,
+        hidden_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=8,
+    )
+    tf.BertForSequenceClassification(config).save_pretrained(tmp_path / "bert")
+    report = pippin.convert(tmp_path / "bert", path=tmp_path / "bert.mlpackage")
+    assert report.verification.matches
+    assert "tokenizer/tokenizer.json" not in read(report.path).attachments
+
+
+def test_verify_compares_tokenizers(folder, tmp_path):
+    own = pippin.convert(folder, path=tmp_path / "own", verify=False).path
+    other = byte_tokenizer("{{ messages[0].content }}")
+    chosen = pippin.convert(folder, path=tmp_path / "chosen", tokenizer=other, verify=False).path
+    pippin.verify(own, folder)
+    pippin.verify(chosen, folder)
+    edit_json(folder / "tokenizer_config.json", split_special_tokens=True)
+    with pytest.raises(pippin.Mismatch, match="tokenizer is not the source's"):
+        pippin.verify(own, folder)
