@@ -62,6 +62,13 @@ def test_a_closed_pipe_is_quiet(tmp_path):
     assert (result.returncode, result.stderr) == (1, b"")
 
 
+@pytest.mark.parametrize("closing", [">&-", "2>&-", "<&- >&- 2>&-"])
+def test_a_closed_stream_is_no_fault(tmp_path, closing):
+    command = [sys.executable, "-m", "pippin", "inspect", models.written(models.linear(), tmp_path)]
+    result = subprocess.run(["sh", "-c", f'"$@" {closing}', "sh", *command], capture_output=True)
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
 def test_json_is_strict_about_numbers_that_are_not_finite(capsys):
     emit({"errors": [float("inf"), float("nan"), 0.5]}, "", as_json=True)
     assert json.loads(capsys.readouterr().out) == {"errors": ["Infinity", "NaN", 0.5]}

@@ -4,15 +4,20 @@ import numpy as np
 import PIL.Image
 import pytest
 import safetensors.torch
+import tokenizers
 import torch
 import transformers as tf
 from transformers.exporters import AutoHfExporter, ExportedModel
 
 import pippin
+from pippin.conversion.options import Options
+from pippin.conversion.pretrained import vision
 from pippin.exporter import CoreMLConfig
 from pippin.package.reader import read
+from pippin.sources.checkpoint import Checkpoint
 from tests.support.apple import read_back
 from tests.support.compare import assert_same
+from tests.support.language import edit_json
 from tests.support.zoo import ZOO, randomize
 
 TEXTS = ["is it ripe ?", "it is an apple , grown from a seed ."]
@@ -63,6 +68,48 @@ def test_an_image_classifier_has_its_preprocessing_and_labels(cli, tmp_path, pat
     )
 
 
+def image_input(processor, monkeypatch, tmp_path):
+    monkeypatch.setattr(Checkpoint, "load", lambda *_: processor)
+    (tmp_path / "config.json").write_text("{}")
+    _, options = vision._image_input(Checkpoint(tmp_path), Options())
+    return options.images["pixel_values"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("ViT", {"do_normalize": False}),
+        ("ViT", {"do_rescale": False, "image_mean": [120, 110, 100], "image_std": [50, 60, 70]}),
+        ("ViT", {"do_rescale": False, "do_normalize": False}),
+        ("MobileViT", {"do_flip_channel_order": True}),
+        (
+            "EfficientNet",
+            {"rescale_offset": True, "rescale_factor": 1 / 127.5, "include_top": True},
+        ),
+    ],
+)
+def test_the_scaling_is_the_image_processors(kind, settings, monkeypatch, tmp_path):
+    processor = getattr(tf, f"{kind}ImageProcessorPil")(**settings)
+    image = image_input(processor, monkeypatch, tmp_path)
+    pixels = np.asarray(photo(32)).transpose(2, 0, 1)[:: -1 if image.color == "BGR" else 1]
+    expected = processor(photo(32), do_resize=False, do_center_crop=False).pixel_values[0]
+    actual = pixels * image.by_channel(image.scale) + image.by_channel(image.bias)
+    np.testing.assert_allclose(actual[0], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [lambda x: x**2, lambda x: x.flip(-1), lambda x: 2 * x - x.mean((2, 3), keepdim=True)],
+)
+def test_an_image_processor_that_does_more_is_refused(more, monkeypatch, tmp_path):
+    def processor(**call):
+        plain = tf.ViTImageProcessorPil(do_normalize=False)(**call)
+        return {"pixel_values": more(plain.pixel_values)}
+
+    with pytest.raises(pippin.PippinError, match="does more than resize"):
+        image_input(processor, monkeypatch, tmp_path)
+
+
 def encoder(name):
     model, _ = ZOO[name].build()
     if name == "t5":
@@ -71,13 +118,8 @@ def encoder(name):
     return model
 
 
-@pytest.mark.parametrize(
-    ("name", "mode"),
-    [("t5", "mean_tokens"), ("bert", "cls_token"), ("bert", "max_tokens"), ("bert", "lasttoken")],
-)
-def test_an_embedder_pools_and_normalizes(cli, tmp_path, path, name, mode):
-    model = encoder(name)
-    folder = saved(tmp_path / "embedder", model, tokenizer())
+def saved_embedder(parent, model, mode="mean_tokens", words=None):
+    folder = saved(parent / "embedder", model, words or tokenizer())
     kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
     steps = [
         {"path": where, "type": f"sentence_transformers.models.{kind}"}
@@ -86,6 +128,47 @@ def test_an_embedder_pools_and_normalizes(cli, tmp_path, path, name, mode):
     (folder / "modules.json").write_text(json.dumps(steps))
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{mode}": True}))
+    return folder
+
+
+def test_an_embedder_has_the_settings_of_sentence_transformers(tmp_path, path):
+    words = tokenizer(do_lower_case=False, model_max_length=6)
+    words(TEXTS, truncation=True, padding="max_length", max_length=4)  # Saving keeps these.
+    folder = saved_embedder(tmp_path, encoder("bert"), words=words)
+    edit_json(folder / "sentence_bert_config.json", max_seq_length=9, do_lower_case=True)
+    edit_json(folder / "config_sentence_transformers.json", truncate_dim=5)
+    pippin.convert(folder, path=path, verify=False)
+
+    carried = tokenizers.Tokenizer.from_buffer(read(path).attachments["tokenizer/tokenizer.json"])
+    expected = tokenizer()(TEXTS, truncation=True, padding=True, max_length=9, return_tensors="pt")
+    encoded = carried.encode_batch([text.upper() for text in TEXTS])
+    assert [each.ids for each in encoded] == expected.input_ids.tolist()
+    assert pippin.load(path)(**expected)["embedding"].shape == (2, 5)
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "value"),
+    [
+        ("config_sentence_transformers.json", "default_prompt_name", "query"),
+        ("1_Pooling/config.json", "include_prompt", False),
+        ("sentence_bert_config.json", "tokenizer_args", {"padding_side": "left"}),
+    ],
+)
+def test_a_setting_that_an_embedder_cannot_follow_is_named(tmp_path, file, name, value):
+    folder = saved_embedder(tmp_path, encoder("bert"))
+    edit_json(folder / "config_sentence_transformers.json", prompts={"query": "it is "})
+    edit_json(folder / file, **{name: value})
+    with pytest.raises(pippin.PippinError, match=name):
+        pippin.explain(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("t5", "mean_tokens"), ("bert", "cls_token"), ("bert", "max_tokens"), ("bert", "lasttoken")],
+)
+def test_an_embedder_pools_and_normalizes(cli, tmp_path, path, name, mode):
+    model = encoder(name)
+    folder = saved_embedder(tmp_path, model, mode)
     package = converted(cli, folder, path)
 
     embeddings = package(**tokenizer()(TEXTS, padding=True, return_tensors="pt"))["embedding"]

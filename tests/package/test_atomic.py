@@ -127,6 +127,44 @@ def test_anything_else_is_left_alone(held, path):
     assert files(path.parent) == before
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Data/notes.txt",
+        "Data/pippin/notes.txt",
+        "Data/com.apple.CoreML/old.mlmodel",
+        "Data/com.apple.CoreML/weights/weight",
+        "Data/com.apple.CoreML/weights/backup.bin",
+    ],
+)
+@pytest.mark.parametrize("is_part", [False, True])
+def test_a_file_of_the_users_inside_a_package_is_left_alone(name, is_part, path):
+    package = layout.part_path(path, 1) if is_part else path
+    save(1, package)
+    (package / name).write_text("mine")
+    with pytest.raises(PippinError, match=f"{name}.*left alone"):
+        save(2, path)
+    assert (package / name).read_text() == "mine"
+
+
+def test_packages_that_are_not_the_parts_of_one_are_left_alone(path):
+    for name in ("encoder", "decoder"):
+        save(1, path / f"{name}.mlpackage")
+    with pytest.raises(PippinError, match="left alone"):
+        save(2, path)
+    assert fill_of(path / "encoder.mlpackage") == 1
+
+
+def test_weights_under_another_name_are_part_of_the_package(path):
+    save(1, path)
+    (path / models.WEIGHTS).rename((path / models.WEIGHTS).with_name("0-part.bin"))
+    spec = path / models.SPEC
+    spec.write_bytes(spec.read_bytes().replace(b"weight.bin", b"0-part.bin"))
+    assert fill_of(path) == 1
+    save(2, path)
+    assert fill_of(path) == 2
+
+
 def test_what_appears_during_the_work_is_left_alone(path):
     save(1, path)
     with pytest.raises(PippinError, match="left alone"), staged(path) as new:

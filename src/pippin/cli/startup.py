@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 
 # coremltools imports each of these that is installed, for frontends that Pippin does not use.
@@ -29,8 +30,9 @@ def run_and_leave(command: Callable[[], None]) -> None:
 
     @atexit.register
     def leave() -> None:
-        sys.stdout.flush()
-        sys.stderr.flush()
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError):  # The command has reported it already.
+                stream.flush()
         os._exit(status)
 
     try:

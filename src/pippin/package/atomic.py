@@ -15,6 +15,7 @@ from filelock import FileLock
 
 from pippin.errors import PippinError
 from pippin.package import layout, limits
+from pippin.package.encoding import WEIGHTS_FILE
 from pippin.package.layout import PathLike
 
 _STAGE_PREFIX = ".pippin-stage-"
@@ -87,7 +88,7 @@ def _real(path: PathLike) -> Path:
 def _require_apart(destination: Path, sources: Iterable[PathLike]) -> None:
     existing = [found for found in map(_real, sources) if found.exists()]
     for outer in destination.parents:
-        if _holds_only_a_package(outer) or (outer.suffix == layout.SUFFIX and outer in existing):
+        if _is_package(outer) or (outer.suffix == layout.SUFFIX and outer in existing):
             raise PippinError(f"{destination} is inside the package {outer}. Choose another path.")
     for source in existing if destination.exists() else ():
         if any(map(destination.samefile, (source, *source.parents))):
@@ -97,38 +98,83 @@ def _require_apart(destination: Path, sources: Iterable[PathLike]) -> None:
 
 
 def _require_replaceable(destination: Path, name: str) -> None:
-    if not destination.exists():
-        return
-    if name.endswith(".pte"):
-        what, fine = "an ExecuTorch program", _is_executorch_program(destination)
-    else:
-        what = "a Core ML package"
-        fine = _holds_only_a_package(destination) or _holds_only_parts(destination)
-    if not fine:
+    is_program = name.endswith(".pte")
+    while True:
+        try:
+            identity = destination.stat().st_ino
+            if is_program:
+                other = None if _is_executorch_program(destination) else destination
+            else:
+                other = next(_not_of_a_model(destination), None)
+            # Otherwise another writer replaced it while it was being read.
+            if destination.stat().st_ino == identity:
+                break
+        except (FileNotFoundError, NotADirectoryError):
+            if not destination.exists():
+                return
+    if other:
+        what = "an ExecuTorch program" if is_program else "a Core ML package"
+        example = "" if other == destination else f" ({other.relative_to(destination)})"
         raise PippinError(
-            f"{destination} holds something other than {what}, so it is left alone. Move it away,"
-            " or choose another path."
+            f"{destination} holds something other than {what}{example}, so it is left alone. Move"
+            " that away, or choose another path."
         )
 
 
-def _holds_only_a_package(folder: Path) -> bool:
+def _is_package(folder: Path) -> bool:
     """True of a damaged one too, while its manifest or its specification tells what it was."""
-    if not layout.is_package(folder):
-        return False
-    if {entry.name for entry in layout.entries(folder)} - {layout.MANIFEST, layout.DATA}:
-        return False
-    with (folder / layout.MANIFEST).open("rb") as file:
-        manifest = file.read(limits.MANIFEST_BYTES)
-    return b"rootModelIdentifier" in manifest or any(folder.glob(f"{layout.DATA}/*/*.mlmodel"))
+    return layout.is_package(folder) and (
+        b"rootModelIdentifier" in _manifest(folder)
+        or any(folder.glob(f"{layout.DATA}/*/*.mlmodel"))
+    )
 
 
-def _holds_only_parts(folder: Path) -> bool:
-    """True of an empty folder too."""
-    if not folder.is_dir():
-        return False
-    entries = layout.entries(folder)
-    named_as_one = folder.suffix == layout.SUFFIX
-    return not entries or (named_as_one and all(map(_holds_only_a_package, entries)))
+def _manifest(package: Path) -> bytes:
+    with (package / layout.MANIFEST).open("rb") as file:
+        return file.read(limits.MANIFEST_BYTES)
+
+
+def _not_of_a_model(path: Path) -> Iterator[Path]:
+    """What a path holds besides one package, or the numbered parts of one model."""
+    if _is_package(path):
+        yield from _not_of_the_package(path)
+    elif not path.is_dir():
+        yield path
+    else:
+        entries = layout.entries(path)
+        numbers = range(1, len(entries) + 1) if path.suffix == layout.SUFFIX else ()
+        parts = {layout.part_path(path, number) for number in numbers}
+        for entry in entries:
+            is_part = entry in parts and _is_package(entry)
+            yield from _not_of_the_package(entry) if is_part else [entry]
+
+
+def _not_of_the_package(package: Path) -> Iterator[Path]:
+    """The files that neither its manifest nor its specification names."""
+    data = package / layout.DATA
+    try:
+        manifest = layout.Manifest.model_validate_json(_manifest(package))
+        own = {data / item.path for item in manifest.itemInfoEntries.values()}
+    except ValueError:
+        own = {*data.glob("*/*.mlmodel"), *(data / layout.PIPPIN).rglob("*")}
+    own |= {package / layout.MANIFEST, data / layout.APPLE / WEIGHTS_FILE}
+    specifications = [file for file in own if file.suffix == ".mlmodel" and file.is_file()]
+    for file in _files(package):
+        if file not in own and not any(_refers(each, file) for each in specifications):
+            yield file
+
+
+def _refers(specification: Path, file: Path) -> bool:
+    """Whether a program takes weights from this file. Other tools write several."""
+    name = Path(os.path.relpath(file, specification.parent)).as_posix()
+    reference = os.fsencode(layout.MODEL_PATH + name)
+    # In protobuf, a string follows its length.
+    return bytes([len(reference) % 128]) + reference in specification.read_bytes()
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    for entry in layout.entries(folder):
+        yield from _files(entry) if entry.is_dir() and not entry.is_symlink() else [entry]
 
 
 def _is_executorch_program(path: Path) -> bool:

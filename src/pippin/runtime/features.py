@@ -12,6 +12,7 @@ from torch import Tensor
 from pippin.errors import PippinError
 from pippin.package.interface import Feature
 from pippin.package.types import DType
+from pippin.runtime.images import as_shown
 from pippin.runtime.tensors import from_array, held_as, narrow, within_limit
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -146,9 +147,7 @@ def image_mode(feature: Feature) -> str:
 
 
 def _pixels(image: Image.Image, feature: Feature) -> np.ndarray:
-    if image.mode.startswith("I;16"):  # Pillow would clip these to 255.
-        image = Image.fromarray(np.asarray(image).astype(np.float32) / 257)
-    pixels = np.atleast_3d(np.asarray(image.convert(image_mode(feature))))
+    pixels = np.atleast_3d(np.asarray(as_shown(image, image_mode(feature))))
     return (pixels[..., ::-1] if feature.color == "BGR" else pixels).transpose(2, 0, 1)[None]
 
 

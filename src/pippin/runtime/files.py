@@ -16,7 +16,8 @@ from torch import Tensor
 from pippin.errors import PippinError
 from pippin.package.interface import Feature
 from pippin.package.types import DType
-from pippin.runtime.features import describe, misfit, to_array
+from pippin.runtime.features import describe, image_mode, misfit, to_array
+from pippin.runtime.images import as_shown
 
 _log = logging.getLogger(__name__)
 _MOST_SHOWN = 8
@@ -59,6 +60,10 @@ def read_inputs(arguments: Sequence[str], features: Sequence[Feature]) -> dict[s
 
 
 def _fitted(image: Image.Image, feature: Feature) -> Image.Image:
+    try:
+        image = as_shown(image, image_mode(feature))
+    except ValueError as error:
+        raise PippinError(f"For {feature.name!r}, {error}.") from None
     shape = (*feature.shape[:-2], image.height, image.width)
     if misfit({feature.name: shape}, [feature]) is None:
         return image
@@ -67,16 +72,15 @@ def _fitted(image: Image.Image, feature: Feature) -> Image.Image:
         f"The image for {feature.name!r} is {image.width} x {image.height}."
         f" Using its centre, scaled to {width} x {height}."
     )
-    # Pillow does not interpolate the indices of a palette.
-    smooth = image.convert("RGB") if image.mode in ("1", "P") else image
-    return ImageOps.fit(smooth, (width, height))
+    return ImageOps.fit(image, (width, height))
 
 
 def _read(path: Path) -> Any:
     try:
         if path.suffix.lower() not in (".npy", ".npz"):
             with Image.open(path) as image:
-                return ImageOps.exif_transpose(image)
+                ImageOps.exif_transpose(image, in_place=True)
+                return image
         loaded = np.load(path, mmap_mode="c", allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return loaded
