@@ -139,11 +139,9 @@ def test_long_rope_converts_up_to_where_it_switches(tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "settings", "reason"),
     [
-        ("mamba", {}, "recurrent or other state"),
         ("rwkv", {}, "it is recurrent"),
         ("doge", {}, "mask"),
         ("bert", {"is_decoder": False}, "run of tokens that ends with their own|not causal"),
-        ("roberta", {"is_decoder": True}, r"cumsum in roberta\.embeddings.*between tokens"),
     ],
 )
 def test_refused_with_the_reason(model_type, settings, reason, tmp_path):

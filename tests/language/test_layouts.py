@@ -7,7 +7,7 @@ import pytest
 
 import pippin
 from pippin.checker import check_report
-from pippin.language import parts
+from pippin.layouts import parts
 from pippin.package.layout import packages_at
 from pippin.package.reader import read
 from pippin.package.types import DType

@@ -53,8 +53,8 @@ def converted(model, folder, **options):
     return pippin.load_lm(path)
 
 
-def random_tokens(count, vocabulary=128):
-    return np.random.default_rng(1).integers(vocabulary, size=count).tolist()
+def random_tokens(count, vocabulary=128, seed=1):
+    return np.random.default_rng(seed).integers(vocabulary, size=count).tolist()
 
 
 def reference_logits(model, tokens):
@@ -74,3 +74,16 @@ def assert_matches(package, model, count=24, summary=np.max):
     stepwise = np.concatenate([session.feed([token]) for token in tokens])
     assert summary(token_errors(package.logits(tokens), expected)) < 0.01
     assert summary(token_errors(stepwise, expected)) < 0.01
+
+
+def conversation_errors(package, model, prompt=70, seed=1):
+    """Each token's error in a prompt, single steps, and a second text that shares a prefix."""
+    tokens = random_tokens(2 * prompt, min(package.vocabulary, 120), seed)
+    first, second = tokens[: prompt + 10], tokens[: prompt - 4] + tokens[-10:]
+    session = package.session()
+    rows = [session.feed(first[:prompt]), *(session.feed([token]) for token in first[prompt:])]
+    kept = session.keep_prefix(second)
+    assert kept <= prompt - 4
+    rows.append(session.feed(second[kept:]))
+    expected = [reference_logits(model, first), reference_logits(model, second)[kept:]]
+    return token_errors(np.concatenate(rows), np.concatenate(expected))

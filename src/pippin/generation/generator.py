@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +12,7 @@ from pippin.errors import PippinError
 from pippin.generation.drivers import Driver
 from pippin.generation.options import Options
 from pippin.generation.sampling import Sampler
+from pippin.generation.state import TextState
 from pippin.generation.text import Messages, Text, until
 from pippin.package.generation import GenerationSettings
 from pippin.package.language_model import LanguageModel
@@ -84,7 +85,7 @@ class Session:
         self.model = model
         self.tokens: list[int] = []
         self.observer = observer
-        self._state = model.driver.make_state()
+        self._state = TextState(model.driver)
 
     def feed(self, token_ids: npt.ArrayLike) -> np.ndarray:
         """Appends tokens, and gives float32 logits of shape (len, vocabulary) for them."""
@@ -95,15 +96,25 @@ class Session:
         tokens = self.checked(token_ids)
         if len(self.tokens) + len(tokens) > self.model.context:
             raise _full(len(self.tokens) + len(tokens), self.model.context)
-        for logits in self.model.driver.feed(tokens, len(self.tokens), self._state, self.observer):
+        while tokens:
+            # After a call that failed, the state may hold fewer tokens than the session.
+            while (held := self._state.rewind(len(self.tokens))) < len(self.tokens):
+                self._state.append(self.tokens[held:], held, None)
+            logits = self._state.append(tokens, held, self.observer)
             self.tokens += tokens[: len(logits)]
             tokens = tokens[len(logits) :]
             yield logits
 
-    def keep_prefix(self, tokens: Sequence[int]) -> int:
-        """Forgets what is not the start of `tokens`, and says how many remain."""
-        pairs = enumerate(zip(self.tokens, tokens, strict=False))
-        del self.tokens[next((i for i, (old, new) in pairs if old != new), len(tokens)) :]
+    def keep_prefix(self, tokens: npt.ArrayLike) -> int:
+        """Keeps what it can of the start that `tokens` shares with its text, and says how much.
+
+        The caller feeds the rest. A recurrent layer or a sliding window cannot go back to every
+        token, so that may be less than is shared.
+        """
+        wanted = self.checked(tokens) if np.size(tokens) else []
+        pairs = enumerate(zip(self.tokens, wanted, strict=False))
+        shared = next((i for i, (old, new) in pairs if old != new), len(wanted))
+        del self.tokens[self._state.rewind(min(shared, len(self.tokens))) :]
         return len(self.tokens)
 
     def checked(self, token_ids: Any) -> list[int]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from pippin import runtime
 from pippin.errors import PippinError
-from pippin.generation.drivers import DRIVERS
+from pippin.generation.drivers import Driver
 from pippin.generation.generator import Generator
 from pippin.generation.text import Text
 from pippin.package.generation import GenerationSettings
@@ -49,7 +49,7 @@ def _assemble(
             f"{name} is a model in {about.parts} parts, of which it holds"
             f" {', '.join(str(part) for part, _ in found)}. Give the folder that holds them all."
         )
-    driver = DRIVERS[about.layout](parts, about.context)
+    contracts = [each.contract_of(part.package) for each, part in zip(sections, parts, strict=True)]
     text = Text(parts[0].package.attachments, about.special_tokens)
     settings = GenerationSettings.read(parts[0].package) or GenerationSettings()
-    return Generator(driver, about, text, settings, observer)
+    return Generator(Driver(parts, contracts, about.context), about, text, settings, observer)

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from pippin.capture.quantized import plain
 from pippin.errors import Mismatch, PippinError
 from pippin.generation import Generator
-from pippin.language.build import PREFILL_BLOCK
 from pippin.language.routing import SameRouting
 from pippin.language.source import Source
-from pippin.language.tracing import private_copy
+from pippin.layouts.layout import BLOCK as PREFILL_BLOCK
 from pippin.package.constant import CHUNK_ELEMENTS, Constant
 from pippin.package.program import Operand, Operation, Origin
 from pippin.quiet import quietly
+from pippin.recipes.causal import private_copy
 from pippin.runtime import NonFinite, Observer
 from pippin.runtime.debugging import stop_at_non_finite
 from pippin.sources.mapping import InFloat32

@@ -123,7 +123,7 @@ class Decomposer:
 def _candidates(node: fx.Node) -> list[Callable[..., Any]]:
     op = node.target
     if not isinstance(op, OpOverload):
-        return []
+        return [DECOMPOSITIONS[op]] if op in DECOMPOSITIONS else []
     found = [
         look_up(PAIR_DECOMPOSITIONS if is_complex(node) else DECOMPOSITIONS, op),
         op.decompose if op._can_decompose() else None,

@@ -1,7 +1,7 @@
 """Lowers a whole capture to a function in fp32: its inputs, calls, states and outputs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import cast
 
@@ -31,19 +31,22 @@ def lower(
     sizes: Mapping[sympy.Symbol, int] | None = None,
     *,
     precise: bool = False,
+    half_inputs: Container[str] = (),
 ) -> Lowered:
     """Raises `Refused` with every call that cannot be lowered.
 
-    `sizes` fixes flexible sizes. With `precise`, state keeps 32 bits wherever it can.
+    `sizes` fixes flexible sizes. With `precise`, state keeps 32 bits wherever it can. The
+    inputs in `half_inputs` are fp16 features at any precision.
     """
     b = Interpreter(target)
     b.sizes.ranges.update(capture.ranges)
     b.sizes.fixed.update({symbol: sympy.Integer(size) for symbol, size in (sizes or {}).items()})
 
     inputs = [
-        _declare_input(b, *named, capture.example_sizes()) for named in capture.inputs.items()
+        _declare_input(b, name, node, capture.example_sizes(), name in half_inputs)
+        for name, node in capture.inputs.items()
     ]
-    declare_weights(b, capture)
+    _declare_weights(b, capture)
     names = Names([*capture.inputs, *capture.outputs, *(state.name for state in capture.states)])
     buffers = read_buffers(b, capture.states, names, precise)
     results = [*capture.outputs.values(), *(state.after for state in capture.states)]
@@ -64,8 +67,8 @@ def lower(
     features = [feature for feature, _ in inputs]
     interface = Interface(
         inputs=_all_ranged_or_none(features) if b.states else features,
-        outputs=[fixed_feature(name, value) for name, value in outputs.items()],
-        states=[fixed_feature(name, value) for name, value in b.states.items()],
+        outputs=[_fixed_feature(name, value) for name, value in outputs.items()],
+        states=[_fixed_feature(name, value) for name, value in b.states.items()],
     )
     arguments = [*(value for _, value in inputs), *b.states.values()]
     variables = [cast(Variable, value.operand) for value in arguments]
@@ -83,7 +86,7 @@ def _all_ranged_or_none(features: list[Feature]) -> list[Feature]:
 
 
 def _declare_input(
-    b: Interpreter, name: str, node: fx.Node, usual: Mapping[sympy.Symbol, int]
+    b: Interpreter, name: str, node: fx.Node, usual: Mapping[sympy.Symbol, int], is_half: bool
 ) -> tuple[Feature, Value]:
     """Features have rank 1 or more, and are never bool."""
     example = node.meta["val"]
@@ -91,6 +94,7 @@ def _declare_input(
         return _declare_number(b, name, node)
     expected = b.expected(example)
     carried = DType.FP32 if expected.dtype is DType.BOOL else expected.dtype
+    carried = DType.FP16 if is_half else carried
     argument = b.variable(name, carried, expected.shape or (1,))
     b.sizes.learn(argument)
     with b.exact():
@@ -131,7 +135,7 @@ def _declare_number(b: Interpreter, name: str, node: fx.Node) -> tuple[Feature, 
     return Feature(name, DType.INT32, (1,)), argument
 
 
-def declare_weights(b: Interpreter, capture: Capture) -> None:
+def _declare_weights(b: Interpreter, capture: Capture) -> None:
     """Tied weights become one constant."""
     by_storage: dict[object, Value] = {}
     for node, (name, tensor) in capture.weights.items():
@@ -160,5 +164,5 @@ def _as_feature(b: Interpreter, result: Value | sympy.Basic) -> Value:
     return b.cast(value, DType.FP32) if value.dtype is DType.BOOL else value
 
 
-def fixed_feature(name: str, value: Value) -> Feature:
+def _fixed_feature(name: str, value: Value) -> Feature:
     return Feature(name, value.dtype, value.shape if is_static(*value.shape) else ())

@@ -13,7 +13,7 @@ from pippin.errors import PippinError
 from pippin.package.program import Model
 
 KEY = "pippin"
-FORMAT = 1
+FORMAT = 2
 
 ComputeUnits = Literal["all", "cpu_only", "cpu_and_gpu", "cpu_and_ne"]
 

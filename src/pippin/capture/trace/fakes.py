@@ -20,6 +20,14 @@ from pippin.capture.trace_input import TraceInput
 from pippin.sources.mapping import HALVES
 
 
+def new_size(env: ShapeEnv, name: str, lower: int, upper: int, hint: int) -> Any:
+    """A flexible size for a graph that is traced already."""
+    source = LocalSource(name)
+    symbol = env.create_symbol(hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+    env._constrain_range(symbol, lower, upper)
+    return env.create_symintnode(symbol, hint=hint, source=source)
+
+
 class Fakes:
     def __init__(self, source: TraceInput, sizes: Mapping[str, int], widens: bool) -> None:
         """`sizes` are values to trace with, in place of the example's."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import ops
 
+from pippin.graph.ops import attention
 from pippin.lowering import shapes
 from pippin.lowering.builder import Builder, is_uniformly
 from pippin.lowering.ops import windows
@@ -23,7 +24,7 @@ aten = ops.aten
 # Finite, as minus infinity upsets the Neural Engine's softmax. It saturates on the way to fp16.
 _HIDDEN = torch.finfo(torch.float32).min
 # With larger heads, the fused op has crashed on the CPU.
-WIDEST_FUSED_HEAD = 256
+_WIDEST_FUSED_HEAD = 256
 _KEEP_MAGNITUDE = {
     *MOVES,
     *("fill", "pad", "select", "cast", "minimum", "maximum", "band_part", "abs", "scatter"),
@@ -87,6 +88,29 @@ def flash_attention(
     return [scaled_dot_product_attention(b, *arguments, scale=scale, enable_gqa=True), None]
 
 
+@lowers(attention.attend)
+def grouped_attention(
+    b: Builder,
+    query: Value,
+    key: Value,
+    value: Value,
+    bias: Value,
+    scale: float,
+    softcap: float | None,
+    sinks: Value | None,
+    fused: bool,
+) -> Value:
+    """Fused even with a flexible mask, as in Apple's recipe for the GPU."""
+    (_, heads, _, width), groups = query.shape, key.shape[1]
+    if fused and not softcap and sinks is None and width <= _WIDEST_FUSED_HEAD:
+        if groups != heads:
+            repeated = b.constant(torch.arange(heads) // (heads // groups))
+            key, value = (b.emit("gather", x=x, indices=repeated, axis=1) for x in (key, value))
+        return fused_attention(query, key, value, bias, scale)
+    weights = attention_weights(query, key, bias, scale, softcap, sinks)
+    return shapes.reshape(matmul(b, _stacked(weights, key), value), b.result.shape)
+
+
 def attend(query: Value, key: Value, value: Value, mask: Mask, scale: Any = None) -> Value:
     if can_fuse(query, key, value, mask.bias):
         attended = fused_attention(query, key, value, mask.bias, scale)
@@ -111,7 +135,7 @@ def can_fuse(query: Value, key: Value, value: Value, bias: Value | None) -> bool
         and query.rank >= 3
         and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
         and is_static(*widths)
-        and (max(widths) <= WIDEST_FUSED_HEAD or query.shape[-2] == 1)
+        and (max(widths) <= _WIDEST_FUSED_HEAD or query.shape[-2] == 1)
         and (bias is None or is_static(*bias.shape, query.shape[-2], key.shape[-2]))
     )
 
@@ -133,14 +157,40 @@ def fused_attention(
     return b.emit("scaled_dot_product_attention", query=query, key=key, value=value, attn_mask=bias)
 
 
-def attention_weights(query: Value, key: Value, bias: Value | None, scale: Any = None) -> Value:
+def attention_weights(
+    query: Value,
+    key: Value,
+    bias: Value | None,
+    scale: Any = None,
+    softcap: float | None = None,
+    sinks: Value | None = None,
+) -> Value:
     """The query is scaled first, to keep the scores within fp16."""
     b = query.builder
     if scale is None:
         width = query.shape[-1]
         scale = width**-0.5 if is_static(width) else 1 / b.emit("sqrt", x=b.cast(width, DType.FP32))
-    scores = b.emit("matmul", x=query * scale, y=key, transpose_y=True)
-    return b.emit("softmax", x=scores if bias is None else scores + bias, axis=-1)
+    query = query * (scale / softcap if softcap else scale)
+    scores = b.emit("matmul", x=(stacked := _stacked(query, key)), y=key, transpose_y=True)
+    if stacked is not query:
+        scores = shapes.reshape(scores, (*query.shape[:-1], key.shape[-2]))
+    scores = b.emit("tanh", x=scores) * softcap if softcap else scores
+    scores = scores if bias is None else scores + bias
+    if sinks is None:
+        return b.emit("softmax", x=scores, axis=-1)
+    column = shapes.expand(shapes.reshape(sinks, (1, *sinks.shape, 1, 1)), (*scores.shape[:3], 1))
+    weights = b.emit("softmax", x=shapes.concat([column, scores], 3), axis=-1)
+    return shapes.narrow(weights, 3, 1, scores.shape[3] + 1)
+
+
+def _stacked(x: Value, key: Value) -> Value:
+    """The rows of the heads that share a key head, as one head. So no key head is repeated."""
+    if not (x.rank == key.rank == 4 and x.shape[0] == key.shape[0] == 1):
+        return x
+    (_, heads, length, width), groups = x.shape, key.shape[1]
+    if not is_static(heads, groups) or heads <= groups:
+        return x
+    return shapes.reshape(x, (1, groups, heads // groups * length, width))
 
 
 def _causal(b: Builder, queries: Size, keys: Size) -> Value:

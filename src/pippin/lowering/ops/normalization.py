@@ -37,11 +37,15 @@ def rms_norm(
 ) -> Value:
     if eps is None:
         eps = torch.finfo(torch.promote_types(b.result.torch_dtype, torch.float32)).eps
+    # x / sqrt(mean(x x) + e) = sqrt(n) x / sqrt(sum(x x) + n e), which has one op fewer.
+    axes, size = list(range(-len(shape), 0)), math.prod(shape)
     with b.exact():
-        axes = list(range(-len(shape), 0))
-        mean_square = b.emit("reduce_mean", x=x * x, axes=axes, keep_dims=True)
-        scale = b.emit("rsqrt", x=mean_square, epsilon=float(eps))
-    return _affine(x * scale, weight, None)
+        if not is_static(size):
+            mean_square = b.emit("reduce_mean", x=x * x, axes=axes, keep_dims=True)
+            return _affine(x * b.emit("rsqrt", x=mean_square, epsilon=float(eps)), weight, None)
+        total = b.emit("reduce_sum_square", x=x, axes=axes, keep_dims=True)
+        unit = x * b.emit("rsqrt", x=total, epsilon=float(eps * size))
+        return unit * ((1 if weight is None else weight) * math.sqrt(size))
 
 
 @lowers(aten.batch_norm, promote=True)

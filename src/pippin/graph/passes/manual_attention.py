@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, fx
 
 from pippin.capture.nodes import arguments_of, operator_of
-from pippin.language.attention import ATTENTION
-from pippin.language.graph import TextGraph, flexible_axes, shape_of
-from pippin.language.masks import checked_rows, from_bias
-from pippin.language.tables import Evaluator
+from pippin.graph.decoder import Decoder, flexible_axes, shape_of
+from pippin.graph.masks import checked_rows, from_bias
+from pippin.graph.ops.attention import cached_attention
+from pippin.graph.passes.tables import Evaluator
 
 aten = torch.ops.aten
 
@@ -24,23 +24,23 @@ _MASKINGS = (aten.where, aten.masked_fill, aten.max)
 _TRIAL_SCORES = (-64.0, 8.0, 256.0)
 
 
-def replace_spelled_out(text: TextGraph) -> None:
+def replace_manual_attention(decoder: Decoder) -> None:
     """Leaves alone what it cannot follow, which is then refused for mixing tokens."""
-    finder = _Finder(text)
+    finder = _Finder(decoder)
     for node in list(finder.from_tokens):
         if operator_of(node) is aten.softmax and _is_square(node):
             finder.replace_softmax(node)
         elif operator_of(node) is aten.scaled_dot_product_attention:
             finder.replace_fused(node)
-    text.prune()
+    decoder.prune()
 
 
 class _Finder:
-    def __init__(self, text: TextGraph) -> None:
-        self.from_tokens = text.from_tokens()
-        self._text = text
-        self._whole = Evaluator(text, text.context)
-        self._rows = checked_rows(text.context)
+    def __init__(self, decoder: Decoder) -> None:
+        self.from_tokens = decoder.from_tokens()
+        self._decoder = decoder
+        self._whole = Evaluator(decoder, decoder.context)
+        self._rows = checked_rows(decoder.context)
 
     def replace_softmax(self, softmax: fx.Node) -> None:
         steps, mixing = self._steps_before(softmax), _product_after(softmax)
@@ -61,7 +61,7 @@ class _Finder:
         mask, scale = given["attn_mask"], given["scale"] or shape_of(given["query"])[-1] ** -0.5
         if mask in self.from_tokens or given["dropout_p"] or len(flexible_axes(given["key"])) != 1:
             return
-        seen = torch.arange(self._text.context) <= self._rows[:, None]
+        seen = torch.arange(self._decoder.context) <= self._rows[:, None]
         bias = seen | (not given["is_causal"]) if mask is None else self._at_rows(mask)
         if bias.dtype is torch.bool:
             bias = torch.where(bias, 0.0, -torch.inf)
@@ -76,7 +76,7 @@ class _Finder:
         is_by_token = all(flexible_axes(x) == [len(shape_of(x)) - 2] for x in operands)
         if not is_by_token or any(shape_of(x)[:-3] not in ((), (1,)) for x in operands):
             return
-        bias = scores(0).reshape(-1, len(self._rows), self._text.context)
+        bias = scores(0).reshape(-1, len(self._rows), self._decoder.context)
         if (mask := from_bias(bias, self._rows)) is None:
             return
         # The first token's score for itself has the least bias to lose digits to.
@@ -88,8 +88,9 @@ class _Finder:
             if not torch.allclose(gain, torch.tensor(trial * scale), rtol=1e-4, atol=2e-3):
                 return
         query, key, value = (self._with_heads(x, result) for x in operands)
-        number = self._text.add_mask(mask)
-        attended = self._call(result, ATTENTION, query, key, value, number, scale, None, None)
+        example = query.meta["val"].new_empty(*query.meta["val"].shape[:3], shape_of(value)[3])
+        operands = query, key, value, self._decoder.intern(mask), scale, None, None
+        attended = self._call(result, cached_attention, *operands, example=example)
         for _ in range(4 - len(shape_of(result))):
             attended = self._call(result, aten.squeeze.dim, attended, 0)
         result.replace_all_uses_with(attended)
@@ -106,7 +107,7 @@ class _Finder:
         return [] if is_biased and steps[0].args[0] in self.from_tokens else steps
 
     def _run(self, steps: list[fx.Node], trial: float) -> Tensor:
-        product, tail = steps[0], (len(self._rows), self._text.context)
+        product, tail = steps[0], (len(self._rows), self._decoder.context)
         scores = torch.tensor(float(trial)).expand(*shape_of(product)[:-2], *tail)
         if operator_of(product) is aten.baddbmm:
             given = arguments_of(product)
@@ -133,10 +134,10 @@ class _Finder:
             x = self._call(before, aten.unsqueeze.default, x, 0)
         return x
 
-    def _call(self, before: fx.Node, op: Any, *args: Any) -> fx.Node:
-        examples = fx.map_arg(args, lambda source: source.meta["val"])
-        example = op(*examples[:3], None, *examples[4:]) if op is ATTENTION else op(*examples)
-        call = self._text.call(before, op, *args, example=example)
+    def _call(self, before: fx.Node, op: Any, *args: Any, example: Any = None) -> fx.Node:
+        if example is None:
+            example = op(*fx.map_arg(args, lambda source: source.meta["val"]))
+        call = self._decoder.call(before, op, *args, example=example)
         self.from_tokens[call] = None
         return call
 

@@ -1,13 +1,17 @@
-"""Refuses a graph in which tokens affect each other anywhere that has no cache."""
+"""Refuses a graph in which tokens affect each other anywhere but in an op that has state."""
+
+import operator
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
 from pippin.capture.nodes import arguments_of, operator_of
+from pippin.capture.origins import refusal_of
+from pippin.capture.trace.internals import pytree
 from pippin.errors import Refused
-from pippin.language.attention import ATTENTION, MASK
-from pippin.language.graph import WITH_HISTORY, TextGraph, flexible_axes, refusal, shape_of
+from pippin.graph.decoder import Decoder, data_inputs, flexible_axes, shape_of
+from pippin.graph.ops.attention import attend
+from pippin.graph.ops.recurrence import with_history
 
 aten = torch.ops.aten
 
@@ -21,7 +25,7 @@ _ONLY_NAME_AXES = {
     aten.permute,
 }
 WITHOUT_CACHE = "To convert one pass with no cache, give pippin.convert example inputs."
-_OWN_MASK = "the model reads or changes its attention mask, or builds one by itself"
+OWN_MASK = "the model reads or changes its attention mask, or builds one by itself"
 _ALONG_ALL_AXES = {
     *(aten.avg_pool1d, aten.max_pool1d, aten.conv_transpose1d, aten.group_norm, aten.instance_norm),
     *(aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu),
@@ -29,29 +33,48 @@ _ALONG_ALL_AXES = {
 _CONVOLUTIONS = {aten.conv1d, aten.conv2d, aten.convolution}
 
 
-def require_tokenwise(text: TextGraph) -> None:
-    from_tokens = text.from_tokens()
-    masks = text.calls_of(MASK)
-    refusals = [refusal(user, _OWN_MASK) for mask in masks for user in mask.users]
-    tainted = set()
+def require_tokenwise(decoder: Decoder) -> None:
+    from_tokens = decoder.from_tokens()
+    stateful = {each for call in decoder.stateful_calls() for each in (call, *_results(call))}
+    with_earlier = {result for call in decoder.calls_of(with_history) for result in call.users}
+    refusals = []
+    tainted: set[fx.Node] = set()
     for node in from_tokens:
-        if node.target is ATTENTION:
-            if isinstance(node.args[3], fx.Node):
-                refusals.append(refusal(node, _OWN_MASK))
-        elif any(source in tainted for source in node.all_input_nodes):
+        if node.target is attend:
+            refusals.append(refusal_of(node, OWN_MASK, ""))
+        elif not tainted.isdisjoint(node.all_input_nodes):
             tainted.add(node)
-        elif node.target is not WITH_HISTORY and _mixes(node, from_tokens):
+        elif _slides(node) and node.args[0] in with_earlier:
+            if shape_of(node)[flexible_axes(node)[0]] != decoder.length:
+                with_earlier.add(node)
+        elif node not in stateful and (
+            _mixes(node, from_tokens) or not with_earlier.isdisjoint(data_inputs(node))
+        ):
             reason = "this carries information between tokens outside attention, with no cache"
-            refusals.append(refusal(node, reason))
+            refusals.append(refusal_of(node, reason, ""))
             tainted.add(node)
     if refusals:
         raise Refused(refusals, WITHOUT_CACHE)
 
 
+def _results(call: fx.Node) -> list[fx.Node]:
+    return [user for user in call.users if user.target is operator.getitem]
+
+
+def _slides(node: fx.Node) -> bool:
+    """Whether it is a window that moves along the tokens, and keeps at least the text's length."""
+    op = operator_of(node)
+    if op not in (aten.conv1d, aten.unfold, aten.slice) or len(flexible_axes(node)) != 1:
+        return False
+    given = arguments_of(node)
+    extra, rest = shape_of(node)[flexible_axes(node)[0]].as_coeff_Add()
+    is_dense = given.get("step", 1) == 1 and not any(given.get("padding", ()))
+    has_one_source = not any(map(flexible_axes, node.all_input_nodes[1:]))
+    return is_dense and has_one_source and rest.is_Symbol and extra >= 0
+
+
 def _mixes(node: fx.Node, from_tokens: dict[fx.Node, None]) -> bool:
     sources = [source for source in node.all_input_nodes if source in from_tokens]
-    if any(source.target is WITH_HISTORY for source in sources):
-        return False
     has_tokens = any(map(flexible_axes, sources))
     for result in pytree.tree_leaves(node.meta.get("val")):
         sizes = [shape_of(result)[axis] for axis in flexible_axes(result)]

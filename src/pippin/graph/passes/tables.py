@@ -9,26 +9,25 @@ import torch
 from torch import Tensor, fx
 
 from pippin.capture.nodes import operator_of
+from pippin.capture.origins import refusal_of
 from pippin.errors import PippinError, Refused
-from pippin.language.graph import (
-    ROWS_AT_POSITIONS,
-    TextGraph,
+from pippin.graph.decoder import (
+    Decoder,
     data_inputs,
     flexible_axes,
-    refusal,
     shape_of,
 )
-from pippin.lowering.value import plain
+from pippin.graph.ops.tokenwise import at_positions
 from pippin.sources.mapping import InFloat32
 
 _UNINITIALIZED = (torch.ops.aten.empty, torch.ops.aten.new_empty, torch.ops.aten.empty_like)
 
 
-def tabulate_positions(text: TextGraph) -> None:
-    from_tokens = text.from_tokens()
-    by_length = _merge_equal_calls(text, from_tokens)
-    whole = Evaluator(text, text.context)
-    prefixes = [Evaluator(text, length) for length in {2, 3, text.context // 2}]
+def tabulate_positions(decoder: Decoder) -> None:
+    from_tokens = decoder.from_tokens()
+    by_length = _merge_equal_calls(decoder, from_tokens)
+    whole = Evaluator(decoder, decoder.context)
+    prefixes = [Evaluator(decoder, length) for length in {2, 3, decoder.context // 2}]
     refusals, tables = [], {}
     for node in by_length:
         if not isinstance(node.meta.get("val"), Tensor):
@@ -36,45 +35,46 @@ def tabulate_positions(text: TextGraph) -> None:
         if not any(user in from_tokens for user in node.users):
             continue
         axes = flexible_axes(node)
-        if [shape_of(node)[axis] for axis in axes] not in ([], [text.length]):
-            refusals.append(refusal(node, "this relates positions to each other outside attention"))
+        if [shape_of(node)[axis] for axis in axes] not in ([], [decoder.length]):
+            reason = "this relates positions to each other outside attention"
+            refusals.append(refusal_of(node, reason, ""))
             continue
         table = _whole_table(whole, node)
         if not all(_starts_with(table, prefix.value(node)) for prefix in prefixes):
             reason = (
                 "this changes for earlier tokens as the text grows, which a cache cannot follow"
             )
-            refusals.append(refusal(node, reason, "A shorter context may avoid that."))
+            refusals.append(refusal_of(node, reason, "A shorter context may avoid that."))
         tables[node] = table
     if refusals:
         raise Refused(refusals)
     for node, table in tables.items():
-        node.replace_all_uses_with(_look_up(text, node, table))
-    text.prune()
+        node.replace_all_uses_with(_look_up(decoder, node, table))
+    decoder.prune()
 
 
-def _look_up(text: TextGraph, node: fx.Node, table: Tensor) -> fx.Node:
+def _look_up(decoder: Decoder, node: fx.Node, table: Tensor) -> fx.Node:
     if not (axes := flexible_axes(node)):
-        return text.constant(table)
+        return decoder.constant(table)
     first = table.narrow(axes[0], 0, 1)
-    stored = text.constant(first.clone() if (table == first).all() else table)
-    return text.call(node, ROWS_AT_POSITIONS, stored, axes[0])
+    stored = decoder.constant(first.clone() if (table == first).all() else table)
+    return decoder.call(node, at_positions, stored, axes[0], decoder.positions)
 
 
 class Evaluator:
     """Computes nodes that do not depend on the tokens, for a text of one length."""
 
-    def __init__(self, text: TextGraph, length: int) -> None:
-        self._text = text
+    def __init__(self, decoder: Decoder, length: int) -> None:
+        self._decoder = decoder
         self.length = length
         self.value = functools.cache(self._compute)
 
     def _compute(self, node: fx.Node) -> Any:
         example = node.meta.get("val")
-        if node in self._text.capture.weights:
-            return self._text.capture.weights[node].tensor
+        if node in self._decoder.capture.weights:
+            return self._decoder.capture.weights[node].tensor
         if node.op == "get_attr":
-            return operator.attrgetter(str(node.target))(self._text.capture.module)
+            return operator.attrgetter(str(node.target))(self._decoder.capture.module)
         if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
             return self._number(example.node.expr)
 
@@ -93,14 +93,17 @@ class Evaluator:
         return result.to(example.dtype) if isinstance(example, Tensor) else result
 
     def _number(self, size: Any) -> Any:
-        return size if isinstance(size, int) else plain(size.subs(self._text.length, self.length))
+        if isinstance(size, int):
+            return size
+        found = size.subs(self._decoder.length, self.length)
+        return int(found) if found.is_Integer else float(found) if found.is_number else bool(found)
 
 
-def _merge_equal_calls(text: TextGraph, from_tokens: dict[fx.Node, None]) -> list[fx.Node]:
+def _merge_equal_calls(decoder: Decoder, from_tokens: dict[fx.Node, None]) -> list[fx.Node]:
     """The calls that see the text's length or types but not its tokens, each kept once."""
     seen: dict[Hashable, fx.Node] = {}
     reached = set(from_tokens)
-    for node in list(text.graph.nodes):
+    for node in list(decoder.graph.nodes):
         if (
             node.op != "call_function"
             or node in reached
@@ -111,7 +114,7 @@ def _merge_equal_calls(text: TextGraph, from_tokens: dict[fx.Node, None]) -> lis
         reached.add(twin)
         if twin is not node:
             node.replace_all_uses_with(twin)
-            text.graph.erase_node(node)
+            decoder.graph.erase_node(node)
     return list(seen.values())
 
 

@@ -10,8 +10,9 @@ from torch import fx
 
 from pippin.capture.nodes import operator_of
 from pippin.errors import PippinError
-from pippin.language.attention import ATTENTION
-from pippin.language.graph import TextGraph
+from pippin.graph.decoder import Decoder
+from pippin.graph.ops.attention import cached_attention
+from pippin.graph.ops.recurrence import SCANS
 from pippin.package.language_model import INPUT_IDS, LOGITS
 
 _MOST_BYTES = 0.95e9
@@ -24,10 +25,14 @@ class Part(NamedTuple):
     outputs: dict[str, fx.Node]
 
 
-def cut(text: TextGraph, count: int | None, weight_bits: float) -> list[Part]:
+def whole(decoder: Decoder) -> list[Part]:
+    return _connect(decoder, [dict.fromkeys(list(decoder.from_tokens())[1:])])
+
+
+def cut(decoder: Decoder, count: int | None, weight_bits: float) -> list[Part]:
     """`count` parts of about equal size, or else as few as the limits allow."""
-    nodes = list(text.from_tokens())[1:]
-    cuts = [0, *_between_layers(text, nodes), len(nodes)]
+    nodes = list(decoder.from_tokens())[1:]
+    cuts = [0, *_between_layers(decoder, nodes), len(nodes)]
     segments = [nodes[start:stop] for start, stop in itertools.pairwise(cuts)]
     if count is not None and not 1 <= count <= len(segments):
         raise PippinError(f"This model can be cut into 1 to {len(segments)} parts, not {count}.")
@@ -35,32 +40,34 @@ def cut(text: TextGraph, count: int | None, weight_bits: float) -> list[Part]:
     def load(group: Iterable[list[fx.Node]]) -> float:
         """The share of a package's limits that these segments take."""
         held = list(itertools.chain(*group))
-        layers = sum(node.target is ATTENTION for node in held)
-        return max(_weights(text, held) * weight_bits / 8 / _MOST_BYTES, layers / _MOST_LAYERS)
+        layers = sum(node.target in (cached_attention, *SCANS) for node in held)
+        return max(_weights(decoder, held) * weight_bits / 8 / _MOST_BYTES, layers / _MOST_LAYERS)
 
-    sizes = [_weights(text, segment) for segment in segments]
+    sizes = [_weights(decoder, segment) for segment in segments]
     for tried in [count] if count else range(1, len(segments) + 1):
         groups = [segments[start:stop] for start, stop in _even_runs(sizes, tried)]
         if all(len(group) == 1 or load(group) <= 1 for group in groups):
             break
-    return _connect(text, [dict.fromkeys(itertools.chain(*group)) for group in groups])
+    return _connect(decoder, [dict.fromkeys(itertools.chain(*group)) for group in groups])
 
 
-def _between_layers(text: TextGraph, nodes: list[fx.Node]) -> list[int]:
+def _between_layers(decoder: Decoder, nodes: list[fx.Node]) -> list[int]:
     """Before each layer and before the head, the last place where the fewest tensors cross."""
     place = {node: index for index, node in enumerate(nodes)}
     change = np.zeros(len(nodes) + 1, int)
     for node, index in place.items():
-        change[index + 1] += 1
-        change[max(place.get(user, len(nodes) - 1) for user in node.users) + 1] -= 1
+        # Several results of one call cannot cross as one feature.
+        cost = 1 if isinstance(node.meta["val"], torch.Tensor) else len(nodes)
+        change[index + 1] += cost
+        change[max(place.get(user, len(nodes) - 1) for user in node.users) + 1] -= cost
     crossing = change.cumsum()
-    last_layer = place[text.cached_calls()[-1]]
-    head = min(_head_of(output, place) for output in text.outputs)
-    anchors = [0, *map(place.__getitem__, text.cached_calls()), max(head, last_layer)]
+    layers = [place[call] for call in decoder.stateful_calls()]
+    head = min(_head_of(output, place) for output in decoder.outputs)
+    anchors = [0, *layers, max(head, layers[-1])]
     return [
         stop - int(crossing[start + 1 : stop + 1][::-1].argmin())
         for start, stop in itertools.pairwise(anchors)
-        if stop > start
+        if stop > start and crossing[start + 1 : stop + 1].min() < len(nodes)
     ]
 
 
@@ -70,13 +77,13 @@ def _head_of(node: fx.Node, place: dict[fx.Node, int]) -> int:
     return place[node]
 
 
-def _weights(text: TextGraph, nodes: list[fx.Node]) -> int:
+def _weights(decoder: Decoder, nodes: list[fx.Node]) -> int:
     """How many weights these calls read, directly or through calls on constants."""
     inside, found = set(nodes), {}
     waiting = [source for node in nodes for source in node.all_input_nodes if source not in inside]
     while waiting:
         node = waiting.pop()
-        if weight := text.capture.weights.get(node):
+        if weight := decoder.capture.weights.get(node):
             found[weight.tensor.data_ptr()] = weight.tensor.numel()
         elif all(isinstance(size, int) for size in getattr(node.meta.get("val"), "shape", [None])):
             waiting += node.all_input_nodes
@@ -95,16 +102,18 @@ def _even_runs(sizes: list[int], count: int) -> list[tuple[int, int]]:
     return list(itertools.pairwise([*cuts, len(sizes)]))
 
 
-def _connect(text: TextGraph, groups: list[dict[fx.Node, None]]) -> list[Part]:
+def _connect(decoder: Decoder, groups: list[dict[fx.Node, None]]) -> list[Part]:
     """Names the tensors that cross. A part's inputs are the ids, or earlier parts' outputs."""
-    names = {text.ids: INPUT_IDS}
+    names = {decoder.ids: INPUT_IDS}
     parts = []
     for number, nodes in enumerate(groups, 1):
         sources = (source for node in nodes for source in node.all_input_nodes)
         inputs = {names[source]: source for source in sources if source in names}
         if number == len(groups):
-            suffixes = range(len(text.outputs)) if len(text.outputs) > 1 else [""]
-            outputs = {f"{LOGITS}{n}": node for n, node in zip(suffixes, text.outputs, strict=True)}
+            suffixes = range(len(decoder.outputs)) if len(decoder.outputs) > 1 else [""]
+            outputs = {
+                f"{LOGITS}{n}": node for n, node in zip(suffixes, decoder.outputs, strict=True)
+            }
         else:
             leaving = [node for node in nodes if any(user not in nodes for user in node.users)]
             outputs = {

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pippin.lowering import Unsupported
-
 _ROWS_CHECKED = 64
 # A score this far below the best has no weight in float32.
 _HIDING = 5000
@@ -24,6 +22,11 @@ class Mask:
         keys = torch.arange(len(self.first))
         return (self.first[rows, None] <= keys) & (keys <= rows[:, None])
 
+    @property
+    def window(self) -> int:
+        """The most positions that a token sees, its own included."""
+        return int((torch.arange(len(self.first)) - self.first).max()) + 1
+
     def equals(self, other: "Mask") -> bool:
         if self.slopes is None or other.slopes is None:
             return self.slopes is other.slopes and self.first.equal(other.first)
@@ -35,8 +38,8 @@ def checked_rows(context: int) -> Tensor:
     return torch.linspace(0, context - 1, _ROWS_CHECKED).long().unique()
 
 
-def from_function(mask_function: Callable[..., Tensor], context: int) -> Mask:
-    """By bisection, from one of transformers' mask functions."""
+def from_function(mask_function: Callable[..., Tensor], context: int) -> Mask | None:
+    """By bisection, from one of transformers' mask functions. None if no `Mask` is the same."""
     positions = torch.arange(context)
     zero = positions[0]
 
@@ -50,11 +53,7 @@ def from_function(mask_function: Callable[..., Tensor], context: int) -> Mask:
         low, high = torch.where(seen, low, middle + 1), torch.where(seen, middle, high)
 
     mask, rows = Mask(high), checked_rows(context)
-    if not (sees(rows[:, None], positions) == mask.sees(rows)).all():
-        raise Unsupported(
-            "its mask lets tokens see something other than a run of tokens that ends with their own"
-        )
-    return mask
+    return mask if (sees(rows[:, None], positions) == mask.sees(rows)).all() else None
 
 
 def from_bias(bias: Tensor, rows: Tensor) -> Mask | None:

@@ -1,22 +1,23 @@
-"""A language model's captured graph, and the calls that Pippin puts into it."""
+"""A decoder's graph over a whole text, and what passes need to read and edit it."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor, fx
-from torch.utils._sympy.functions import FloorDiv
 
 from pippin.capture.nodes import operator_of
-from pippin.capture.origins import origin_of
 from pippin.capture.program import Capture, Weight
-from pippin.errors import Refusal
-from pippin.language.attention import ATTENTION
-from pippin.language.masks import Mask
+from pippin.capture.trace.internals import FloorDiv
+from pippin.graph.masks import Mask
+from pippin.graph.ops.attention import cached_attention
+from pippin.graph.ops.recurrence import RECURRENT
 
 aten = torch.ops.aten
+
+EXACT = "exact"
+"""The key in a node's `meta` that keeps its ops in fp32."""
 
 # These look at a tensor's shape or type, and not at what it holds.
 _BLIND_TO_FIRST = {
@@ -26,38 +27,28 @@ _BLIND_TO_FIRST = {
 _BLIND_TO_SECOND = {aten.type_as, aten.expand_as, aten.view_as, aten.reshape_as, aten.to}
 
 
-def _layout_call(name: str) -> Callable[..., Any]:
-    """A call that the layout's method of this name lowers."""
-
-    def call(*_: Any) -> None:
-        raise NotImplementedError("only a layout can compute this")
-
-    call.__name__ = call.__qualname__ = name
-    return call
-
-
-RMS_NORM = _layout_call("rms_norm")
-SWAP_HALVES = _layout_call("swap_halves")
-ROWS_AT_POSITIONS = _layout_call("rows_at_positions")
-WITH_HISTORY = _layout_call("with_history")
-EMBED_IN_PIECES = _layout_call("embed_in_pieces")
-LAYOUT_CALLS = (RMS_NORM, SWAP_HALVES, ROWS_AT_POSITIONS, WITH_HISTORY, EMBED_IN_PIECES)
-
-
-class TextGraph:
+class Decoder:
     """From token ids of shape (1, length) to logits."""
 
     def __init__(self, capture: Capture, context: int) -> None:
         self.capture = capture
         self.graph = capture.graph
         self.context = context
-        self.masks: dict[int, Mask] = {}
+        self._masks: list[Mask] = []
         (self.ids,) = capture.inputs.values()
         self.length: sympy.Symbol = self.ids.meta["val"].shape[1].node.expr
 
     @property
     def outputs(self) -> list[fx.Node]:
         return list(self.graph.output_node().args[0])  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def positions(self) -> fx.Node:
+        """The tokens' positions. Here they start at 0, and a step puts its own in their place."""
+        ids = self.ids.meta["val"]
+        first = next(node for node in self.graph.nodes if node.op != "placeholder")
+        length = self.call(first, aten.sym_size.int, self.ids, 1, example=ids.shape[1])
+        return self.call(first, aten.arange.default, length, example=ids.new_empty(ids.shape[1]))
 
     def from_tokens(self) -> dict[fx.Node, None]:
         """In order, the nodes whose values depend on which tokens were given."""
@@ -70,8 +61,8 @@ class TextGraph:
     def calls_of(self, *targets: Any) -> list[fx.Node]:
         return [node for node in self.graph.nodes if node.target in targets]
 
-    def cached_calls(self) -> list[fx.Node]:
-        return self.calls_of(ATTENTION, WITH_HISTORY)
+    def stateful_calls(self) -> list[fx.Node]:
+        return self.calls_of(cached_attention, *RECURRENT)
 
     def call(self, before: fx.Node, target: Any, *args: Any, example: Any = None) -> fx.Node:
         """A new call that takes its origin, and by default its type, from the node `before`."""
@@ -83,16 +74,14 @@ class TextGraph:
     def constant(self, tensor: Tensor, name: str = "") -> fx.Node:
         with self.graph.inserting_before(self.ids):
             node = self.graph.placeholder("constant")
-        node.meta["val"] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        node.meta["val"] = self.ids.meta["val"].new_empty(tensor.shape, dtype=tensor.dtype)
         self.capture.weights[node] = Weight(name, tensor)
         return node
 
-    def add_mask(self, mask: Mask) -> int:
-        """Its number, which is that of an equal one if there is one."""
-        equal = (number for number, other in self.masks.items() if other.equals(mask))
-        number = next(equal, max(self.masks, default=-1) + 1)
-        self.masks[number] = mask
-        return number
+    def intern(self, mask: Mask) -> Mask:
+        """The one object that stands for this mask and all that equal it."""
+        self._masks.append(mask)
+        return next(filter(mask.equals, self._masks))
 
     def prune(self) -> None:
         """Drops calls that feed nothing, assertions included."""
@@ -126,9 +115,3 @@ def _simplest(size: sympy.Expr) -> Any:
 
 def flexible_axes(node: Any) -> list[int]:
     return [axis for axis, size in enumerate(shape_of(node)) if not isinstance(size, int)]
-
-
-def refusal(node: fx.Node, reason: str, cure: str = "") -> Refusal:
-    origin = origin_of(node)
-    op = str(node.target).removesuffix(".default")
-    return Refusal(op, reason, origin.source, origin.module, cure)

@@ -7,7 +7,8 @@ import torch
 from torch import fx
 
 from pippin.capture.nodes import operator_of
-from pippin.language.graph import EMBED_IN_PIECES, TextGraph, shape_of
+from pippin.graph.decoder import Decoder, shape_of
+from pippin.graph.ops.tokenwise import embed_in_pieces
 
 aten = torch.ops.aten
 
@@ -16,12 +17,12 @@ WIDEST_AXIS = 16384
 _ALIGNMENT = 64
 
 
-def split_head(text: TextGraph) -> None:
+def split_head(decoder: Decoder) -> None:
     """The graph then has one output for each piece."""
-    (logits,) = text.outputs
+    (logits,) = decoder.outputs
     vocabulary = shape_of(logits)[-1]
     head, *scalings = _from_head_to(logits)
-    weights = text.capture.weights
+    weights = decoder.capture.weights
     parameters: list[Any] = [parameter for parameter in head.args[1:] if parameter is not None]
     is_plain = operator_of(head) is aten.linear and all(item in weights for item in parameters)
     if vocabulary <= WIDEST_AXIS or not is_plain:
@@ -31,28 +32,31 @@ def split_head(text: TextGraph) -> None:
 
     def pieces(node: fx.Node) -> list[fx.Node]:
         name, tensor = weights[node]
-        return [text.constant(piece, name) for piece in tensor.split(size)]
+        return [decoder.constant(piece, name) for piece in tensor.split(size)]
 
-    output, results = text.graph.output_node(), []
+    output, results = decoder.graph.output_node(), []
     split = list(map(pieces, parameters))
     for own in zip(*split, strict=True):
         example = logits.meta["val"][..., : shape_of(own[0])[0]]
-        result, previous = text.call(head, head.target, head.args[0], *own, example=example), head
+        result, previous = (
+            decoder.call(head, head.target, head.args[0], *own, example=example),
+            head,
+        )
         for scaling in scalings:
             arguments = (result if item is previous else item for item in scaling.args)
-            result = text.call(scaling, scaling.target, *arguments, example=example)
+            result = decoder.call(scaling, scaling.target, *arguments, example=example)
             result.kwargs, previous = scaling.kwargs, scaling
         results.append(result)
     output.args = (tuple(results),)
 
     table = weights[parameters[0]].tensor
-    for node in text.from_tokens():
+    for node in decoder.from_tokens():
         looked_up = (
             weights.get(node.all_input_nodes[0]) if operator_of(node) is aten.embedding else None
         )
         if looked_up and looked_up.tensor.is_set_to(table):
-            node.replace_all_uses_with(text.call(node, EMBED_IN_PIECES, node.args[1], split[0]))
-    text.prune()
+            node.replace_all_uses_with(decoder.call(node, embed_in_pieces, node.args[1], split[0]))
+    decoder.prune()
 
 
 def _from_head_to(logits: fx.Node) -> list[fx.Node]:

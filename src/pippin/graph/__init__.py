@@ -1,0 +1,1 @@
+"""Ops that PyTorch lacks, each with reference code in PyTorch, and passes on fx graphs. No MIL."""

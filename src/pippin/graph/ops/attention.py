@@ -1,0 +1,72 @@
+"""Attention, and its masks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pippin.graph.masks import Mask
+from pippin.package.language_model import MASKED
+
+
+@torch.library.custom_op("pippin::attend", mutates_args=())
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+    fused: bool = True,
+) -> Tensor:
+    """Attention on (1, heads, tokens, width), with grouped queries. No bias means a causal one.
+
+    `sinks` are scores, one for each head, that take weight and have no value. `fused` allows the
+    lowering to use Core ML's own op.
+    """
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = query @ key.mT * scale
+    if softcap:
+        scores = (scores / softcap).tanh() * softcap
+    scores = scores + (torch.full_like(scores, MASKED).triu(1) if bias is None else bias)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand_as(scores[..., :1])], -1)
+    return scores.softmax(-1)[..., : key.shape[2]] @ value
+
+
+@_attend.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    return query.new_empty((*query.shape[:-1], value.shape[-1]))
+
+
+attend = torch.ops.pippin.attend.default
+
+
+def cached_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Mask, *options: Any, fused: bool = True
+) -> Tensor:
+    """Attends to these tokens and to earlier ones. Alone, it takes them to be the text's first."""
+    positions = torch.arange(query.shape[2])
+    bias = attention_bias(positions, positions, mask.first[positions], mask.slopes, None)
+    return attend(query, key, value, bias, *options, fused)
+
+
+def attention_bias(
+    queries: Tensor,
+    keys: Tensor,
+    first: Tensor | None,
+    slopes: Tensor | None,
+    causal: Tensor | None,
+) -> Tensor:
+    """The additive mask between these positions. `causal` is its causal part, if that is given.
+
+    `first` is the first position that each query sees, and `slopes` are those of `Mask`.
+    """
+    keys, queries = keys[None, None, None], queries[:, None]
+    bias = (keys > queries).float() * MASKED if causal is None else causal
+    if first is not None:
+        bias = torch.minimum(bias, (keys < first[:, None]).float() * MASKED)
+    if slopes is not None:
+        bias = bias + (keys - queries).clamp(max=0).float() * slopes.view(1, -1, 1, 1)
+    return bias

@@ -1,0 +1,132 @@
+"""Lowers each function of each part, and writes the contract."""
+
+from typing import Any
+
+from pippin.errors import PippinError, require_choice
+from pippin.graph.decoder import EXACT, Decoder
+from pippin.graph.ops.recurrence import SCANS
+from pippin.graph.ops.tokenwise import expert_linear
+from pippin.layouts.fixed import FixedStep
+from pippin.layouts.flexible import FlexibleStep
+from pippin.layouts.layout import BLOCK, LAYOUTS, Layout
+from pippin.layouts.parts import Part, cut, whole
+from pippin.layouts.step import Step
+from pippin.lowering import Lowered, lower
+from pippin.lowering.lowered import LoweredModel
+from pippin.lowering.sharing import share_constants
+from pippin.package.language_model import (
+    DECODE,
+    LOGITS,
+    MAIN,
+    PREFILL,
+    Contract,
+    FunctionInfo,
+    LanguageModel,
+    StateInfo,
+)
+from pippin.package.language_model import Layout as LayoutName
+from pippin.package.metadata import Loading
+from pippin.package.program import Model
+from pippin.package.types import Target
+from pippin.recipes import causal
+
+
+def build(
+    source: Any,
+    layout: LayoutName = "gpu",
+    context: int | None = None,
+    *,
+    target: Target = Target.IOS18,
+    parts: int | None = None,
+    weight_bits: float = 16,
+) -> list[LoweredModel]:
+    """One model, or for a large one in the `ane` layout its parts in order.
+
+    `weight_bits` is what a weight will take once compressed, which decides how many parts fit.
+    """
+    context = source.context(context)
+    _require_possible(layout, context, target, parts)
+    bundle, chosen = causal.bundle(source, context), LAYOUTS[layout]
+    decoder = bundle.components["decoder"]
+    for rewrite in chosen.passes:
+        rewrite(decoder)
+    pieces = cut(decoder, parts, weight_bits) if chosen.has_parts else whole(decoder)
+    models = []
+    for number, part in enumerate(pieces, 1):
+        model, contract = _lower_part(decoder, part, chosen, target)
+        model.shell.user_metadata |= bundle.metadata
+        Loading(compute_units=chosen.compute_units).store(model.shell)
+        LanguageModel(
+            **bundle.vocabulary.model_dump(),
+            layout=layout,
+            context=context,
+            part=number,
+            parts=len(pieces),
+            contract=contract,
+        ).store(model.shell)
+        models.append(model)
+    models[0].shell.attachments = bundle.attachments
+    bundle.settings.store(models[0].shell)
+    return models
+
+
+def steps(decoder: Decoder, part: Part, layout: Layout) -> dict[str, Step]:
+    """The graph of each function, by name. The first takes prompts, and the last single tokens."""
+    block = min(BLOCK, decoder.context)
+    if layout.has_fixed_shapes:
+        lengths = {PREFILL: range(block, block + 1), DECODE: range(1, 2)}
+    else:
+        longest = block if decoder.calls_of(*SCANS) else decoder.context
+        lengths = {MAIN: range(1, longest + 1)}
+        if layout.has_one_function and longest < decoder.context:
+            raise PippinError(
+                f"This model's recurrent layers take at most {longest} tokens in a call, and"
+                " swift-transformers sends a prompt whole. Use the gpu layout."
+            )
+        # For one token, these have much cheaper forms.
+        if decoder.calls_of(expert_linear, *SCANS) and not layout.has_one_function:
+            lengths[DECODE] = range(1, 2)
+    kind = FixedStep if layout.has_fixed_shapes else FlexibleStep
+    return {name: kind(decoder, part, layout, each) for name, each in lengths.items()}
+
+
+def _lower_part(
+    decoder: Decoder, part: Part, layout: Layout, target: Target
+) -> tuple[LoweredModel, Contract]:
+    graphs = steps(decoder, part, layout)
+    functions = {name: _lower(step, target) for name, step in graphs.items()}
+    share_constants(lowered.function for lowered in functions.values())
+    (first, prefill), last = next(iter(graphs.items())), list(graphs)[-1]
+    # The lowering may keep a recurrent tensor in several states.
+    held = functions[first].function.interface.states
+    contract = Contract(
+        prefill=FunctionInfo(name=first, tokens=prefill.lengths[-1]),
+        decode=FunctionInfo(name=last, tokens=1),
+        padded=layout.has_fixed_shapes,
+        inputs=prefill.roles,
+        logits=[name for name in part.outputs if name.startswith(LOGITS)],
+        states={state.name: StateInfo(kind="recurrent") for state in held} | prefill.states,
+    )
+    default = MAIN if MAIN in functions else DECODE
+    return LoweredModel(functions, Model(target, {}, default_function=default)), contract
+
+
+def _lower(step: Step, target: Target) -> Lowered:
+    halves = [name for name, role in step.roles.items() if role == step.layout.mask]
+    lowered = lower(step.capture, target, step.sizes, half_inputs=halves)
+    exact = {node.name for node in step.graph.nodes if node.meta.get(EXACT)}
+    lowered.exact.update(op for op in lowered.function.block.walk() if op.origin.call in exact)
+    return lowered
+
+
+def _require_possible(layout: str, context: int, target: Target, parts: int | None) -> None:
+    require_choice("layout", layout, LAYOUTS)
+    if target < Target.IOS18:
+        raise PippinError("A language model's cache is state, which needs target ios18 or later.")
+    if not LAYOUTS[layout].has_parts and parts not in (None, 1):
+        raise PippinError(f"Only the ane layout is cut into parts, and this is {layout}.")
+    if context > (longest := LAYOUTS[layout].longest_context):
+        raise PippinError(
+            f"The {layout} layout takes a context of at most {longest} tokens, not {context}."
+            " Shorten it, or use the gpu layout."
+        )

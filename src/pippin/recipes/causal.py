@@ -1,0 +1,216 @@
+"""The recipe for a causal language model.
+
+It captures one pass over a whole text, with no cache, through transformers' own interfaces.
+Attention and scans become graph ops, to which a layout gives state.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from pippin.capture.api import capture
+from pippin.capture.origins import refusal_of
+from pippin.capture.program import Weight
+from pippin.capture.quantized import plain
+from pippin.errors import PippinError, Refusal, Refused
+from pippin.graph.decoder import Decoder, shape_of
+from pippin.graph.masks import Mask, from_function
+from pippin.graph.ops.attention import attend, cached_attention
+from pippin.graph.passes import make_incremental
+from pippin.graph.passes.mixing import OWN_MASK, WITHOUT_CACHE
+from pippin.graph.passes.simplify import simplify
+from pippin.package.language_model import Vocabulary
+from pippin.quiet import quietly
+from pippin.recipes.bundle import Bundle
+from pippin.recipes.interfaces import (
+    NAME,
+    RECORDING,
+    ReachedLayer,
+    Recording,
+    Uncacheable,
+    numbered_mask,
+    recording,
+)
+from pippin.recipes.kernels import swapped_kernels
+
+# Where swift-transformers looks for the Hub id of the tokenizer.
+_HUB_ID_KEY = "co.huggingface.exporters.name"
+_EXAMPLE_TOKENS = 3
+_NO_KNOWN_LAYERS = "it is recurrent, or attends, in a way that Pippin has no state for"
+
+
+def bundle(source: Any, context: int) -> Bundle:
+    decoder = trace(source.model, context)
+    vocabulary = Vocabulary(
+        vocabulary=shape_of(decoder.outputs[0])[-1],
+        stop_tokens=source.stop_tokens,
+        special_tokens=source.special_tokens,
+    )
+    metadata = {_HUB_ID_KEY: source.hub_id} if source.hub_id else {}
+    attachments, settings = source.attachments(), source.generation_settings
+    return Bundle({"decoder": decoder}, attachments, vocabulary, settings, metadata)
+
+
+def trace(model: transformers.PreTrainedModel, context: int) -> Decoder:
+    try:
+        return _trace(model, context, NAME)
+    except _OwnAttention:
+        try:
+            return _trace(model, context, "eager")
+        except Refused as refused:
+            if any(each.op == type(model).__name__ for each in refused.refusals):
+                raise
+            causes = [replace(each, cure="") for each in refused.refusals]
+            unknown = _refused(model, _NO_KNOWN_LAYERS).refusals
+            raise Refused([*unknown, *causes], WITHOUT_CACHE) from None
+    except Refused as refused:
+        # What a model does to its mask may be plain in its manual attention.
+        with suppress(PippinError):
+            return _trace(model, context, "eager")
+        raise refused from None
+
+
+def _trace(model: transformers.PreTrainedModel, context: int, attention: str) -> Decoder:
+    # Tracing sees float32 weights of the right shapes, which take no memory.
+    blanks = {weight: _blank(weight) for weight in model.parameters()}
+    try:
+        with quietly(), swapped_kernels(model):
+            copied = private_copy(model, blanks, attention, NAME).float()
+            decoder = _capture(copied, context, attention)
+    except Uncacheable as problem:
+        raise _refused(model, *problem.args) from None
+    weights = {blank.data_ptr(): plain(weight.detach()).cpu() for weight, blank in blanks.items()}
+    for node, (name, tensor) in decoder.capture.weights.items():
+        decoder.capture.weights[node] = Weight(name, weights.get(tensor.data_ptr(), tensor))
+    make_incremental(decoder)
+    if not decoder.stateful_calls():
+        raise _refused(model, _NO_KNOWN_LAYERS)
+    return decoder
+
+
+def _refused(model: Any, reason: str, cure: str = "") -> Refused:
+    refusal = Refusal(type(model).__name__, reason, cure=cure)
+    return Refused([refusal], "" if cure else WITHOUT_CACHE)
+
+
+def _capture(model: Any, context: int, attention: str) -> Decoder:
+    _fix_rotary_frequencies(model, context)
+    masks = _masks(model, context) if attention == NAME else []
+    lengths = ({1: torch.export.Dim("length", min=1, max=context)},)
+    with recording(Recording(context)):
+        captured = capture(_as_text_pass(model), (_example(_EXAMPLE_TOKENS),), None, lengths)
+    decoder = Decoder(captured, context)
+    simplify(decoder)
+    _attach_masks(decoder, masks)
+    return decoder
+
+
+def _attach_masks(decoder: Decoder, masks: list[Mask | None]) -> None:
+    """Attention under a mask that transformers made, or under none, can be cached."""
+    causal = Mask(torch.zeros(decoder.context, dtype=torch.long))
+    for node in decoder.calls_of(attend):
+        arguments: Any = node.args
+        query, key, value, given, *options = arguments
+        if given is None or getattr(given, "target", None) is numbered_mask:
+            mask = causal if given is None else masks[given.args[1]]
+            if mask is None:
+                raise Uncacheable(
+                    "its mask lets tokens see something other than a run of tokens that ends with"
+                    " their own"
+                )
+            node.target = cached_attention
+            arguments = query, key, value, decoder.intern(mask), *options[:3]
+            node.args = arguments
+    decoder.prune()
+    if users := [user for mask in decoder.calls_of(numbered_mask) for user in mask.users]:
+        raise Refused([refusal_of(user, OWN_MASK, "") for user in users], WITHOUT_CACHE)
+
+
+def private_copy(model: Any, weights: Mapping[Any, Tensor], attention: str, experts: str) -> Any:
+    """The model with `weights` for its parameters, and all else copied: the user's is untouched."""
+    model = copy.deepcopy(model, {id(old): new for old, new in weights.items()}).eval().cpu()
+    for module in model.modules():
+        if isinstance(config := getattr(module, "config", None), transformers.PreTrainedConfig):
+            config._attn_implementation, config._experts_implementation = attention, experts
+    return model
+
+
+def _blank(weight: Tensor) -> nn.Parameter:
+    dtype = torch.float32 if weight.is_floating_point() else weight.dtype
+    blank = torch.zeros((), dtype=dtype).expand(weight.shape).detach()
+    return nn.Parameter(blank, requires_grad=False)
+
+
+def _as_text_pass(model: Any) -> nn.Module:
+    """From ids to logits. A wrapper would do as well, but would lengthen every module's path."""
+    whole_forward = model.forward
+
+    def forward(input_ids: Tensor) -> Tensor:
+        RECORDING.get().mask_functions.clear()
+        return whole_forward(input_ids=input_ids, use_cache=False, return_dict=True).logits
+
+    model.forward = forward
+    return model
+
+
+def _example(tokens: int) -> Tensor:
+    return torch.ones(1, tokens, dtype=torch.long)
+
+
+class _OwnAttention(Exception):
+    """The model never calls the attention function that it is given."""
+
+
+def _masks(model: Any, context: int) -> list[Mask | None]:
+    """In the order that the model makes them."""
+    try:
+        return [from_function(each, context) for each in _probe(model, _EXAMPLE_TOKENS, context)]
+    except IndexError:  # The function reads a table with an entry for each token of the example.
+        return [from_function(each, context) for each in _probe(model, context, context)]
+
+
+def _probe(model: Any, tokens: int, context: int) -> list[Callable[..., Tensor]]:
+    """Runs the model up to its first attention or scan, by when it has made all its masks."""
+    with recording(Recording(context, is_probe=True)) as probe, torch.no_grad():
+        try:
+            model(input_ids=_example(tokens), use_cache=False)
+        except ReachedLayer:
+            return probe.mask_functions
+        except Exception:  # Models that attend by themselves are not ready for this implementation.
+            pass
+    raise _OwnAttention
+
+
+def _fix_rotary_frequencies(model: Any, context: int) -> None:
+    """Dynamic and long RoPE change every angle once a text passes a length, and only then."""
+
+    def fixed(module: Any, kind: str, layer_type: str | None = None) -> str:
+        if "dynamic" in kind:
+            limit = module.original_max_seq_len
+        elif kind == "longrope":
+            settings = module.config.rope_parameters
+            limit = settings.get(layer_type, settings)["original_max_position_embeddings"]
+        else:
+            return kind
+        if context > limit:
+            raise Uncacheable(
+                f"its {kind} RoPE changes the angles of earlier tokens once a text passes {limit}"
+                " tokens, which cached keys cannot follow",
+                f"Pass a context of at most {limit}.",
+            )
+        prefix = f"{layer_type}_" if layer_type else ""
+        setattr(module, f"{prefix}inv_freq", getattr(module, f"{prefix}original_inv_freq").clone())
+        return "default"
+
+    for module in model.modules():
+        kinds = getattr(module, "rope_type", None)
+        if isinstance(kinds, str):
+            module.rope_type = fixed(module, kinds)
+        elif isinstance(kinds, dict):
+            module.rope_type = {layer: fixed(module, kind, layer) for layer, kind in kinds.items()}

@@ -1,0 +1,122 @@
+"""Pippin's implementations of transformers' attention, mask and experts interfaces."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.integrations.moe import ExpertsInterface
+
+from pippin.graph.ops.attention import attend
+from pippin.graph.ops.tokenwise import expert_linear
+
+NAME = "pippin"
+# Tensors that models pass along to attention functions, and that the eager one ignores too.
+_IGNORED = ("position_ids", "cache_position")
+
+
+class Uncacheable(Exception):
+    """With the reason why a model cannot run a few tokens at a time, and any cure."""
+
+
+class ReachedLayer(Exception):
+    """Ends a probe."""
+
+
+@dataclass
+class Recording:
+    context: int
+    is_probe: bool = False
+    """Whether the model runs on real tensors, only to make its masks."""
+    mask_functions: list[Callable[..., Tensor]] = field(default_factory=list)
+
+    def end_probe(self) -> None:
+        if self.is_probe:
+            raise ReachedLayer
+
+
+RECORDING: ContextVar[Recording] = ContextVar("recording")
+
+
+@contextmanager
+def recording(record: Recording) -> Iterator[Recording]:
+    """The interfaces serve models whose implementations are set to `NAME`, within this."""
+    transformers.AttentionInterface.register(NAME, _attention)
+    transformers.AttentionMaskInterface.register(NAME, _mask)
+    ExpertsInterface.register(NAME, _experts)
+    token = RECORDING.set(record)
+    try:
+        yield record
+    finally:
+        RECORDING.reset(token)
+
+
+@torch.library.custom_op("pippin::numbered_mask", mutates_args=())
+def _numbered_mask(like: Tensor, number: int) -> Tensor:
+    """Stands for the mask of this number, in the order that the model makes them."""
+    raise NotImplementedError("only a trace holds this")
+
+
+@_numbered_mask.register_fake
+def _(like: Tensor, number: int) -> Tensor:
+    return like.new_empty(like.shape)
+
+
+numbered_mask = torch.ops.pippin.numbered_mask.default
+
+
+def _mask(
+    *, q_length: int, kv_length: int, mask_function: Callable[..., Tensor], **_: Any
+) -> Tensor:
+    record = RECORDING.get()
+    record.mask_functions.append(mask_function)
+    blank = torch.zeros(()).expand(1, 1, q_length, kv_length)
+    return blank if record.is_probe else numbered_mask(blank, len(record.mask_functions) - 1)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    RECORDING.get().end_probe()
+    for name, other in others.items():
+        if isinstance(other, Tensor) and name not in _IGNORED:
+            raise Uncacheable(f"its attention depends on `{name}`, which the cache does not hold")
+    if attention_mask is None and not getattr(module, "is_causal", True):
+        raise Uncacheable("its attention is not causal, so earlier tokens cannot be cached")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    sinks = s_aux if sinks is None else sinks
+    attended = attend(query, key, value, attention_mask, scale, softcap, sinks)
+    return attended.transpose(1, 2).contiguous(), None
+
+
+def _experts(experts: Any, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """A mixture of experts, in shapes that do not depend on the routing."""
+
+    def project(x: Tensor, name: str) -> Tensor:
+        weight = getattr(experts, name)
+        product = expert_linear(x, weight.mT if experts.is_transposed else weight, chosen)
+        return product + getattr(experts, f"{name}_bias")[chosen] if experts.has_bias else product
+
+    if experts.has_gate:
+        hidden = experts._apply_gate(project(tokens[:, None], "gate_up_proj"))
+    else:
+        hidden = experts.act_fn(project(tokens[:, None], "up_proj"))
+    results = project(hidden, "down_proj")
+    if getattr(experts, "has_post_expert_norm", False):
+        normed = experts._apply_post_expert_norm(results.flatten(0, 1), chosen.flatten())
+        results = normed.view_as(results)
+    return (results * weights[..., None]).sum(1)
