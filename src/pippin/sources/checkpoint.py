@@ -1,10 +1,12 @@
 """A transformers checkpoint, on the Hub or in a folder, loaded without reading its weights."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 from http import HTTPStatus
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -114,9 +116,10 @@ class Checkpoint:
                 raise _explain_hub_error(self.hub_id, name, error) from None
         return None
 
-    def fetch(self, names: Iterable[str]) -> list[Path]:
+    def fetch(self, names: Sequence[str]) -> set[str]:
         """Those of these files that it has. transformers takes a failed download for no file."""
-        return list(filter(None, map(self.file, names)))
+        with ThreadPoolExecutor(8) as pool:
+            return set(compress(names, pool.map(self.file, names)))
 
     def settings(self, name: str, kind: type = dict) -> Any:
         """What a JSON file holds, which is empty if there is no such file."""

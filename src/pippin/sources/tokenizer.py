@@ -39,9 +39,8 @@ _NOT_ITS_OWN = "replaces_checkpoint_tokenizer"
 
 def own_tokenizer(checkpoint: Checkpoint, model: Any = None) -> Any:
     """None if it has no tokenizer's files, where transformers would make up an empty one."""
-    if not checkpoint.fetch(_FILES):
+    if not checkpoint.fetch(_FILES + _OTHER_FILES) & set(_FILES):
         return None
-    checkpoint.fetch(_OTHER_FILES)
     tokenizer = checkpoint.load(transformers.AutoTokenizer)
     if model is not None:
         now, config = _vocabulary_size(model.config), checkpoint.settings("config.json")
@@ -76,21 +75,11 @@ def tokenizer_files(
     if not hasattr(tokenizer, "backend_tokenizer"):
         notify(f"{type(tokenizer).__name__} exists only as Python code, so the package lacks it.")
         return {}
-    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-    # The backend remembers how it was last called, even through saving. transformers resets it.
-    backend.no_truncation()
-    backend.no_padding()
-    if call.get("truncation"):
-        backend.enable_truncation(call["max_length"], direction=tokenizer.truncation_side)
-    if call.get("padding"):
-        backend.enable_padding(
-            direction=tokenizer.padding_side,
-            pad_id=tokenizer.pad_token_id,
-            pad_type_id=tokenizer.pad_token_type_id,
-            pad_token=tokenizer.pad_token,
-            length=call["max_length"] if call["padding"] == "max_length" else None,
-        )
-    _require_fit(backend, model, f"The tokenizer of {tokenizer.name_or_path or 'this model'}")
+    backend = tokenizer.backend_tokenizer
+    _require_fit(tokenizer, model, pads=bool(call.get("padding")))
+    texts = _trial_texts(backend)
+    # The backend keeps the truncation and padding of its last call, so this also sets them.
+    expected = tokenizer(texts, verbose=False, **call)["input_ids"]
     files = {TOKENIZER_FILE: _compact(backend.to_str()).encode()}
     flags = {"split_special_tokens": tokenizer.split_special_tokens, _NOT_ITS_OWN: not is_own}
     if any(flags.values()):
@@ -98,9 +87,7 @@ def tokenizer_files(
     if tokenizer.chat_template and model.can_generate():
         files[CHAT_TEMPLATE_FILE] = tokenizer.get_chat_template().encode()
 
-    carried, texts = load_tokenizer(files), _trial_texts(backend)
-    expected = tokenizer(texts, verbose=False, **call)["input_ids"]
-    if difference := _difference(carried, texts, expected):
+    if difference := _difference(load_tokenizer(files), texts, expected):
         raise PippinError(
             f"{type(tokenizer).__name__} does more in Python than a tokenizer.json can:"
             f" {difference}. Give an example call, or a language model another tokenizer=."
@@ -149,13 +136,15 @@ def _difference(carried: Tokenizer, texts: list[str], expected: list[list[int]])
     for text, actual, wanted in zip(texts, carried.encode_batch(texts), expected, strict=True):
         if actual.ids != wanted:
             return (
-                f"{text[:60]!r} becomes {len(actual.ids)} tokens, {actual.ids[:12]}..., and should"
-                f" be {len(wanted)}, {wanted[:12]}..."
-            ).removesuffix(".")
+                f"{text[:60]!r} becomes {len(actual.ids)} tokens, {actual.ids[:12]}, and should"
+                f" be {len(wanted)}, {wanted[:12]}"
+            )
     return None
 
 
-def _require_fit(backend: Tokenizer, model: Any, name: str) -> None:
+def _require_fit(tokenizer: Any, model: Any, pads: bool) -> None:
+    name = f"The tokenizer of {tokenizer.name_or_path or 'this model'}"
+    backend = tokenizer.backend_tokenizer
     vocabulary = backend.get_vocab()
     added = backend.get_added_tokens_decoder()
     if len(set(vocabulary.values()) - added.keys()) < 4 and all(t.special for t in added.values()):
@@ -165,7 +154,7 @@ def _require_fit(backend: Tokenizer, model: Any, name: str) -> None:
         )
     rows = _vocabulary_size(model.config) or len(vocabulary)
     # A special token that no ordinary text needs may lie outside, as Gemma 3's image token does.
-    needed = {*backend.encode("").ids, (backend.padding or {}).get("pad_id")}
+    needed = {*tokenizer.encode(""), tokenizer.pad_token_id if pads else None}
     outside = {token: id for token, id in vocabulary.items() if id >= rows}
     is_too_large = any(
         i in needed or i not in added or not added[i].special for i in outside.values()
