@@ -69,6 +69,10 @@ def test_a_package_carries_them_and_a_caller_may_change_them(model, tmp_path, fi
 
     expected = generated(tf.AutoModelForCausalLM.from_pretrained(folder))
     assert list(lm.stream(PROMPT, COUNT).token_ids()) == expected != plain
+    smaller = pippin.compress(
+        tmp_path / "model.mlpackage", tmp_path / "small", "int8", verify=False
+    )
+    assert pippin.load_lm(smaller.path).settings == lm.settings
     without = lm.stream(PROMPT, COUNT, sequence_bias=[], repetition_penalty=1)
     assert list(without.token_ids()) == plain
 

@@ -54,11 +54,34 @@ def test_padded_embeddings_and_a_spare_special_token_are_not(caplog):
     assert "<image>" in caplog.text
 
 
-def test_a_resized_model_needs_its_new_tokenizer(folder):
+def test_a_resized_model_needs_its_new_tokenizer(folder, tmp_path):
     model = tf.AutoModelForCausalLM.from_pretrained(folder)
     model.resize_token_embeddings(260, mean_resizing=False)
     with pytest.raises(pippin.PippinError, match=r"out of date.*tokenizer="):
         pippin.explain(model)
+    longer = byte_tokenizer()
+    longer.add_tokens(["apple"])
+    for given in (longer, False):
+        assert converted(model, tmp_path, tokenizer=given).text.has_tokenizer == bool(given)
+        pippin.verify(tmp_path / "model.mlpackage", model)
+
+
+def test_a_vocabulary_without_its_merges_is_refused(tmp_path):
+    tiny(vocab_size=260).save_pretrained(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    edit_json(tmp_path / "vocab.json", **byte_tokenizer().get_vocab(), ab=259)
+    with pytest.raises(pippin.PippinError, match="merges"):
+        pippin.explain(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [("tokenizer_config.json", "model_max_length"), ("generation_config.json", "eos_token_id")],
+)
+def test_a_number_in_quotes(folder, file, name):
+    edit_json(folder / file, **{name: "2"})
+    with pytest.raises(pippin.PippinError, match=name):
+        pippin.explain(folder)
 
 
 def test_an_encoder_with_no_tokenizer_takes_token_ids(tmp_path):

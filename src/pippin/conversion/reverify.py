@@ -54,6 +54,14 @@ def verify(
     """
     parts = read_with_origins(path)
     options = Options(trust_remote_code=trust_remote_code, allow_pickle=allow_pickle)
+    if LanguageModel.read(parts[0]):
+        from pippin.sources.tokenizer import is_the_checkpoints
+
+        options = (
+            options
+            if is_the_checkpoints(parts[0].attachments)
+            else replace(options, tokenizer=False)
+        )
     with quietly():
         source, options = open_source(model, args, kwargs, options)
         own_files = options.attachments if isinstance(source, dict) else source.attachments()

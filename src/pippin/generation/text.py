@@ -15,14 +15,25 @@ TOKENIZER_CONFIG_FILE = "tokenizer/tokenizer_config.json"
 """For settings that tokenizer.json has no place for. Most packages need none."""
 
 
+def tokenizer_settings(attachments: Mapping[str, bytes]) -> dict[str, bool]:
+    try:
+        return dict(json.loads(attachments.get(TOKENIZER_CONFIG_FILE, "{}")))
+    except (ValueError, TypeError) as error:
+        raise _damaged(error) from None
+
+
 def load_tokenizer(attachments: Mapping[str, bytes]) -> Tokenizer:
     try:
         tokenizer = Tokenizer.from_buffer(attachments[TOKENIZER_FILE])
-        settings = json.loads(attachments.get(TOKENIZER_CONFIG_FILE, "{}"))
-        tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
-    except (ValueError, AttributeError) as error:
-        raise PippinError(f"The tokenizer is damaged ({error}). Convert again.") from None
+    except ValueError as error:
+        raise _damaged(error) from None
+    splits = tokenizer_settings(attachments).get("split_special_tokens")
+    tokenizer.encode_special_tokens = bool(splits)
     return tokenizer
+
+
+def _damaged(error: Exception) -> PippinError:
+    return PippinError(f"The tokenizer is damaged ({error}). Convert again.")
 
 
 class Text:

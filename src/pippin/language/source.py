@@ -88,6 +88,8 @@ class Source:
         for holder in (settings, self.tokenizer):
             ids = getattr(holder, "eos_token_id", None)
             found.update(ids if isinstance(ids, list | tuple) else [ids])
+        if not all(isinstance(token, int | float | None) for token in found):
+            raise PippinError(f"eos_token_id must be token ids, not {settings.eos_token_id!r}.")
         return sorted(token for token in found if token is not None)
 
     @property

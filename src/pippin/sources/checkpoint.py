@@ -1,6 +1,7 @@
 """A transformers checkpoint, on the Hub or in a folder, loaded without reading its weights."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ from huggingface_hub import errors as hub_errors
 from transformers.modeling_utils import str_to_torch_dtype
 
 from pippin.errors import PippinError
+from pippin.package.layout import PathLike, expand
 from pippin.quiet import quietly
 from pippin.sources.adapters import with_adapters_merged
 from pippin.sources.mapping import JoinOnDisk, copies_on_disk, map_file
@@ -61,15 +63,16 @@ class Checkpoint:
 
     def __init__(
         self,
-        source: str | Path,
+        source: PathLike,
         *,
         holding: Sequence[str] = ("config.json",),
         trust_remote_code: bool = False,
         allow_pickle: bool = False,
     ) -> None:
         """The source must have one of the files in `holding`."""
-        self.source = str(source)
-        self.hub_id = None if Path(source).exists() else self.source
+        folder = expand(source)
+        self.hub_id = None if folder.exists() else os.fspath(source)
+        self.source = self.hub_id or str(folder)
         self._allow_pickle = allow_pickle
         self._options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
         found = next(filter(None, map(self.file, holding)), None)
@@ -136,7 +139,7 @@ class Checkpoint:
 
     def load(self, loader: Any) -> Any:
         """A configuration, tokenizer or processor, through its class's `from_pretrained`."""
-        with self._loading():
+        with self._loading(f"the {loader.__name__.removeprefix('Auto').lower()}"):
             return loader.from_pretrained(self.source, **self._options)
 
     def load_model(
@@ -193,7 +196,7 @@ class Checkpoint:
             # Older checkpoints keep these settings in config.json.
             name = "generation_config.json"
             settings = self.settings(name) or self.settings("config.json") | _FROM_MODEL
-            with self._loading():
+            with self._loading("the generation config"):
                 model.generation_config = transformers.GenerationConfig.from_dict(settings)
         return model.requires_grad_(False)
 
@@ -221,7 +224,7 @@ class Checkpoint:
         weights = [weight for weight in model.parameters() if weight.is_floating_point()]
         for weight, wide in zip(weights, copies_on_disk(weights), strict=True):
             weight.data = wide
-        with self._loading():
+        with self._loading("the adapter"):
             report = model.load_adapter(str(folder))
             if unfit := sorted({*report.missing_keys, *report.unexpected_keys}):
                 raise PippinError(
@@ -253,7 +256,7 @@ class Checkpoint:
         return shards
 
     @contextmanager
-    def _loading(self) -> Iterator[None]:
+    def _loading(self, part: str = "the model") -> Iterator[None]:
         try:
             with quietly(), _without_progress_bars():
                 yield
@@ -265,10 +268,18 @@ class Checkpoint:
                     f"{self.source} needs Python code from its own repository. If you trust it,"
                     " pass trust_remote_code=True (--trust-remote-code)."
                 ) from None
-            # A missing library's message goes on to say how to install it.
-            lines = str(error).strip().splitlines()
-            reason = " ".join(lines if isinstance(error, ImportError) else lines[:1])
-            raise PippinError(f"Cannot load {self.source}: {reason}") from error
+            raise PippinError(f"Cannot load {part} of {self.source}: {_reason(error)}") from error
+
+
+def _reason(error: Exception) -> str:
+    first, *others = map(str.strip, str(error).strip().splitlines() or [type(error).__name__])
+    if isinstance(error, KeyError):
+        return f"it lacks, or transformers does not know, {first}."
+    if any(isinstance(e, json.JSONDecodeError | UnicodeError) for e in (error, error.__context__)):
+        return f"{first.rstrip('.')}. transformers needs strict JSON, in UTF-8 with no BOM."
+    # A missing library's message goes on to say how to install it.
+    goes_on = isinstance(error, ImportError) or first.endswith(":")
+    return " ".join([first, *others]) if goes_on else first
 
 
 def _needs_pickle(source: str, safe: str, pickled: str) -> PippinError:
@@ -344,7 +355,7 @@ def _explain_hub_error(hub_id: str, name: str, error: Exception) -> PippinError:
             f"{hub_id} is neither a folder nor a model on the Hugging Face Hub. Check the"
             " spelling; for a private model, log in with `hf auth login`."
         )
-    return Unreachable(
+    return (PippinError if is_offline_mode() else Unreachable)(
         f"Cannot get {name} of {hub_id} from the Hugging Face Hub. Check the name, your access and"
         " the connection, or give a folder; HF_HUB_OFFLINE=1 makes do with the files in the cache."
         f" ({error.__cause__ or error})"

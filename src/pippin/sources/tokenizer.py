@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
 from pippin.errors import Mismatch, PippinError
-from pippin.generation.text import TOKENIZER_CONFIG_FILE, Text, load_tokenizer
+from pippin.generation.text import TOKENIZER_CONFIG_FILE, Text, load_tokenizer, tokenizer_settings
 from pippin.package.language_model import CHAT_TEMPLATE_FILE, TOKENIZER_FILE
 from pippin.sources.checkpoint import Checkpoint
 from pippin.sources.notices import notify
@@ -42,19 +42,23 @@ def own_tokenizer(checkpoint: Checkpoint, model: Any = None) -> Any:
     if not checkpoint.fetch(_FILES + _OTHER_FILES) & set(_FILES):
         return None
     tokenizer = checkpoint.load(transformers.AutoTokenizer)
+    if not isinstance(longest := tokenizer.model_max_length, int | float):
+        raise PippinError(f"model_max_length of {checkpoint.source} is {longest!r}, not a number.")
     if model is not None:
         now, config = _vocabulary_size(model.config), checkpoint.settings("config.json")
         stored = (config.get("text_config") or config).get("vocab_size", now)
         if now not in (stored, len(tokenizer)):
             raise PippinError(
                 f"This model has {now:,} tokens, and had {stored:,} in {checkpoint.source}, so the"
-                " tokenizer there is out of date. Pass yours as tokenizer=."
+                " tokenizer there is out of date. Pass yours as tokenizer=, or False for none."
             )
     return tokenizer
 
 
 def given_tokenizer(given: Any) -> Any:
-    """What the `tokenizer` option names."""
+    """What the `tokenizer` option names. False is none."""
+    if given is False:
+        return None
     if isinstance(given, str | Path):
         return own_tokenizer(Checkpoint(given, holding=_FILES))
     if not isinstance(given, transformers.PreTrainedTokenizerBase):
@@ -82,7 +86,7 @@ def tokenizer_files(
     expected = tokenizer(texts, verbose=False, **call)["input_ids"]
     files = {TOKENIZER_FILE: _compact(backend.to_str()).encode()}
     flags = {"split_special_tokens": tokenizer.split_special_tokens, _NOT_ITS_OWN: not is_own}
-    if any(flags.values()):
+    if flags := {name: True for name, is_on in flags.items() if is_on}:
         files[TOKENIZER_CONFIG_FILE] = json.dumps(flags).encode()
     if tokenizer.chat_template and model.can_generate():
         files[CHAT_TEMPLATE_FILE] = tokenizer.get_chat_template().encode()
@@ -111,10 +115,14 @@ def special_tokens(tokenizer: Any) -> dict[str, str]:
     return {name: token for name, token in named.items() if isinstance(token, str)}
 
 
+def is_the_checkpoints(carried: Mapping[str, bytes]) -> bool:
+    """Whether attachments hold a tokenizer that did not come from the `tokenizer` option."""
+    return TOKENIZER_FILE in carried and _NOT_ITS_OWN not in tokenizer_settings(carried)
+
+
 def require_same_tokenizer(carried: Mapping[str, bytes], source: Mapping[str, bytes]) -> None:
     """Raises `Mismatch` if a package's attachments tokenize otherwise than its source's would."""
-    is_replaced = json.loads(carried.get(TOKENIZER_CONFIG_FILE, "{}")).get(_NOT_ITS_OWN)
-    if is_replaced or TOKENIZER_FILE not in carried or TOKENIZER_FILE not in source:
+    if not is_the_checkpoints(carried) or TOKENIZER_FILE not in source:
         return
     actual, expected = load_tokenizer(carried), load_tokenizer(source)
     texts = _trial_texts(expected)

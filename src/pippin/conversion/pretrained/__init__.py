@@ -2,7 +2,6 @@
 
 import inspect
 import os
-from pathlib import Path
 from typing import Any
 
 import transformers
@@ -80,9 +79,8 @@ def _is_vision_language(source: Any) -> bool:
 
 
 def _checkpoint(source: str | os.PathLike[str], options: Options) -> Checkpoint:
-    path = Path(source).expanduser()
     return Checkpoint(
-        path if path.exists() else os.fspath(source),
+        source,
         trust_remote_code=options.trust_remote_code,
         allow_pickle=options.allow_pickle,
     )

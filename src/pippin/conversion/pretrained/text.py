@@ -110,8 +110,8 @@ def open_tokenizer(checkpoint: Checkpoint, model: Any, options: Options) -> Any:
 def carry(tokenizer: Any, model: Any, options: Options, **call: Any) -> Options:
     """Has the package carry a tokenizer that acts as it does when called with `call`."""
     if tokenizer is None:
-        notify("This checkpoint has no tokenizer, so the package carries none.")
-        return options
+        notify("The package carries no tokenizer, so the app must make the token ids.")
+        return replace(options, tokenizer=None)
     files = carrying.tokenizer_files(tokenizer, model, is_own=options.tokenizer is None, **call)
     return with_defaults(replace(options, tokenizer=None), attachments=files)
 
