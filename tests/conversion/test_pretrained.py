@@ -110,6 +110,11 @@ def test_an_image_processor_that_does_more_is_refused(more, monkeypatch, tmp_pat
         image_input(processor, monkeypatch, tmp_path)
 
 
+def test_an_image_processor_that_needs_more_is_refused(monkeypatch, tmp_path):
+    with pytest.raises(pippin.PippinError, match="does more than resize"):
+        image_input(tf.VitPoseImageProcessorPil(), monkeypatch, tmp_path)
+
+
 def encoder(name):
     model, _ = ZOO[name].build()
     if name == "t5":

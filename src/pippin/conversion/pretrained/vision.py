@@ -72,7 +72,10 @@ def _image_input(checkpoint: Checkpoint, options: Options) -> tuple[dict[str, Te
         rows, columns = ([n // 4, n - 1 - n // 4] for n in tensor.shape[:2])
         return tensor[rows][:, columns].numpy()
 
-    example = process(_picture())
+    try:
+        example = process(_picture())
+    except Exception as error:  # Some want pairs, boxes or masks, and each says so in its own way.
+        raise _does_more(processor) from error
     if options.images is not None:
         return {"pixel_values": example}, options
     if example.ndim == 4 and example.shape[:2] == (1, 3):
@@ -86,7 +89,11 @@ def _image_input(checkpoint: Checkpoint, options: Options) -> tuple[dict[str, Te
             if (abs(pixels * scale + bias - seen) < _MOST_LEVELS_OFF * abs(scale)).all():
                 image = Image(scale.tolist(), bias.tolist(), color, _framing(processor, example))  # type: ignore[arg-type]
                 return {"pixel_values": example}, replace(options, images={"pixel_values": image})
-    raise PippinError(
+    raise _does_more(processor)
+
+
+def _does_more(processor: Any) -> PippinError:
+    return PippinError(
         f"{type(processor).__name__} does more than resize, scale and shift an image. In Python,"
         " give its output as the example: kwargs={'pixel_values': ...}."
     )
