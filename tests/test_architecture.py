@@ -25,7 +25,7 @@ LAYERS = [
     ["generation"],
     ["runtime", "checker"],
     ["package"],
-    ["apple"],
+    ["apple", "isolation"],
     ["errors", "garbage", "progress", "quiet"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

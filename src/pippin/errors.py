@@ -3,10 +3,23 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
+
+RefusalCode = Literal[
+    "unsupported",
+    "integer-range",
+    "flexible-size",
+    "data-dependent",
+    "untraceable",
+    "mutation",
+    "state",
+    "python-state",
+    "device-fault",
+]
+"""The kinds of refusal. Programs may rely on them: docs/converting.md has their meanings."""
 
 
 class PippinError(Exception):
@@ -30,6 +43,7 @@ class Refusal:
     cure: str = ""
     call: str = field(default="", compare=False)
     """The name of the node in the captured graph."""
+    code: RefusalCode = "unsupported"
 
     @property
     def place(self) -> str:
@@ -53,7 +67,7 @@ class Refused(PippinError):
         by_cause = defaultdict(list)
         for refusal in self.refusals:
             by_cause[refusal.op, refusal.reason].append(refusal)
-        causes = [f"- {_describe(group)}" for group in by_cause.values()]
+        causes = [f"- {_describe(group)} [{group[0].code}]" for group in by_cause.values()]
         return "\n".join(["This model cannot be converted:", *causes, self.advice]).rstrip()
 
 

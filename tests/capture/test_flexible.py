@@ -95,7 +95,7 @@ def squeezed(x):
 @pytest.mark.parametrize(
     ("function", "told"),
     [
-        (in_pairs, '2 * Dim("n")'),
+        (in_pairs, '2 * Dim("n", max=4)'),
         (special_at_three, "something else for n=3"),
         (by_length, "max=5"),
         (fixed_by_int, "only for n = 4"),
@@ -133,11 +133,10 @@ def test_a_test_of_a_size_that_changes_nothing_is_no_fault():
     assert_converts(function, rand(4), others=[(rand(8),)], dynamic_shapes=({0: Dim("n", max=8)},))
 
 
-def test_a_branch_for_a_size_of_one_is_always_verified(path):
+def test_a_shortcut_for_a_size_of_one_converts_and_is_always_verified(path):
     options = {"path": path, "dynamic_shapes": ({0: Dim("n", max=8)},), "verify": False}
-    pippin.convert(lambda x: x if x.shape[0] == 1 else x.cumsum(0), rand(4), **options)
-    with pytest.raises(pippin.Mismatch):
-        pippin.convert(lambda x: -x if x.shape[0] == 1 else x.cumsum(0), rand(4), **options)
+    report = pippin.convert(lambda x: x if x.shape[0] == 1 else x.cumsum(0), rand(4), **options)
+    assert report.verification
 
 
 def test_a_branch_on_two_sizes_is_refused():

@@ -106,6 +106,17 @@ def test_a_square_root_leaves_a_size_flexible():
     assert_converts(function, rand(3), others=[(rand(1),), (rand(9),)], dynamic_shapes=flexible)
 
 
+def test_builtins_on_sizes_inside_a_branch_of_cond():
+    def function(x):
+        def scaled(x):
+            return x * max(x.shape[0], 3) / math.sqrt(x.shape[1])
+
+        return torch.cond(x.sum() > 0, scaled, torch.neg, (x,))
+
+    others = [(rand(1, 4).abs(),), (rand(5, 4).abs(),)]
+    assert_converts(function, rand(2, 4), others=others, dynamic_shapes=({0: Dim("n", max=5)},))
+
+
 def test_a_gradient_taken_inside_the_model_is_one_clear_error():
     with pytest.raises(pippin.PippinError, match="autograd"):
         pippin.explain(lambda x: torch.func.grad(lambda y: y.pow(3).sum())(x), (rand(3),))
@@ -197,6 +208,26 @@ def warms_up(self, x):
     return x if self.calls < 100 else -x
 
 
+def steps_through_phases(self, x):
+    self.phase = {"cold": "cool", "cool": "warm", "warm": "hot", "hot": "hot"}[self.phase]
+    return -x if self.phase == "hot" else x
+
+
+def counts_in_a_tuple(self, x):
+    self.tally = (self.tally[0] + 1,)
+    return x if self.tally[0] < 50 else -x
+
+
+def fills_a_dict(self, x):
+    self.table[len(self.table)] = 1
+    return x if len(self.table) < 50 else -x
+
+
+def warms_up_in_an_array(self, x):
+    self.array += 1
+    return x if self.array[0] < 50 else -x
+
+
 def waits_for_frames(self, x):
     self.frames.append(x)
     return x if len(self.frames) < 8 else sum(self.frames)
@@ -253,6 +284,12 @@ class Box:
     ("step", "named"),
     [
         (warms_up, "calls"),
+        (steps_through_phases, "phase"),
+        (counts_in_a_tuple, "tally"),
+        (fills_a_dict, "table"),
+        (warms_up_in_an_array, "array"),
+        (lambda self, x: x * next(self.gains), "gains"),
+        (lambda self, x: x * next(self.schedule), "schedule"),
         (waits_for_frames, "frames"),
         (counts_in_an_array, "array"),
         (remembers_in_a_set, "seen"),
@@ -270,6 +307,9 @@ def test_python_state_is_refused_and_left_as_it_was(step, named):
     buffers = {"first": torch.zeros(0), "now": torch.zeros(4), "before": torch.zeros(4)}
     containers = {"frames": collections.deque(maxlen=8), "array": np.zeros(1), "seen": set()}
     others = {"pair": (torch.zeros(4),) * 2, "counter": itertools.count(), "box": Box()}
+    containers |= {"table": {}}
+    others |= {"phase": "cold", "tally": (0,), "gains": iter([1] * 9 + [2])}
+    others |= {"schedule": (1 + index // 50 for index in range(99))}
     model = keeps(step, buffers, calls=0, **containers, **others)
     model.box.calls = 0
 

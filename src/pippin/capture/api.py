@@ -22,9 +22,10 @@ from pippin.capture.state.objects import ObjectSnapshot
 from pippin.capture.state.python_state import require_no_python_state
 from pippin.capture.trace.assertions import assertions_of
 from pippin.capture.trace.failures import explained
-from pippin.capture.trace.tracer import Trace, Tracer
+from pippin.capture.trace.tracer import Trace, TraceError, Tracer
 from pippin.capture.trace_input import TraceInput, eager_input, require_evaluation_mode
 from pippin.errors import PippinError, Refused
+from pippin.isolation import isolated
 from pippin.package.names import Names
 from pippin.package.signature import Signature, Tree, leaves
 from pippin.sources.mapping import HALVES
@@ -55,7 +56,7 @@ def trace_input(
 
 def capture_all(sources: Mapping[str, TraceInput]) -> dict[str, Capture]:
     """Captures that share their weights and state."""
-    with _collector_paused():
+    with isolated(), _collector_paused():
         objects = ObjectSnapshot(_roots(sources))
         for each in sources.values():
             require_evaluation_mode(each, objects.modules)
@@ -144,9 +145,9 @@ def _assemble(tracer: Tracer, trace: Trace, shared: Mapping[Tensor, tuple[str, U
         dims=check.symbols,
         signature=signature,
         stretched={symbol: flexible[name].example for name, symbol in check.symbols.items()},
-        conditions=check.conditions(),
-        needs_verifying=check.is_special_at_one(),
-        assertions=assertions_of(trace, numbers),
+        conditions=check.conditions,
+        needs_verifying=check.needs_verifying,
+        assertions=[*assertions_of(trace, numbers), *check.assertions],
     )
 
 
@@ -174,7 +175,7 @@ def _signature(tracer: Tracer, trace: Trace, names: Names) -> Signature:
         given = source.named(source.args, source.kwargs)
         for name, tree in arguments.items():
             _take_dtypes(tree, trace.arguments[name], given[name])
-        with suppress(Exception):  # Some models run only in float32.
+        with suppress(TraceError):  # Some models run only in float32.
             _take_dtypes(
                 signature.result, trace.result, replace(tracer, widens=False).trace().result
             )

@@ -1,32 +1,35 @@
 """Where in the user's code a captured call was made."""
 
 import functools
+import itertools
 import re
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import fx, nn
 
-from pippin.errors import Refusal
+from pippin.errors import Refusal, RefusalCode
 from pippin.package.program import Origin
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_FRAMEWORK = (
-    *(f"{folder}/" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1])),
-    *("<string>", "<frozen", "<eval_with_key>", "<lambdifygenerated"),
-)
+PYTORCH = f"{Path(torch.__file__).parent}/"
+_PIPPIN = f"{Path(__file__).parents[1]}/"
+_FRAMEWORK = (PYTORCH, _PIPPIN, "<string>", "<frozen", "<eval_with_key>", "<lambdifygenerated")
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 _CALLS_MODULE = nn.Module._call_impl.__code__
 _RUNS_NODE = fx.Interpreter.run_node.__code__
 
 
 class Provenance(IntEnum):
+    """Who wrote a file. Python, SymPy, PyTorch and Pippin are the framework."""
+
     FRAMEWORK = 0
     LIBRARY = 1
     USER = 2
@@ -43,8 +46,22 @@ def provenance_of(file: str) -> Provenance:
     )
 
 
+def is_pytorch_or_pippin(file: str) -> bool:
+    return file.startswith((PYTORCH, _PIPPIN))
+
+
+def call_model(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Calls the model, in a frame that marks where its part of the stack begins."""
+    return function(*args, **kwargs)
+
+
+def model_frames(frames: Iterable[tuple[FrameType, int]]) -> Iterable[tuple[FrameType, int]]:
+    """Those inside `call_model`. Frames come innermost first."""
+    return itertools.takewhile(lambda pair: pair[0].f_code is not call_model.__code__, frames)
+
+
 def origin_of(node: fx.Node) -> Origin:
-    """Also for a node that `torch.export` made."""
+    """The module and line that made a node, whether Pippin or `torch.export` traced it."""
     if (place := node.meta.get("place")) is None:
         modules = node.meta.get("nn_module_stack")
         module = next(reversed(modules.values()))[0] if modules else ""
@@ -84,9 +101,12 @@ def source_among(lines: Iterable[tuple[str, int | str]]) -> str:
     return source
 
 
-def refusal_at(place: Origin, op: str, reason: str, cure: str) -> Refusal:
-    return Refusal(op, reason, place.source, place.module, cure)
+def refusal_at(
+    place: Origin, op: str, reason: str, cure: str, code: RefusalCode = "unsupported"
+) -> Refusal:
+    return Refusal(op, reason, place.source, place.module, cure, code=code)
 
 
-def refusal_of(node: fx.Node, reason: str, cure: str) -> Refusal:
-    return refusal_at(origin_of(node), str(node.target).removesuffix(".default"), reason, cure)
+def refusal_of(node: fx.Node, reason: str, cure: str, code: RefusalCode = "unsupported") -> Refusal:
+    op = str(node.target).removesuffix(".default")
+    return refusal_at(origin_of(node), op, reason, cure, code)

@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 from torch.export import AdditionalInputs, ShapesCollection
 
 from pippin.capture import nesting
-from pippin.capture.sizes.dims import Dims, read_dims
+from pippin.capture.sizes.dims import Dims, Form, Multiple, read_dims
 from pippin.errors import PippinError
 
 _EXAMPLE = "Pass an example call, as in pippin.convert(model, (x,), path=...)."
@@ -35,6 +35,17 @@ class TraceInput:
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self.parameters, args, strict=False)) | kwargs
+
+    def at(self, sizes: Mapping[str, int]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Returns a copy of the example at other sizes. Tensors are cut short or repeated."""
+        example = nesting.cloned((self.args, self.kwargs))
+        pairs = zip(nesting.leaves(example), self.dims.forms, strict=True)
+        return nesting.with_leaves(example, [_resized(*pair, sizes) for pair in pairs])
+
+    def inputs_at(self, sizes: Mapping[str, int]) -> list[Any]:
+        """The leaves of `at(sizes)` that are inputs of the graph."""
+        pairs = zip(nesting.leaves(self.at(sizes)), self.dims.forms, strict=True)
+        return [leaf for leaf, form in pairs if form is not None]
 
 
 class Method(nn.Module):
@@ -127,6 +138,16 @@ def require_evaluation_mode(source: TraceInput, found: Mapping[nn.Module, str]) 
             raise PippinError(
                 f"{name} is in training mode, and a package only infers. Pass model.eval()."
             )
+
+
+def _resized(leaf: Any, form: Form, sizes: Mapping[str, int]) -> Any:
+    if isinstance(form, Multiple):
+        return form.at(sizes)
+    for axis, size in enumerate(form or ()):
+        if isinstance(size, Multiple) and size.at(sizes) != leaf.shape[axis]:
+            kept = torch.arange(size.at(sizes), device=leaf.device) % leaf.shape[axis]
+            leaf = leaf.index_select(axis, kept)
+    return leaf
 
 
 def _has_one_each(specs: Sequence[Any], bound: inspect.BoundArguments) -> bool:

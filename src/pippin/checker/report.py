@@ -64,6 +64,7 @@ def checked(models: list[Model]) -> list[Finding]:
             finding.source,
             finding.module,
             finding.fix,
+            code="device-fault",
         )
         for finding in findings
         if finding.level == "error"

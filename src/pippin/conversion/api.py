@@ -15,7 +15,7 @@ from pippin.conversion.report import Report, folder_size
 from pippin.conversion.saving import save
 from pippin.conversion.sources import job_for, local_paths
 from pippin.errors import Refusal, Refused
-from pippin.garbage import rare_full_collections
+from pippin.isolation import isolated
 from pippin.package.atomic import output_path, staged
 from pippin.package.language_model import Layout
 from pippin.package.layout import PathLike
@@ -24,7 +24,7 @@ from pippin.partition import Split, log_refusals
 from pippin.progress import Steps
 
 
-@rare_full_collections()
+@isolated()
 def convert(
     model: Any,
     args: Any = (),
@@ -140,7 +140,7 @@ def convert(
     )
 
 
-@rare_full_collections()
+@isolated()
 def explain(
     model: Any, args: Any = (), kwargs: dict[str, Any] | None = None, **options: Any
 ) -> list[Refusal]:
@@ -153,6 +153,7 @@ def explain(
     return []
 
 
+@isolated()
 def split(
     model: Any, args: Any = (), kwargs: dict[str, Any] | None = None, **options: Any
 ) -> Split | None:

@@ -11,6 +11,7 @@ from pippin.conversion.job import Job
 from pippin.conversion.report import Report, folder_size
 from pippin.conversion.saving import read_with_origins, write_parts
 from pippin.errors import PippinError
+from pippin.isolation import isolated
 from pippin.package.atomic import output_path, staged
 from pippin.package.layout import PathLike
 from pippin.package.program import Model
@@ -19,6 +20,7 @@ from pippin.progress import Steps
 Request = str | Compression | Mapping[str, str] | None
 
 
+@isolated()
 def compress(
     source: PathLike,
     path: PathLike,

@@ -2,27 +2,24 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from torch.export import ExportedProgram
 
-from pippin.capture import nesting
 from pippin.capture.api import trace_input
 from pippin.capture.entries import Entry
-from pippin.capture.sizes.dims import Form, Multiple
+from pippin.capture.sizes.dims import Multiple
 from pippin.capture.trace.failures import FailsInPyTorch
 from pippin.conversion.modules import ModuleJob
 from pippin.conversion.options import Options
 from pippin.conversion.sizes import Combination, combinations, restricted, variant_name
 from pippin.errors import Refused
-from pippin.verification.samples import resized
 
 
 def module_job(entries: Mapping[str, Entry], options: Options) -> ModuleJob:
     try:
         return ModuleJob(entries, options)
     except Refused as refused:
-        is_about_sizes = any("sizes=" in refusal.cure for refusal in refused.refusals)
+        is_about_sizes = any(refusal.code == "flexible-size" for refusal in refused.refusals)
         if options.sizes is None or not is_about_sizes:
             raise
         if (fixed := _at_each_size(entries, combinations(options.sizes))) is None:
@@ -38,8 +35,8 @@ def _at_each_size(entries: Mapping[str, Entry], rows: list[Combination]) -> dict
     """None unless each entry is Python that can be run again, and all its sizes are listed."""
     fixed = {}
     for name, entry in entries.items():
-        example = entry.example()
-        dims = trace_input(entry.model, *example, entry.dynamic_shapes).dims
+        source = trace_input(entry.model, *entry.example(), entry.dynamic_shapes)
+        dims = source.dims
         if (
             (dims.flexible and isinstance(entry.model, ExportedProgram))
             or not dims.flexible.keys() <= rows[0].keys()
@@ -49,15 +46,6 @@ def _at_each_size(entries: Mapping[str, Entry], rows: list[Combination]) -> dict
         own = restricted(rows, dims.flexible)
         own.sort(key=lambda row: any(row[dim] != dims.flexible[dim].example for dim in row))
         for row in own:
-            pairs = zip(nesting.leaves(example), dims.forms, strict=True)
-            args, kwargs = nesting.with_leaves(example, [_at(row, *pair) for pair in pairs])
             variant = variant_name(name, row) if len(own) > 1 else name
-            fixed[variant] = Entry(entry.model, args, kwargs)
+            fixed[variant] = Entry(entry.model, *source.at(row))
     return fixed
-
-
-def _at(row: Combination, leaf: Any, form: Form) -> Any:
-    if form is None:
-        return leaf
-    sizes = [n if isinstance(n, int) else n.at(row) for n in form]  # type: ignore[union-attr]
-    return resized(leaf, sizes)

@@ -14,6 +14,7 @@ from pippin.conversion.saving import read_with_origins
 from pippin.conversion.sources import open_source
 from pippin.errors import PippinError
 from pippin.generation import from_models
+from pippin.isolation import isolated
 from pippin.package.interface import Interface
 from pippin.package.language_model import LanguageModel
 from pippin.package.layout import PathLike
@@ -30,6 +31,7 @@ from pippin.verification.samples import varied
 _COMPRESSED_TOLERANCE = 0.5
 
 
+@isolated()
 def verify(
     path: PathLike,
     model: Any,

@@ -31,6 +31,7 @@ def too_wide(subject: str) -> Unsupported:
     return Unsupported(
         f"{subject} does not fit int32, Core ML's widest integer",
         "Keep integers within 32 bits. As a sentinel, use torch.iinfo(torch.int32).max.",
+        "integer-range",
     )
 
 

@@ -116,6 +116,7 @@ class Decomposer:
                 raise Unsupported(
                     "this form converts only when its sizes are fixed",
                     "Give the axes that it acts on fixed sizes, or list them with sizes=.",
+                    "flexible-size",
                 )
         return graph
 

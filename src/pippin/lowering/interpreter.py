@@ -54,7 +54,7 @@ class Interpreter(Builder):
         op = str(node.target).removesuffix(".default")
         cure = problem.cure or _DEFAULT_CURE
         self.refusals[node] = Refusal(
-            op, problem.reason, origin.source, origin.module, cure, node.name
+            op, problem.reason, origin.source, origin.module, cure, node.name, problem.code
         )
         self.values[node] = pytree.tree_map(self._stand_in, node.meta.get("val"))
 

@@ -159,5 +159,6 @@ def _required_table(b: Builder, expression: sympy.Basic) -> Value:
         raise Unsupported(
             f"the size {expression} cannot be computed in Core ML",
             "Give this axis a fixed size, or list its sizes with sizes=.",
+            "flexible-size",
         )
     return listed

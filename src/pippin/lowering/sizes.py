@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
@@ -15,8 +14,9 @@ import torch
 from torch import fx
 
 from pippin.capture.nodes import SYMBOLIC
+from pippin.capture.sizes.dims import between
 from pippin.capture.sizes.guards import is_about_layout
-from pippin.capture.sizes.prover import counterexamples
+from pippin.capture.sizes.prover import is_proved
 from pippin.capture.trace.internals import (
     FloorDiv,
     Max,
@@ -34,15 +34,7 @@ from pippin.package.types import MAX_RANK
 if TYPE_CHECKING:
     from pippin.lowering.builder import Builder
 
-_MOST_TRIED = 1 << 12
 _FROM_DATA = (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT)
-
-
-def _is_not_positive(size: sympy.Expr, values: dict[sympy.Symbol, sympy.Integer]) -> bool:
-    try:
-        return bool(size.xreplace(values) <= 0)
-    except ZeroDivisionError:
-        return False
 
 
 def _symbols_from_data(graph: fx.Graph) -> dict[sympy.Symbol, ValueRanges]:
@@ -88,16 +80,10 @@ class Sizes:
         """A number, if clamping leaves only that. It may be 1, which then must broadcast."""
         if isinstance(size, int) or len(size.free_symbols) != 1 or not size.has(Min):
             return size
-        if len(ends := set(self.bounds(size))) == 1:
-            return int(ends.pop())
-        (symbol,) = size.free_symbols
-        points, most = self._extremes(symbol), self.bounds(symbol)[1]
-        if most > _MOST_TRIED:
-            return size
-        everywhere = map(sympy.Integer, range(points[0], int(most) + 1))
-        values = (size.xreplace({symbol: point}) for point in itertools.chain(points, everywhere))
-        first = next(values)
-        return plain(first) if all(value == first for value in values) else size
+        ranges = self._possible(size)
+        first = size.xreplace({symbol: found.lower for symbol, found in ranges.items()})
+        is_constant = first.is_Integer and is_proved(sympy.Eq(size, first), ranges)
+        return plain(first) if is_constant else size
 
     def fresh(self) -> sympy.Symbol:
         return sympy.Dummy(integer=True, nonnegative=True)
@@ -138,26 +124,22 @@ class Sizes:
             self.ranges[size] = ValueRanges(0, int_oo)
 
     def may_be_zero(self, size: Size) -> bool:
-        """Whether some input makes `size` 0 or less. It is tried near the ends of each range."""
+        """Whether `size` is not proved to be positive for every input."""
         if isinstance(size, int):
             return size <= 0
         if size not in self._vanishes:
-            symbols = list(size.free_symbols)
-            corners = itertools.product(*map(self._extremes, symbols))
-            self._vanishes[size] = self.bounds(size)[0] <= 0 and any(
-                _is_not_positive(size, dict(zip(symbols, corner, strict=True)))
-                for corner in corners
-            )
+            self._vanishes[size] = not is_proved(size > 0, self._possible(size))
         return self._vanishes[size]
 
-    def _extremes(self, symbol: sympy.Symbol) -> list[sympy.Integer]:
+    def _possible(self, size: sympy.Expr) -> dict[sympy.Symbol, ValueRanges]:
         """An axis of an input is never empty, and a size with no name is taken to be like one."""
-        lower, upper = self.bounds(symbol)
-        is_nameless = isinstance(symbol, sympy.Dummy)
-        is_count = symbol in self.ranges if is_nameless else symbol_is_type(symbol, _FROM_DATA)
-        lower = max(lower, 0 if is_count else 1)
-        points = {min(point, upper) for point in (lower, lower + 1, lower + 2, 1 << 20)}
-        return [sympy.Integer(point) for point in sorted(points)]
+        ranges = {}
+        for symbol in size.free_symbols:
+            lower, upper = self.bounds(symbol)
+            is_nameless = isinstance(symbol, sympy.Dummy)
+            is_count = symbol in self.ranges if is_nameless else symbol_is_type(symbol, _FROM_DATA)
+            ranges[symbol] = between(min(max(lower, 0 if is_count else 1), upper), upper)
+        return ranges
 
     def always_holds(self, condition: sympy.Basic) -> bool:
         """Whether a guard of PyTorch's holds for all inputs. As there, 1 is like any other size."""
@@ -166,12 +148,7 @@ class Sizes:
             symbol: found & ValueRanges(2, int_oo) if found.upper >= 2 else found
             for symbol, found in self.ranges.items()
         }
-        if is_about_layout(condition) or bound_sympy(condition, ranges).lower == sympy.true:
-            return True
-        symbols = condition.free_symbols
-        if not symbols or not symbols <= ranges.keys():
-            return False
-        return not counterexamples(condition, ranges, dict.fromkeys(symbols, 2))
+        return is_about_layout(condition) or is_proved(condition, ranges)
 
     def minimum(self, first: Size, second: Size) -> Size:
         if self.is_at_most(first, second):

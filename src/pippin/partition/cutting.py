@@ -143,7 +143,7 @@ class _Cutter:
 
     def _wide_integers(self) -> set[fx.Node]:
         """The int64 values that follow from a call which was refused as too wide for int32."""
-        wide = {node for node, refusal in self.refusals.items() if "int32" in refusal.reason}
+        wide = {node for node, refusal in self.refusals.items() if refusal.code == "integer-range"}
         for node in self._nodes.values() if wide else ():
             if getattr(node.meta.get("val"), "dtype", None) is not torch.int64:
                 wide.discard(node)

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from pippin.capture import nesting
 from pippin.capture.state.unchanged import Snapshot, unchanged
 from pippin.errors import Mismatch, PippinError
+from pippin.isolation import patched_in_this_thread
 from pippin.package.signature import Signature
 from pippin.runtime import LoadedModel, Observer, calling
 from pippin.runtime.plan import Ops
@@ -24,15 +25,9 @@ from pippin.verification.ties import nudges, without_ties
 Outputs = dict[str, Tensor]
 
 
-@contextmanager
-def _without_fast_path() -> Iterator[None]:
+def _without_fast_path() -> AbstractContextManager[None]:
     """Export never takes `nn.TransformerEncoder`'s fast path, which zeroes padded positions."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
+    return patched_in_this_thread(torch.backends.mha, "get_fastpath_enabled", lambda: False)
 
 
 @dataclass(frozen=True)

@@ -1,28 +1,33 @@
-"""Finds the sizes in range for which a trace does not hold.
+"""Proves that a trace holds for every size in range, or says for which it does not.
 
-Tracing follows one example, and notes each thing that it took to be true of the sizes. Where a
-size in range breaks one, the model is traced again at that size to see whether it matters.
+Tracing follows one example, and keeps a guard for each test of a size. Where a size in range breaks
+a guard, the model is traced again there. That trace has guards of its own, and so settles a whole
+region. This goes on until every size is in a region that is harmless, or one is found that is not.
 """
 
+import functools
 from collections.abc import Iterator
 
 import sympy
 import torch
 
 from pippin.capture.nodes import arguments_of, operator_of
-from pippin.capture.origins import Provenance, refusal_at, refusal_of
-from pippin.capture.program import Condition
+from pippin.capture.origins import refusal_at, refusal_of
+from pippin.capture.program import Assertion, Condition
 from pippin.capture.sizes.dims import between
-from pippin.capture.sizes.prover import Point, as_python, counterexamples, holds, interval
-from pippin.capture.trace.comparison import are_equivalent
-from pippin.capture.trace.failures import summary
-from pippin.capture.trace.internals import FloorDiv, Mod, PythonMod, ValueRanges, bound_sympy
-from pippin.capture.trace.notes import Guard
-from pippin.capture.trace.tracer import Trace, Tracer
+from pippin.capture.sizes.prover import Point, Undecided, counterexample, is_proved, widest_ranges
+from pippin.capture.trace.assumptions import Guard
+from pippin.capture.trace.comparison import are_equivalent, differ_when_run
+from pippin.capture.trace.failures import eager_failure, summary
+from pippin.capture.trace.internals import PythonPrinter, ValueRanges, bound_sympy
+from pippin.capture.trace.tracer import Trace, TraceError, Tracer
 from pippin.errors import Refusal, Refused
 from pippin.package.program import Origin
 
-_MOST_TRACES = 8
+aten = torch.ops.aten
+
+_MOST_TRACES = 12
+_OR_LIST = "or list the sizes that you need with sizes=."
 
 
 class SizeCheck:
@@ -31,6 +36,8 @@ class SizeCheck:
         self._names = {symbol: name for name, symbol in trace.symbols.items()}
         self._dims = {s: tracer.source.dims.flexible[name] for s, name in self._names.items()}
         self._traced = {symbol: dim.traced for symbol, dim in self._dims.items()}
+        self._ties = {symbol: trace.shape_env.replace(symbol) for symbol in self._dims}
+        """What tracing found each size to be: itself, a number, or an expression of others."""
         self.ranges = {symbol: self._range(symbol) for symbol in self._dims}
         self.symbols: dict[str, sympy.Symbol] = {}
         """Of the sizes that are still flexible, by name. Those found to be equal share one."""
@@ -38,60 +45,36 @@ class SizeCheck:
             if (value := self._settled(symbol)).is_Symbol:
                 self.symbols[name] = value
                 self.ranges[value] &= self.ranges[symbol]
-
-    def conditions(self) -> list[Condition]:
-        """What must hold of the sizes, and does not all over their ranges."""
-        conditions = []
-        harmless: list[list[Guard]] = []
-        refusals: dict[Origin, Refusal] = {}
-        ranges = {symbol: self._from_two(symbol, whole) for symbol, whole in self.ranges.items()}
-        for guard in _telling(self._trace.guards):
-            if harm := self._harm(guard, self._breaking(guard, ranges), harmless):
-                refusal = refusals.setdefault(guard.place, self._refusal(guard, harm))
-                conditions.append(Condition(guard.condition, refusal))
-        return [*conditions, *self._squeezes()]
-
-    def is_special_at_one(self) -> bool:
-        """Whether the user's code goes another way for a size of 1, which no trace can show."""
-        own = (guard for guard in self._trace.guards if guard.provenance is Provenance.USER)
-        return any(
-            1 in point.values() for guard in own for point in self._breaking(guard, self.ranges)
-        )
+        self._is_proved = functools.cache(functools.partial(is_proved, ranges=self.ranges))
+        self._harmless: list[sympy.Basic] = []
+        self.assertions: list[Assertion] = []
+        """What the model's own code demands of the sizes, where ranges cannot state it."""
+        self.needs_verifying = False
+        """Whether a branch for a size of 1 was only tried on some inputs."""
+        self.conditions = [*self._conditions(), *self._squeezes()]
+        """What must hold of the sizes, and is not proved over their ranges."""
 
     def _range(self, symbol: sympy.Symbol) -> ValueRanges:
+        """The declared range, or as much of an automatic one as the guards allow."""
         dim = self._dims[symbol]
-        wanted = between(dim.lower, dim.upper)
-        if dim.is_declared:
-            return wanted
-        allowed = self._allowed(symbol, wanted)
+        allowed = wanted = between(dim.lower, dim.upper)
+        for guard in () if dim.is_declared else _significant(self._trace.guards):
+            test = self._or_one(guard.condition.xreplace(self._ties))
+            if test.free_symbols == {symbol}:
+                found = widest_ranges(test, {symbol: allowed}, self._traced)[symbol]
+                outside = sympy.Or(symbol < found.lower, symbol > found.upper)
+                # A guard that holds again further on, as for multiples, is no limit of the range.
+                if is_proved(self._or_one(~(outside & test)), {symbol: allowed}):
+                    allowed = found
+        allowed |= between(dim.example, dim.example)
         return wanted if allowed.is_singleton() and not dim.may_be_fixed else allowed
-
-    def _allowed(self, symbol: sympy.Symbol, wanted: ValueRanges) -> ValueRanges:
-        """The stretch around the example for which the trace holds."""
-        dim, tested = self._dims[symbol], self._from_two(symbol, wanted)
-        found = tested
-        for guard in _telling(self._trace.guards):
-            condition = self._trace.shape_env.replace(guard.condition)
-            if condition.free_symbols == {symbol}:
-                found = interval(condition, symbol, found, dim.traced)
-        lower = wanted.lower if found.lower == tested.lower else min(found.lower, dim.example)
-        return wanted & ValueRanges(lower, found.upper)
-
-    def _from_two(self, symbol: sympy.Symbol, whole: ValueRanges) -> ValueRanges:
-        """As in PyTorch, an axis of size 1 counts as any other."""
-        if self._dims[symbol].is_number:
-            return whole
-        return ValueRanges(max(whole.lower, 2), max(whole.upper, 2))
 
     def _settled(self, symbol: sympy.Symbol) -> sympy.Expr:
         """Refuses a Dim that the model fixes, or ties to another of the user's."""
-        dim, value = self._dims[symbol], self._trace.shape_env.replace(symbol)
+        dim, value = self._dims[symbol], self._ties[symbol]
         if value.is_number:
             is_allowed = dim.may_be_fixed and value == dim.example
-            cure = (
-                "Keep its size out of int(), range() and loops, or list the sizes that you need"
-                " with sizes=."
-            )
+            cure = f"Keep its size out of int(), range() and loops, {_OR_LIST}"
         else:
             is_alias = value in self._dims and not self._dims[value].is_declared
             is_allowed = value == symbol or is_alias or not dim.is_declared
@@ -101,62 +84,181 @@ class SizeCheck:
         name = self._names[symbol]
         places = [guard.place for guard in self._trace.guards if guard.condition.has(symbol)]
         reason = f"the code here works only for {name} = {self._named(value)}"
-        raise Refused([refusal_at([Origin(), *places][-1], f"the size {name}", reason, cure)])
+        place = [Origin(), *places][-1]
+        raise Refused([refusal_at(place, f"the size {name}", reason, cure, "flexible-size")])
 
-    def _breaking(self, guard: Guard, ranges: dict[sympy.Symbol, ValueRanges]) -> list[Point]:
-        condition = self._trace.shape_env.replace(guard.condition)
-        if not condition.free_symbols or not condition.free_symbols <= ranges.keys():
-            return []
-        return counterexamples(condition, ranges, self._traced)
+    def _conditions(self) -> list[Condition]:
+        harmful: dict[Guard, str] = {}
+        earlier: list[sympy.Basic] = []
+        for guard in _significant(self._trace.guards):
+            # Core ML cannot keep two sizes equal, so the model's own test of that is explored.
+            untied = guard.condition.free_symbols if self._is_own_tie(guard) else ()
+            ties = {symbol: value for symbol, value in self._ties.items() if symbol not in untied}
+            test = self._test(guard).xreplace(ties)
+            if not self._is_proved(test):
+                if harm := self._harm(guard, sympy.And(*earlier, ~test), ties):
+                    harmful[guard] = harm
+                earlier.append(test)
+        tests = {guard: self._test(guard) for guard in harmful}
+        cure = f"{self._cure(sympy.And(*tests.values()))}, {_OR_LIST}" if harmful else ""
+        refusals: dict[Origin, Refusal] = {}
+        for guard, harm in harmful.items():
+            names = " and ".join(self._names_in(guard.condition))
+            condition = PythonPrinter().doprint(self._named(guard.condition))
+            reason = f"the code here takes it that {condition}, and {harm}"
+            refusal = refusal_at(guard.place, f"the size {names}", reason, cure, "flexible-size")
+            refusals.setdefault(guard.place, refusal)
+        return [
+            Condition(
+                test if self._is_own_tie(guard) else test.xreplace(self._ties),
+                refusals[guard.place],
+            )
+            for guard, test in tests.items()
+        ]
 
-    def _harm(self, guard: Guard, points: list[Point], harmless: list[list[Guard]]) -> str | None:
-        """`harmless` gathers the guards of other traces that came to the same graph."""
-        for point in points:
-            if any(all(holds(each.condition, point) for each in guards) for guards in harmless):
-                continue
-            sizes = {self._names[s]: self._value(s, point) for s in point}
-            shown = ", ".join(f"{name}={sizes[name]}" for name in self._names_in(guard))
-            if len(harmless) == _MOST_TRACES:
+    def _is_own_tie(self, guard: Guard) -> bool:
+        symbols = guard.condition.free_symbols
+        return (
+            guard.is_own
+            and isinstance(guard.condition, sympy.Eq)
+            and len(symbols) > 1
+            and not any(self._ties.get(symbol, symbol).is_number for symbol in symbols)
+            and guard.condition.xreplace(self._ties) == sympy.true
+        )
+
+    def _test(self, guard: Guard) -> sympy.Basic:
+        """Where the guard holds. To PyTorch's own ops, an axis of size 1 is like any other."""
+        is_strict = guard.is_own and not self._is_for_one_query(guard)
+        return guard.condition if is_strict else self._or_one(guard.condition)
+
+    def _or_one(self, test: sympy.Basic) -> sympy.Basic:
+        axes = (s for s in test.free_symbols if s in self._dims and not self._dims[s].is_number)
+        return sympy.Or(test, *(symbol <= 1 for symbol in axes))
+
+    def _is_for_one_query(self, guard: Guard) -> bool:
+        """Whether it is a shortcut of transformers' attention, which needs no second trace.
+
+        It regroups the heads of a single query, and drops `is_causal`, which hides nothing where
+        the keys are as many as the queries.
+        """
+        if not guard.is_in_sdpa or not is_about_layout(guard.condition):
+            return False
+        op = aten.scaled_dot_product_attention.default
+        calls = map(
+            arguments_of, self._trace.module.graph.find_nodes(op="call_function", target=op)
+        )
+        return all(
+            len({str(call[name].meta["val"].shape[-2]) for name in ("query", "key")}) == 1
+            for call in calls
+            if call["is_causal"]
+        )
+
+    def _harm(self, guard: Guard, region: sympy.Basic, ties: dict) -> str | None:
+        """Explores the region of sizes that break a guard. Returns what goes wrong there."""
+        while True:
+            cleared = sympy.Or(~region, *(each.xreplace(ties) for each in self._harmless))
+            try:
+                if (found := counterexample(cleared, self.ranges)) is None:
+                    return None
+            except Undecided:
+                return "the ranges are too large to prove that this does not matter"
+            found = {s: sympy.Integer(size) for s, size in (self._traced | found).items()}
+            point = {s: int(ties.get(s, s).xreplace(found)) for s in self._dims}
+            shown = ", ".join(
+                f"{name}={point[s]}"
+                for s, name in self._names.items()
+                if guard.condition.has(s) or point[s] != self._traced[s]
+            )
+            if len(self._harmless) == _MOST_TRACES:
                 return f"may not be right for {shown}"
             try:
-                other = self._tracer.trace(sizes)
-            except Exception as error:  # The model's own code may raise anything.
-                # Core ML cannot state a relation between sizes, so the caller must keep to it.
-                if len(guard.condition.free_symbols) > 1 and not guard.condition.has(sympy.Eq):
-                    return None
-                return f"fails for {shown} ({summary(error)})"
-            if not are_equivalent(self._trace, other):
-                return f"does something else for {shown}"
-            harmless.append(_telling(other.guards))
+                other = self._tracer.trace(self._by_name(point))
+            except TraceError as failed:
+                if not self._is_rejected(guard, point, failed):
+                    return f"fails for {shown} ({summary(failed.cause)})"
+            else:
+                if not self._is_same(other, point):
+                    return f"does something else for {shown}"
+
+    def _is_rejected(self, guard: Guard, point: Point, failed: TraceError) -> bool:
+        """Whether PyTorch raises too, for a reason that no narrower range would remove.
+
+        That is a relation between sizes. An axis of size 1 counts too, as every Dim starts there.
+        """
+        symbols = guard.condition.free_symbols
+        is_relation = len(symbols) > 1 and not guard.condition.has(sympy.Eq)
+        is_at_one = guard.is_own and not symbols.isdisjoint(self._ones(point))
+        if not (is_relation or is_at_one or self._is_own_tie(guard)):
+            return False
+        if failed.is_from_tracing or not eager_failure(self._tracer, self._by_name(point)):
+            return False
+        guards = [*_significant(failed.guards), *failed.guards[-1:]]
+        path = self._path([each.condition for each in guards], point)
+        self._harmless.append(path)
+        if guard.is_own:
+            self.assertions.append(Assertion((~path).xreplace(self._ties), {}))
+        return True
+
+    def _is_same(self, other: Trace, point: Point) -> bool:
+        """Whether a trace made at other sizes computes what the first one would there."""
+        ones = self._ones(point)
+        path = self._path(list(map(self._test, _significant(other.guards))), point)
+        values = {symbol: other.shape_env.replace(symbol) for symbol in self._dims} | ones
+        if not are_equivalent(self._trace, other, values):
+            # A shortcut for a size of 1 is another graph by design, so the two are run.
+            usual = {s: sympy.Integer(size) for s, size in (self._traced | ones).items()}
+            points = [point, usual] if path.xreplace(usual) == sympy.true else [point]
+            inputs = (self._tracer.source.inputs_at(self._by_name(at)) for at in points)
+            if not ones or any(differ_when_run(self._trace, other, each) for each in inputs):
+                return False
+            self.needs_verifying = True
+        self._harmless.append(path)
+        return True
+
+    def _path(self, tests: list[sympy.Basic], point: Point) -> sympy.Basic:
+        """The sizes that a trace at `point` stands for. An axis of size 1 is fixed in it."""
+        fixed = (sympy.Eq(symbol, size) for symbol, size in self._ones(point).items())
+        return sympy.And(*fixed, *(test for test in tests if not self._is_proved(test)))
+
+    def _ones(self, point: Point) -> dict[sympy.Symbol, sympy.Integer]:
+        small = (s for s, size in point.items() if size < 2 and not self._dims[s].is_number)
+        return {symbol: sympy.Integer(point[symbol]) for symbol in small}
+
+    def _cure(self, required: sympy.Basic) -> str:
+        """Dims over which `required` is proved."""
+        if not required.free_symbols <= self._dims.keys():
+            return "Fix those sizes"
+        if required.xreplace(self._ties) == sympy.true:
+            return f"Give {' and '.join(self._names_in(required))} one Dim"
+        cures, ranges = [], widest_ranges(required, self.ranges, self._traced)
+        for symbol, found in ranges.items():
+            name, whole = self._names[symbol], self.ranges[symbol]
+            most = f", max={found.upper}" if found.upper.is_Integer else ""
+            if found.upper - found.lower <= 1 and (step := self._step(required, symbol, ranges)):
+                most = f", max={whole.upper // step}" if whole.upper.is_Integer else ""
+                least = f", min={-(-whole.lower // step)}" if whole.lower > step else ""
+                cures.append(f'{step} * Dim("{name}"{least}{most})')
+            elif found.is_singleton():
+                cures.append(f"no Dim for {name}")
+            elif found != whole:
+                is_within = self._dims[symbol].example in found
+                example = "" if is_within else " with an example in that range"
+                cures.append(f'Dim("{name}", min={found.lower}{most}){example}')
+        return f"Use {' and '.join(cures)}" if cures else "Give each Dim a smaller max"
+
+    def _step(self, required: sympy.Basic, symbol: sympy.Symbol, ranges: dict) -> int | None:
+        """The least factor of the example's size whose multiples all do."""
+        whole, size = self.ranges[symbol], self._dims[symbol].example
+        for step in sympy.divisors(size)[1:] if size > 1 and whole.lower.is_Integer else ():
+            other = sympy.Ne(sympy.Mod(symbol, step), 0)
+            if is_proved(required | other, ranges | {symbol: whole}):
+                return step
         return None
-
-    def _value(self, symbol: sympy.Symbol, point: Point) -> int:
-        """A size that turned out to follow from others still does."""
-        return int(self._trace.shape_env.replace(symbol).subs(point))
-
-    def _refusal(self, guard: Guard, harm: str) -> Refusal:
-        symbol, *others = guard.condition.free_symbols
-        names = " and ".join(self._names_in(guard))
-        allowed = self._allowed(symbol, self.ranges[symbol])
-        if not others and allowed != self.ranges[symbol]:
-            most = f", max={allowed.upper}" if allowed.upper.is_Integer else ""
-            cure = f'Use Dim("{names}", min={allowed.lower}{most})'
-        elif divisions := guard.condition.atoms(Mod, PythonMod, FloorDiv):
-            cure = f'Use a multiple, as in {min(divisions, key=str).args[1]} * Dim("n")'
-        else:
-            cure = "Narrow the Dim"
-        condition = as_python(self._named(guard.condition))
-        return refusal_at(
-            guard.place,
-            f"the size {names}",
-            f"the code here takes it that {condition}, and {harm}",
-            f"{cure}, or list the sizes that you need with sizes=.",
-        )
 
     def _squeezes(self) -> Iterator[Condition]:
         """`squeeze` is the one op for which a size of 1 is not like any other."""
         for node in self._trace.module.graph.nodes:
-            if operator_of(node) is not torch.ops.aten.squeeze or not node.users:
+            if operator_of(node) is not aten.squeeze or not node.users:
                 continue
             shape = node.args[0].meta["val"].shape or (1,)
             axes = arguments_of(node).get("dim", range(len(shape)))
@@ -166,27 +268,27 @@ class SizeCheck:
                 if is_flexible and bound_sympy(size, self.ranges).lower <= 1:
                     reason = f"it drops an axis of size {self._named(size)} only when that is 1"
                     cure = "Squeeze only axes of fixed size, or raise the Dim's min."
-                    yield Condition(sympy.Ne(size, 1), refusal_of(node, reason, cure))
+                    refusal = refusal_of(node, reason, cure, "flexible-size")
+                    yield Condition(sympy.Ne(size, 1), refusal)
 
-    def _names_in(self, guard: Guard) -> list[str]:
-        return [name for symbol, name in self._names.items() if guard.condition.has(symbol)]
+    def _by_name(self, point: Point) -> dict[str, int]:
+        return {name: int(point[symbol]) for symbol, name in self._names.items()}
+
+    def _names_in(self, test: sympy.Basic) -> list[str]:
+        return [name for symbol, name in self._names.items() if test.has(symbol)]
 
     def _named(self, expression: sympy.Basic) -> sympy.Basic:
         names = {symbol: sympy.Symbol(name, integer=True) for symbol, name in self._names.items()}
         return expression.xreplace(names)
 
 
-def _telling(guards: list[Guard]) -> list[Guard]:
-    """Each one once, of those that can change a result."""
-    distinct: dict[sympy.Basic, Guard] = {}
-    for guard in guards:
-        if guard.provenance or not is_about_layout(guard.condition):
-            distinct.setdefault(guard.condition, guard)
-    return list(distinct.values())
+def _significant(guards: list[Guard]) -> list[Guard]:
+    """Those that can change a result."""
+    return [guard for guard in guards if guard.is_own or not is_about_layout(guard.condition)]
 
 
 def is_about_layout(condition: sympy.Basic) -> bool:
-    """PyTorch's own tests for a size of 0 or 1 only choose a memory layout."""
+    """Whether it only tests for a size of 0 or 1, by which PyTorch's ops choose a memory layout."""
     if isinstance(condition, sympy.Ne):
         return condition.rhs in (0, 1)
     if isinstance(condition, sympy.StrictGreaterThan | sympy.StrictLessThan):

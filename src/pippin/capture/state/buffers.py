@@ -43,7 +43,10 @@ def find_state(traces: Sequence[Trace], objects: ObjectSnapshot) -> dict[Tensor,
     }
     refusals = [
         refusal_at(
-            origin_of(trace.updates[tensor]), objects.tensors.get(tensor, "a tensor"), *fault
+            origin_of(trace.updates[tensor]),
+            objects.tensors.get(tensor, "a tensor"),
+            *fault,
+            "state",
         )
         for trace in traces
         for tensor in changed

@@ -4,10 +4,10 @@ import dis
 import functools
 import itertools
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,9 @@ class Change(NamedTuple):
     place: "Place"
     key: Any
 
+    def is_addition(self) -> bool:
+        return self.old is _MISSING
+
     def undo(self) -> None:
         self.place.put(self.key, self.old)
 
@@ -38,13 +41,13 @@ class Place:
         self.before = self.read()
 
     def read(self) -> dict[Any, Any]:
-        return dict(self.container)
+        return dict(_built_in(self.container).items(self.container))
 
     def put(self, key: Any, item: Any) -> None:
         if item is _MISSING:
-            del self.container[key]
+            _built_in(self.container).__delitem__(self.container, key)
         else:
-            self.container[key] = item
+            _built_in(self.container).__setitem__(self.container, key, item)
 
     def path_of(self, key: Any) -> str:
         return f"{self.path}.{key}" if self.path else str(key)
@@ -65,12 +68,12 @@ class Items(Place):
     """A list or a deque."""
 
     def read(self) -> dict[Any, Any]:
-        return dict(enumerate(self.container))
+        return dict(enumerate(_built_in(self.container).__iter__(self.container)))
 
     def restore(self) -> None:
         if any(self.changes()):
-            self.container.clear()
-            self.container.extend(self.before.values())
+            _built_in(self.container).clear(self.container)
+            _built_in(self.container).extend(self.container, self.before.values())
 
 
 class _Attributes(Place):
@@ -133,6 +136,11 @@ class ByValue(Place):
         self._reset(item)
 
 
+def _built_in(container: Any) -> Any:
+    """The type whose methods reach what is stored. A subclass may make up items as it is read."""
+    return next(kind for kind in (OrderedDict, dict, list, deque) if isinstance(container, kind))
+
+
 def place_for(item: Any, path: str) -> Place | None:
     if isinstance(item, dict):
         return Place(item, path)
@@ -144,6 +152,10 @@ def place_for(item: Any, path: str) -> Place | None:
         return _array_place(item, path)
     if isinstance(item, itertools.count):
         return ByValue(path, item.__repr__)
+    if isinstance(item, GeneratorType):
+        return ByValue(path, lambda: _progress(item))
+    if isinstance(item, Iterator) and hasattr(item, "__length_hint__"):
+        return ByValue(path, item.__length_hint__)
     if isinstance(item, functools._lru_cache_wrapper):
         # What it remembers of a trace would be tensors with no data.
         return ByValue(path, lambda: item.cache_info().misses, lambda _: item.cache_clear())
@@ -161,6 +173,11 @@ def place_for(item: Any, path: str) -> Place | None:
         return Place(attributes, path)
     has_slots = hasattr(item, "__slots__") and _is_users(type(item))
     return _Attributes(item, path) if has_slots else None
+
+
+def _progress(generator: GeneratorType) -> Any:
+    frame = generator.gi_frame
+    return frame and (frame.f_lasti, list(map(id, frame.f_locals.values())))
 
 
 def _array_place(array: np.ndarray, path: str) -> Place | None:

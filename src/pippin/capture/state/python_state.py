@@ -1,18 +1,22 @@
 """Refuses a model whose calls change Python objects in a way that later calls depend on."""
 
 import functools
-from collections import Counter
+from collections import Counter, deque
+from enum import Enum
+from numbers import Number
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
+from pippin.capture import nesting
 from pippin.capture.origins import origin_of
 from pippin.capture.state.buffers import AS_BUFFER
 from pippin.capture.state.objects import GENERATORS
-from pippin.capture.state.places import Change, Items
+from pippin.capture.state.places import ByValue, Change, Items, Place
 from pippin.capture.trace.comparison import are_equivalent
 from pippin.capture.trace.failures import summary
-from pippin.capture.trace.tracer import Trace, Tracer
+from pippin.capture.trace.tracer import Trace, TraceError, Tracer
 from pippin.errors import Refusal, Refused
 
 _MANY_CALLS = 1024
@@ -29,45 +33,58 @@ def require_no_python_state(tracer: Tracer, trace: Trace) -> None:
         if are_equivalent(trace, second):
             suspects, effect = _drifting(trace.changes, second.changes), "later calls depend on it"
             age = functools.partial(_age, suspects)
-            if not suspects or are_equivalent(trace, tracer.trace(again=age)):
+            # What is known only by its value, such as an array, cannot be aged.
+            can_age = not any(isinstance(change.place, ByValue) for change in suspects)
+            if not suspects or (can_age and are_equivalent(trace, tracer.trace(again=age))):
                 return
-    except Exception as error:  # The model's own code may raise anything.
+    except TraceError as failed:
         if suspects is trace.changes:
-            effect = f"the next call then cannot be traced ({summary(error)})"
+            effect = f"the next call then cannot be traced ({summary(failed.cause)})"
     paths = list(dict.fromkeys(each.path for each in suspects))[:4]
     reason = f"a call changes this in Python, and {effect}"
     source = origin_of(trace.outputs[0]).source if trace.outputs else ""
     owner = paths[0].rpartition(".")[0]
     module = owner if owner in tracer.objects.modules.values() else ""
     cure = _AS_INPUT if paths[0] in GENERATORS else AS_BUFFER
-    raise Refused([Refusal(", ".join(paths), reason, source, module, cure)])
+    raise Refused([Refusal(", ".join(paths), reason, source, module, cure, code="python-state")])
 
 
 def _drifting(first: list[Change], second: list[Change]) -> list[Change]:
-    """The numbers and lists that the second call takes further than the first did."""
+    """What the second call leaves otherwise than the first did, tensors and generators aside."""
     before = {(change.place, change.key): change.new for change in first}
 
     def drifts(change: Change) -> bool:
         where = change.place, change.key
-        if where not in before:
-            return isinstance(change.place, Items)
-        is_number = type(change.new) in (int, float, torch.SymInt)
-        return is_number and str(change.new) != str(before[where])
+        return where not in before or _value(change.new) != _value(before[where])
 
-    return list(filter(drifts, second))
+    return [change for change in second if change.path not in GENERATORS and drifts(change)]
+
+
+def _value(item: Any) -> Any:
+    """What tells one call's object from the next call's, without asking a tensor or a size."""
+    if isinstance(item, set | frozenset | deque):
+        item = list(item)
+    if (held := nesting.children(item)) is not None:
+        return [_value(child) for child in held.values()]
+    is_plain = isinstance(item, Number | str | bytes | Enum | np.generic | torch.SymInt)
+    return repr(item) if is_plain else type(item)
 
 
 def _age(drifting: list[Change], changes: list[Change]) -> None:
-    """Makes it as if many calls had been made."""
+    """Makes it as if many calls had been made: values are unknown, and containers far longer."""
     now = {(change.place, change.key) for change in changes}
-    growth: Counter[Any] = Counter()
+    growth: Counter[Place] = Counter()
     for change in drifting:
-        if (change.place, change.key) in now:
+        if (change.place, change.key) in now or not change.is_addition():
             change.place.put(change.key, _AnyNumber())
         else:
             growth[change.place] += 1
     for place, count in growth.items():
-        place.container.extend(list(place.container)[-count:] * _MANY_CALLS)
+        if isinstance(place, Items):
+            place.container.extend(list(place.container)[-count:] * _MANY_CALLS)
+        else:
+            for index in range(_MANY_CALLS):
+                place.put(f"entry {index}", _AnyNumber())
 
 
 class _AnyNumber:

@@ -24,9 +24,9 @@ def assertions_of(trace: Trace, numbers: Mapping[sympy.Symbol, ValueRanges]) -> 
         elif operator_of(node) is aten._assert_async:
             flag = sympy.Dummy(real=True)
             found.append(Assertion(sympy.Ne(flag, 0), {flag: node.args[0]}))
-    for condition, _, provenance in trace.assertions:
+    for condition, _, is_own, _ in trace.assertions:
         # PyTorch's own inequalities only check an index, as the op itself does.
-        if not provenance and not isinstance(condition, sympy.Eq):
+        if not is_own and not isinstance(condition, sympy.Eq):
             continue
         sources = {symbol: read[symbol] for symbol in condition.free_symbols & read.keys()}
         sizes = {s: trace.shape_env.replace(s) for s in condition.free_symbols - read.keys()}

@@ -46,6 +46,10 @@ class ConstantEvaluator:
                 values[node] = self._evaluate(node, values)
         return values[tracked.proxy.node]
 
+    def depends_on_inputs(self, node: fx.Node) -> bool:
+        self._catch_up()
+        return self._varies(node)
+
     def _catch_up(self) -> None:
         for node in nodes_after(self._last):
             self._last = node

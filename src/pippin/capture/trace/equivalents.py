@@ -1,12 +1,13 @@
 """Everyday PyTorch that its tracer stumbles on, each in a form that it can follow."""
 
-import dis
+import builtins
+import functools
 import math
-import re
+import operator
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from types import EllipsisType, FrameType
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -15,14 +16,28 @@ from torch import Tensor
 from pippin.capture import nesting
 from pippin.capture.nodes import SYMBOLIC
 from pippin.capture.origins import calling_frame
-from pippin.capture.trace.internals import GuardOnDataDependentSymNode, detect_is_causal_mask, refs
+from pippin.capture.trace.assumptions import Assumptions
+from pippin.capture.trace.handlers import passing_truth
+from pippin.capture.trace.internals import (
+    GuardOnDataDependentSymNode,
+    detect_is_causal_mask,
+    dynamo_builtins,
+    refs,
+    tensor_min_max,
+)
+from pippin.isolation import patched_in_this_thread
 
 CPU = torch.device("cpu")
+_SQRT = math.sqrt
 _DETECTS_CAUSAL = detect_is_causal_mask.__code__
-_TURNS = re.compile("JUMP|RETURN|RAISE|YIELD")
 
 
-def traceable(func: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any]:
+def traceable(
+    func: Callable[..., Any], args: Sequence[Any], assumptions: Assumptions
+) -> Callable[..., Any]:
+    """Returns the function to trace in place of `func`."""
+    if func is Tensor.__bool__:
+        return functools.partial(_truth, assumptions)
     if func is Tensor.__setitem__ and _is_placed_by_data(args[1]):
         return _assign_to_view
     if func is torch._assert and isinstance(args[0], Tensor):
@@ -33,31 +48,49 @@ def traceable(func: Callable[..., Any], args: Sequence[Any]) -> Callable[..., An
 
 
 @contextmanager
-def flexible_len(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
-    """Python's own `len` returns only plain integers, so these modules get another."""
-    changed = [names for names in namespaces if "len" not in names]
+def flexible_builtins(len_callers: Iterable[dict[str, Any]]) -> Iterator[None]:
+    """Python's own `len`, `max`, `min`, `pow` and `sqrt` would fix a flexible size, or test it.
+
+    All code calls `len`, so only the globals in `len_callers` get another.
+    """
+    with (
+        _shadowed(len_callers, "len", _len),
+        # Dynamo, which traces the branches of `torch.cond`, takes what is not `max` for `min`.
+        _shadowed([vars(dynamo_builtins)], "max", max),
+        _shadowed([vars(dynamo_builtins)], "min", min),
+        patched_in_this_thread(builtins, "max", _extreme(max, torch.maximum)),
+        patched_in_this_thread(builtins, "min", _extreme(min, torch.minimum)),
+        patched_in_this_thread(math, "pow", _for_sizes(math.pow, operator.pow)),
+        patched_in_this_thread(math, "sqrt", _for_sizes(math.sqrt, _sqrt)),
+    ):
+        yield
+
+
+@contextmanager
+def _shadowed(namespaces: Iterable[dict[str, Any]], name: str, item: Any) -> Iterator[None]:
+    changed = [names for names in namespaces if name not in names]
     for names in changed:
-        names["len"] = _len
+        names[name] = item
     try:
         yield
     finally:
         for names in changed:
-            del names["len"]
+            del names[name]
 
 
-@contextmanager
-def flexible_math() -> Iterator[None]:
-    """`math.sqrt` would fix a flexible size, as it makes a plain float of it."""
-    plain = math.sqrt
+def _extreme(plain: Callable[..., Any], of_tensors: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.partial(tensor_min_max, real_callable=plain, tensor_callable=of_tensors)
 
-    def sqrt(x: Any) -> Any:
-        return torch.sym_sqrt(torch.sym_float(x)) if isinstance(x, SYMBOLIC) else plain(x)
 
-    math.sqrt = sqrt
-    try:
-        yield
-    finally:
-        math.sqrt = plain
+def _for_sizes(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
+    def function(*args: Any) -> Any:
+        return (symbolic if any(isinstance(x, (*SYMBOLIC, Tensor)) for x in args) else plain)(*args)
+
+    return function
+
+
+def _sqrt(x: Any) -> Any:
+    return torch.sym_sqrt(torch.sym_float(x)) if isinstance(x, SYMBOLIC) else _SQRT(x)
 
 
 def _len(item: Any) -> int:
@@ -88,28 +121,19 @@ def _assign_to_view(tensor: Tensor, index: Any, value: Any) -> None:
     view.copy_(value)
 
 
-def _truth(tensor: Tensor) -> bool:
+def _truth(assumptions: Assumptions, tensor: Tensor) -> bool:
     """An `assert`, or an `if` that only raises, is taken to pass, and becomes a check."""
     try:
         return bool(tensor)
     except GuardOnDataDependentSymNode:
         if any(frame.f_code is _DETECTS_CAUSAL for frame, _ in traceback.walk_stack(None)):
             return False  # Only a hint. Without it, attention uses the mask itself.
-        if (passing := _passing_truth(calling_frame())) is None:
+        if (passing := passing_truth(calling_frame())) is None:
             raise
+    if assumptions.should_raise(is_explicit=True):
+        return not passing
     torch._assert_async(tensor if passing else tensor.logical_not())
     return passing
-
-
-def _passing_truth(frame: FrameType) -> bool | None:
-    """If the code stands at a test whose one side leads straight to `raise`, the other answer."""
-    ahead = (step for step in dis.get_instructions(frame.f_code) if step.offset >= frame.f_lasti)
-    jump = next(step for step in ahead if step.opname != "TO_BOOL")
-    if not jump.opname.startswith("POP_JUMP"):
-        return None
-    end = next(step for step in ahead if _TURNS.search(step.opname))
-    raises = end.opname == "RAISE_VARARGS" and end.offset < jump.argval
-    return jump.opname.endswith("IF_TRUE") if raises else None
 
 
 def _lists_tensors(data: Any) -> bool:
@@ -138,7 +162,6 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None, **ou
 
 
 _EQUIVALENT: dict[Any, Callable[..., Any]] = {
-    Tensor.__bool__: _truth,
     Tensor.fill_diagonal_: _fill_diagonal,
     Tensor.take_along_dim: _take_along_dim,
     torch.take_along_dim: _take_along_dim,

@@ -1,31 +1,19 @@
 """Says where and why tracing failed, in the user's terms."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 
 from pippin.capture import nesting
-from pippin.capture.origins import refusal_at
+from pippin.capture.origins import model_frames, place_of, refusal_at
 from pippin.capture.state.unchanged import unchanged
-from pippin.capture.trace.internals import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    GuardOnDataDependentSymNode,
-)
-from pippin.capture.trace.notes import place_in_model
-from pippin.capture.trace.recorder import Untraceable
-from pippin.capture.trace.tracer import Tracer
-from pippin.errors import PippinError, Refused
+from pippin.capture.trace.recorder import NEEDS_DATA, Untraceable
+from pippin.capture.trace.tracer import TraceError, Tracer
+from pippin.errors import PippinError, RefusalCode, Refused
 from pippin.quiet import quietly
 from pippin.sources.mapping import InFloat32
-
-_NEEDS_DATA = (
-    GuardOnDataDependentSymNode,
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-)
 
 
 class FailsInPyTorch(PippinError):
@@ -36,9 +24,10 @@ class FailsInPyTorch(PippinError):
 def explained(tracer: Tracer) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # The model's own code may raise anything.
+    except TraceError as failed:
+        error = failed.cause
         if type(error).__module__.startswith("pippin.") and not isinstance(error, Untraceable):
-            raise
+            raise error from None
         raise _explanation(error, tracer) from None
 
 
@@ -49,10 +38,12 @@ def summary(error: BaseException) -> str:
 
 def _explanation(error: Exception, tracer: Tracer) -> PippinError:
     frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-    place = place_in_model(frames, tracer.objects.modules)
+    place = place_of(model_frames(frames), tracer.objects.modules)
+    code: RefusalCode = "untraceable"
     if isinstance(error, Untraceable):
         cause = error.args
-    elif isinstance(error, _NEEDS_DATA):
+    elif isinstance(error, NEEDS_DATA):
+        code = "data-dependent"
         cause = (
             "data-dependent Python",
             "a branch, loop or size here depends on the values in a tensor, which a graph of fixed"
@@ -60,13 +51,7 @@ def _explanation(error: Exception, tracer: Tracer) -> PippinError:
             "Use torch.where, torch.cond or torch.while_loop; or, if it always goes one way, say so"
             " with torch._check. To compute with a value, use .item() and not float() or int().",
         )
-    elif "numpy" in str(error).lower() or "data pointer" in str(error):
-        cause = (
-            "Tensor.numpy",
-            "a tensor's values leave PyTorch here, where tracing cannot follow them",
-            "Write this step with torch functions.",
-        )
-    elif failure := _eager_failure(tracer):
+    elif failure := eager_failure(tracer):
         where = f" at {place.source}" if place.source else ""
         where += f" in {place.module}" if place.module else ""
         return FailsInPyTorch(
@@ -83,15 +68,16 @@ def _explanation(error: Exception, tracer: Tracer) -> PippinError:
             f"this runs in PyTorch but cannot be traced ({summary(error)})",
             cure,
         )
-    return Refused([refusal_at(place, *cause)])
+    op, reason, cure = cause
+    return Refused([refusal_at(place, op, reason, cure, code)])
 
 
-def _eager_failure(tracer: Tracer) -> Exception | None:
-    """What the model raises on the example when it is really run."""
+def eager_failure(tracer: Tracer, sizes: Mapping[str, int] | None = None) -> Exception | None:
+    """What the model raises when it is really run, on the example or at other sizes."""
     source = tracer.source
     if any(tensor.is_meta for tensor in tracer.objects.tensors):
         return None
-    args, kwargs = nesting.cloned((source.args, source.kwargs))
+    args, kwargs = source.at(sizes) if sizes else nesting.cloned((source.args, source.kwargs))
     try:
         with quietly(), unchanged(source.owner), torch.no_grad(), InFloat32():
             source.function(*args, **kwargs)

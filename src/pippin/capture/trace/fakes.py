@@ -8,6 +8,7 @@ import torch
 
 from pippin.capture import nesting
 from pippin.capture.sizes.dims import Flexible, Form, Multiple, between
+from pippin.capture.trace.assumptions import Assumptions
 from pippin.capture.trace.internals import (
     DimDynamic,
     FakeTensorMode,
@@ -29,19 +30,25 @@ def new_size(env: ShapeEnv, name: str, lower: int, upper: int, hint: int) -> Any
 
 
 class Fakes:
-    def __init__(self, source: TraceInput, sizes: Mapping[str, int], widens: bool) -> None:
-        """`sizes` are values to trace with, in place of the example's."""
-        self._source, self._widens = source, widens
-        self.shape_env = ShapeEnv(tracked_fakes=[], trace_asserts=True)
+    def __init__(
+        self, source: TraceInput, sizes: Mapping[str, int], widens: bool, shape_env: Assumptions
+    ) -> None:
+        """`sizes` are values to trace with, in place of the example's. An axis of 1 is fixed."""
+        self._source, self._widens, self.shape_env = source, widens, shape_env
         with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
             self.mode = FakeTensorMode(
                 shape_env=self.shape_env, allow_non_fake_inputs=True, export=True
             )
-        self._sizes = {
-            name: self._symbolic(name, flexible, sizes.get(name, flexible.traced))
-            for name, flexible in source.dims.flexible.items()
-        }
-        self.symbols = {name: size.node.expr for name, size in self._sizes.items()}
+        self._sizes: dict[str, Any] = {}
+        self.symbols = {}
+        for name, flexible in source.dims.flexible.items():
+            size = sizes.get(name, flexible.traced)
+            is_fixed = size < 2 and not flexible.is_number
+            symbolic = self._symbolic(name, flexible, flexible.traced if is_fixed else size)
+            self._sizes[name], self.symbols[name] = (
+                size if is_fixed else symbolic,
+                symbolic.node.expr,
+            )
 
     def call(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """New arguments like the example's. Call it with `mode` on."""
@@ -58,7 +65,11 @@ class Fakes:
             reaches_one = shape_config.backed_size_oblivious
             lower = max(flexible.lower, 1 if reaches_one else 2)
             symbol = env.create_symbol(
-                hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=reaches_one
+                hint,
+                source,
+                DimDynamic.DYNAMIC,
+                positive=flexible.lower > 0 or None,
+                do_not_specialize_zero_one=reaches_one,
             )
         # A range that holds only the hint would make the size a constant.
         allowed = between(lower, max(flexible.upper, lower + 1, 3))

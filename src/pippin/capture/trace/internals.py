@@ -13,10 +13,11 @@ from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.source import LocalSource
+from torch._dynamo.variables import builtin as dynamo_builtins
 from torch._export.non_strict_utils import (
     _NonStrictTorchFunctionHandler as NonStrictTorchFunctionHandler,
 )
-from torch._export.non_strict_utils import _override_builtin_ops as override_builtin_ops
+from torch._export.non_strict_utils import _tensor_min_max as tensor_min_max
 from torch._export.utils import _compiling_state_context as compiling_state_context
 from torch._functorch import config as functorch_config
 from torch._functorch.predispatch import _add_batch_dim as add_batch_dim
@@ -33,20 +34,20 @@ from torch._subclasses.fake_tensor import (
 from torch.amp.autocast_mode import _enter_autocast as enter_autocast
 from torch.amp.autocast_mode import _exit_autocast as exit_autocast
 from torch.export._trace import DEFAULT_EXPORT_DYNAMO_CONFIG
-from torch.export._trace import _ignore_backend_decomps as ignore_backend_decomps
 from torch.export._tree_utils import reorder_kwargs
 from torch.export.dynamic_shapes import _DimHint as DimHint
 from torch.fx._lazy_graph_module import _use_lazy_graph_module as use_lazy_graph_module
+from torch.fx._symbolic_trace import _maybe_revert_all_patches as maybe_revert_all_patches
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.proxy_tensor import _ProxyTensor as ProxyTensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import (
-    SYMPY_INTERP,
     DimDynamic,
     GuardOnDataDependentSymNode,
     ShapeEnv,
     free_unbacked_symbols,
     statically_known_true,
+    uninteresting_files,
 )
 from torch.nn.modules.transformer import _detect_is_causal_mask as detect_is_causal_mask
 from torch.utils import _pytree as pytree

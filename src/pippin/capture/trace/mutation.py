@@ -195,4 +195,4 @@ def _require_no_learning(node: fx.Node) -> None:
 
 
 def _refuse(node: fx.Node, reason: str) -> NoReturn:
-    raise Refused([refusal_of(node, reason, "Compute a new tensor instead.")])
+    raise Refused([refusal_of(node, reason, "Compute a new tensor instead.", "mutation")])

@@ -4,37 +4,42 @@ The real tensors are never computed with or written to, wherever the model keeps
 """
 
 import inspect
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
+from torch.linalg import LinAlgError
 from torch.overrides import TorchFunctionMode
 
-from pippin.capture.nodes import new_placeholder
-from pippin.capture.origins import Provenance, calling_frame, provenance_of
+from pippin.capture.nodes import dtype_of, new_placeholder, nodes_after, operator_of
+from pippin.capture.origins import calling_frame
 from pippin.capture.quantized import is_quantized, plain
 from pippin.capture.trace.constants import ConstantEvaluator
 from pippin.capture.trace.equivalents import CPU, traceable
 from pippin.capture.trace.fakes import Fakes
 from pippin.capture.trace.internals import (
+    DataDependentOutputException,
     DisableTorchFunction,
+    DynamicOutputShapeException,
     FakeTensor,
     GuardOnDataDependentSymNode,
     get_proxy_mode,
     is_functorch_wrapped_tensor,
     no_dispatch,
 )
-from pippin.capture.trace.notes import Notes
 from pippin.capture.trace.replay import Replayer, track
 from pippin.sources.mapping import HALVES
+
+aten = torch.ops.aten
 
 _ACCELERATORS = ("cuda", "mps", "xpu")
 _DESCRIBE = {
     *(Tensor.shape.__get__, Tensor.dtype.__get__, Tensor.ndim.__get__),  # type: ignore[attr-defined]
     *(Tensor.size, Tensor.dim, Tensor.is_floating_point),
 }
+_LEAVE_PYTORCH = {Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
 _SET_DATA = inspect.getattr_static(Tensor, "data").__set__
 _READ = {
     *(Tensor.item, Tensor.tolist, Tensor.__bool__),
@@ -42,20 +47,39 @@ _READ = {
     *(Tensor.numpy, Tensor.__array__, Tensor.__contains__),
     *(torch.equal, Tensor.equal, torch.allclose, Tensor.allclose),
 }
+_OF_MEMORY = {
+    *(Tensor._base.__get__, Tensor._version.__get__, Tensor._is_view),  # type: ignore[attr-defined,union-attr]
+    *(Tensor.untyped_storage, Tensor.storage, Tensor.data_ptr, Tensor.is_set_to),
+}
+
+
+class _FailedCheck(AssertionError, RuntimeError):
+    """`torch._assert` raises the one, and `torch._assert_async` the other."""
+
+
+# What each op raises for some data, where a package would just go on.
+_RAISES = {
+    aten._assert_async: _FailedCheck,
+    **dict.fromkeys((aten.embedding, aten.index, aten.index_select, aten.take), IndexError),
+    **dict.fromkeys((aten.index_put, aten.index_put_), IndexError),
+    **dict.fromkeys((aten.gather, aten.scatter, aten.scatter_, aten.one_hot), RuntimeError),
+    **dict.fromkeys((aten.linalg_cholesky, aten.cholesky, aten.linalg_solve), LinAlgError),
+    **dict.fromkeys((aten.linalg_inv, aten.inverse), LinAlgError),
+}
+NEEDS_DATA = (
+    GuardOnDataDependentSymNode,
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+)
 
 
 class Untraceable(Exception):
-    """With what it is, the reason and the cure."""
+    """Something that tracing cannot follow. Its arguments are the op, the reason and the cure."""
 
 
 class Recorder(TorchFunctionMode):
     def __init__(
-        self,
-        fakes: Fakes,
-        paths: Mapping[nn.Module, str],
-        changing: Container[Tensor],
-        widens: bool,
-        replays: bool,
+        self, fakes: Fakes, changing: Container[Tensor], widens: bool, replays: bool
     ) -> None:
         """With `widens`, 16-bit floats become 32. With `replays`, repeated calls are copied."""
         super().__init__()
@@ -65,19 +89,35 @@ class Recorder(TorchFunctionMode):
         self.stand_ins: dict[Tensor, Tensor] = {}
         self.rebound: dict[Tensor, Tensor] = {}
         """What was assigned to the `data` of real tensors."""
-        self.swallowed: Exception | None = None
-        """An error of tracing's own, which the user's `except` must not hide."""
+        self.reads_memory = False
+        """Whether Python has asked which tensors share memory, or how often one was written."""
         self.len_callers: dict[int, dict[str, Any]] = {}
         """The globals of code that has fixed a flexible size by calling `len`."""
         self.constants = ConstantEvaluator(self.tracer, self.held, changing)
         self.replayer = Replayer(self.tracer, replays)
-        self.notes = Notes(self.tracer.graph, fakes.shape_env, paths)
+        self._assumptions = fakes.shape_env
+        self._placed = self.tracer.graph._root.prev
         self._fake_mode = fakes.mode
         self._changing = changing
         self._widens = widens
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        try:
+            with self._assumptions.running(is_own=False):
+                return self._call(func, args, kwargs or {})
+        except (*NEEDS_DATA, Untraceable) as error:
+            self._assumptions.swallowed = error
+            raise
+
+    def place_new_nodes(self) -> list[fx.Node]:
+        """Marks the nodes that are new since last time with the running module and line."""
+        if nodes := nodes_after(self._placed):
+            place, self._placed = self._assumptions.place(), nodes[-1]
+            for node in nodes:
+                node.meta["place"] = place
+        return nodes
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
         if getattr(get_proxy_mode(), "tracer", None) is not self.tracer:
@@ -88,24 +128,31 @@ class Recorder(TorchFunctionMode):
             args = self.substitute(args)
             if func in _READ and (values := self._values(args)):
                 return _read(func, values, kwargs)
+            if func in _LEAVE_PYTORCH:
+                reason = "a tensor's values leave PyTorch here, where tracing cannot follow them"
+                raise Untraceable("Tensor.numpy", reason, "Write this step with torch functions.")
+            self.reads_memory |= func in _OF_MEMORY
             kwargs = {name: self.substitute(item) for name, item in kwargs.items()}
             if func is Tensor.__len__ and args[0].ndim and type(args[0].size(0)) is not int:
                 names = calling_frame().f_globals
                 self.len_callers[id(names)] = names
             if func in _DESCRIBE:
                 return func(*args, **kwargs)
-            func = traceable(func, args)
+            func = traceable(func, args, self._assumptions)
         if self._widens and func in (Tensor.half, Tensor.bfloat16):
             func = Tensor.float
-        self.notes.catch_up(Provenance.USER)
-        try:
-            result = self.replayer.call(func, args, kwargs)
-        except GuardOnDataDependentSymNode as error:
-            if provenance_of(calling_frame().f_code.co_filename) is Provenance.USER:
-                self.swallowed = error
-            raise
-        self.notes.catch_up(Provenance.FRAMEWORK)
+        result = self.replayer.call(func, args, kwargs)
+        for node in self.place_new_nodes():
+            if (error := self._error_for_some_data(node)) and self._assumptions.should_raise():
+                raise error("for some data")
         return result
+
+    def _error_for_some_data(self, node: fx.Node) -> type[Exception] | None:
+        if (error := _RAISES.get(operator_of(node))) not in (IndexError, RuntimeError):
+            return error
+        indices = (x for x in node.all_input_nodes if dtype_of(x) in (torch.int32, torch.int64))
+        with DisableTorchFunction():
+            return error if any(map(self.constants.depends_on_inputs, indices)) else None
 
     def substitute(self, item: Any) -> Any:
         kind = type(item)

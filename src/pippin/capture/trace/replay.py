@@ -7,12 +7,14 @@ assumed about its attributes, hooks or side effects.
 
 import operator
 from collections.abc import Callable, Hashable, Iterator
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from pippin.capture.nodes import SYMBOLIC, nodes_after, operator_of
+from pippin.capture.origins import PYTORCH
 from pippin.capture.trace.internals import (
     DisableTorchFunction,
     FakeTensor,
@@ -29,9 +31,10 @@ _PLAIN = {
     *(int, bool, str, type(None), type(...)),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 }
+_COMPILED = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 
 
-class _Unusual(Exception):
+class _NoKey(Exception):
     """An argument that no key describes in full."""
 
 
@@ -60,7 +63,7 @@ class Replayer:
         with DisableTorchFunction():
             try:
                 key = (func, _settings(), self._key((args, *kwargs.items()), tensors))
-            except _Unusual:
+            except _NoKey:
                 key = None
             if recording := self._recordings.get(key):
                 return self._replay(recording, tensors)
@@ -80,7 +83,7 @@ class Replayer:
         kind = type(item)
         if kind is FakeTensor:
             if not self._is_variable(item):
-                raise _Unusual
+                raise _NoKey
             twin = _position(item, tensors)
             tensors.append(item)
             return kind, self._form(item), twin
@@ -94,7 +97,7 @@ class Replayer:
             return kind, item.hex()
         if kind in SYMBOLIC:
             return kind, item.node.expr
-        raise _Unusual
+        raise _NoKey
 
     def _form(self, tensor: Tensor) -> int:
         """A number for all that PyTorch knows of a fake tensor. Reading symbolic sizes is slow."""
@@ -173,7 +176,7 @@ def _settings() -> Hashable:
     """The global settings that decide a result's type."""
     autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
     if peek_interpreter_stack() is not None:
-        raise _Unusual  # Inside vmap.
+        raise _NoKey  # Inside vmap.
     return autocast, torch.get_default_dtype(), torch.is_grad_enabled()
 
 
@@ -181,6 +184,12 @@ def _is_pytorch(func: Any) -> bool:
     """Only PyTorch's own functions are known to depend on nothing but their arguments."""
     if isinstance(func, OpOverload | OpOverloadPacket):
         return True
+    if isinstance(func, FunctionType):
+        # Its `__module__` may be borrowed, as by `functools.wraps`.
+        code, wrapped = func.__code__, getattr(func, "__wrapped__", None)
+        return code.co_filename.startswith(PYTORCH) and (wrapped is None or _is_pytorch(wrapped))
+    if not isinstance(func, _COMPILED):
+        return False
     owner = getattr(func, "__objclass__", func)
     return (getattr(owner, "__module__", None) or "").partition(".")[0] == "torch"
 

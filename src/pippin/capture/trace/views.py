@@ -136,7 +136,9 @@ class Editor:
         is_reread = before.dtype != after.dtype or op in _CONJUGATES
         if is_reread or (op is aten.as_strided and not _is_whole(before)):
             reason = f"it writes through {op}, which Pippin cannot follow"
-            raise Refused([refusal_of(self.at, reason, "Compute a new tensor instead.")])
+            raise Refused(
+                [refusal_of(self.at, reason, "Compute a new tensor instead.", "mutation")]
+            )
 
 
 def repeats_elements(view: fx.Node) -> bool:

@@ -1,0 +1,125 @@
+"""Records what a trace assumes: guards on sizes, assertions on data, and that nothing raises."""
+
+import itertools
+import traceback
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, NamedTuple
+
+import sympy
+from torch import nn
+
+from pippin.capture.origins import calling_frame, model_frames, place_of
+from pippin.capture.trace.handlers import catching_sites
+from pippin.capture.trace.internals import ShapeEnv, uninteresting_files
+from pippin.package.program import Origin
+
+_SDPA = "/transformers/integrations/sdpa_attention.py"
+
+
+class Guard(NamedTuple):
+    """Something that tracing took to be true of the sizes, or of the data."""
+
+    condition: sympy.Basic
+    place: Origin
+    is_own: bool
+    """Whether the model's own Python tested it, and not one of PyTorch's ops."""
+    is_in_sdpa: bool = False
+
+
+class RaiseSite(NamedTuple):
+    """Code that raises for some data, where the model might catch that."""
+
+    code: Hashable
+    handlers: tuple[Hashable, ...]
+
+
+class Assumptions(ShapeEnv):
+    """A shape environment that hears each test of a size.
+
+    PyTorch's own list of guards leaves out a test whose answer follows from an earlier guard of an
+    op, or from its belief that no size is 1.
+    """
+
+    def __init__(self, paths: Mapping[nn.Module, str], raises_at: RaiseSite | None) -> None:
+        """At `raises_at`, the trace takes the way that raises."""
+        super().__init__(tracked_fakes=[], trace_asserts=True)
+        self._paths, self._raises_at = paths, raises_at
+        self._is_own: bool | None = None
+        self.tested: dict[Hashable, Guard] = {}
+        self.asserted: dict[sympy.Basic, Guard] = {}
+        self.raise_sites: dict[RaiseSite, Origin] = {}
+        self.tests_before_raising: int | None = None
+        self.swallowed: Exception | None = None
+        """An error of tracing's own, which an `except` in the model must not hide."""
+
+    @contextmanager
+    def running(self, is_own: bool | None) -> Iterator[None]:
+        """Says what runs: the model's own Python (True), an op (False) or neither (None)."""
+        outer, self._is_own = self._is_own, is_own
+        try:
+            yield
+        finally:
+            self._is_own = outer
+
+    def place(self) -> Origin:
+        return place_of(model_frames(traceback.walk_stack(None)), self._paths)
+
+    def should_raise(self, is_explicit: bool = False) -> bool:
+        """Notes that the running code raises for some data. Returns whether it is to do so now.
+
+        A `raise` statement is noted even with no handler in sight: `for` and `hasattr` catch too.
+        """
+        frame, handlers = calling_frame(), catching_sites(model_frames(traceback.walk_stack(None)))
+        if not handlers and not is_explicit:
+            return False
+        site = RaiseSite((frame.f_code, frame.f_lasti), handlers)
+        self.raise_sites.setdefault(site, self.place())
+        if site != self._raises_at or self.tests_before_raising is not None:
+            return False
+        self.tests_before_raising = len(self.tested)
+        return True
+
+    def evaluate_expr(self, orig_expr: sympy.Basic, *args: Any, **kwargs: Any) -> sympy.Basic:
+        count, had_raised = len(self.guards), self.tests_before_raising
+        answer = super().evaluate_expr(orig_expr, *args, **kwargs)
+        if had_raised != self.tests_before_raising:
+            return sympy.false  # The test of an `assert`, which was deferred.
+        symbols = orig_expr.free_symbols
+        if self._is_own and symbols and symbols <= self.backed_var_to_val.keys():
+            if answer in (sympy.true, sympy.false):
+                self._note(orig_expr if answer else ~orig_expr, True)
+            else:
+                self._note(sympy.Eq(orig_expr, answer), True)
+        elif self._is_own is not None:
+            for guard in self.guards[count:]:
+                self._note(guard.expr, self._is_own)
+        return answer
+
+    def guard_or_defer_runtime_assert(self, *args: Any, **kwargs: Any) -> bool:  # type: ignore[override]
+        count = self.num_deferred_runtime_asserts
+        holds = super().guard_or_defer_runtime_assert(*args, **kwargs)
+        if self._is_own is None or count == self.num_deferred_runtime_asserts:
+            return holds
+        place = self.place()
+        for each in itertools.chain(*self.deferred_runtime_asserts.values()):
+            self.asserted.setdefault(each.expr, Guard(each.expr, place, self._is_own))
+        return not self.should_raise()
+
+    def _note(self, condition: sympy.Basic, is_own: bool) -> None:
+        is_in_sdpa = is_own and calling_frame().f_code.co_filename.endswith(_SDPA)
+        if (key := (condition, is_own, is_in_sdpa)) not in self.tested:
+            self.tested[key] = Guard(condition, self.place(), is_own, is_in_sdpa)
+
+    def _make_data_dependent_error(self, *args: Any, **kwargs: Any) -> Any:
+        error = super()._make_data_dependent_error(*args, **kwargs)
+        if self._is_own:
+            self.swallowed = error
+        return error
+
+    def _get_user_frame(self) -> FrameType:
+        """The frame in which PyTorch looks for an `assert`."""
+        skipped = uninteresting_files() | {__file__}
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        return next(frame for frame in frames if frame.f_code.co_filename not in skipped)
