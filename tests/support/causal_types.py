@@ -15,6 +15,9 @@ SIZES = {
     r".*vocab_size.*": 128,
     r".*_token_(id|index)|.*_index": None,
     r"mamba_(n|num)_heads": 8,
+    r"mamba_d_head": 8,
+    r"encoder_hash_byte_group_vocab": 128,
+    r"hidden_size_global": 32,
     r"(mamba_)?n_groups|mamba_ngroups|n_group|topk_group|num_expert_groups?": 1,
     r".*(d_state|state_size|dt_rank|time_step_rank)": 4,
     r".*chunk_size|(sliding|attention)_window(_size)?|window_size": 8,
@@ -32,7 +35,7 @@ SIZES = {
     r"mamba_d_ssm": 64,
     r"attention_hidden_size": 64,
     r".*hidden_size|.*embed_dim|d_model|n_embd|emb_dim|.*embedding_(size|dim)": 32,
-    r"word_embed_proj_dim|lru_width": 32,
+    r"word_embed_proj_dim|lru_width|adapter_in(_dim|put_size)": 32,
     r"first_k_dense_replace|num_dense_layers|depth": 1,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
 }
@@ -45,9 +48,39 @@ INDEXER = {
     "indexer_budget": 2048,
     "indexer_compress_ratio": 4,
 }
+LATENT = {"head_dim": 16}
 # What shrinking does not get right, or the defaults leave out.
 SETTINGS = {
     "bamba": {"attn_layer_indices": [1]},
+    "cohere_compass_text": {
+        "rope_parameters": {
+            "full_attention": {
+                "rope_type": "default",
+                "rope_theta": 1e4,
+                "mrope_section": [2, 1, 1],
+            }
+        }
+    },
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dory": {
+        "initializer_range": 1.0,
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        **dict.fromkeys(["n_input_layers", "n_recurrent_layers", "n_output_layers"], 1),
+    },
+    "dots3_note": {"text_config": LATENT},
+    "dots3_note_text": LATENT,
+    "kolibri1_1": {
+        "kv_source_layers": None,
+        "index_layers": None,
+        "index_num_heads": 2,
+        "head_dim": 16,
+    },
+    "zamba2": {"n_mamba_heads": 8},
+    "zamba": {
+        "layers_block_type": ["hybrid", "linear_attention", "hybrid"],
+        "num_hidden_layers": 3,
+    },
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "granitemoehybrid": HYBRID,
@@ -94,7 +127,7 @@ def _shrunk(settings):
             small[name] = len(kept) or 2
         elif pattern := next((p for p in SIZES if re.fullmatch(p, name)), None):
             small[name] = min(value, 127 if SIZES[pattern] is None else SIZES[pattern])
-    if settings.get("num_key_value_heads", 0) == settings.get("num_attention_heads", 1):
+    if settings.get("num_key_value_heads", 0) == settings.get("num_attention_heads", -1):
         small["num_key_value_heads"] = small["num_attention_heads"]
     return small
 

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from pippin.capture.nodes import operator_of
 from pippin.capture.program import Capture, Weight
-from pippin.capture.trace.internals import FloorDiv
+from pippin.capture.trace.internals import FloorDiv, free_unbacked_symbols
 from pippin.graph.masks import Mask
 from pippin.graph.ops.attention import cached_attention
 from pippin.graph.ops.recurrence import RECURRENT
@@ -114,4 +114,10 @@ def _simplest(size: sympy.Expr) -> Any:
 
 
 def flexible_axes(node: Any) -> list[int]:
-    return [axis for axis, size in enumerate(shape_of(node)) if not isinstance(size, int)]
+    """The axes that grow with the text. A size that is taken from data does not count."""
+    return [axis for axis, size in enumerate(shape_of(node)) if _grows(size)]
+
+
+@functools.lru_cache(maxsize=256)
+def _grows(size: Any) -> bool:
+    return not isinstance(size, int) and bool(size.free_symbols - set(free_unbacked_symbols(size)))

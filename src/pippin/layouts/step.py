@@ -13,7 +13,7 @@ from pippin.capture.nodes import needed_by
 from pippin.capture.program import Capture, State, size_at
 from pippin.capture.trace.internals import ValueRanges
 from pippin.graph.decoder import Decoder, shape_of
-from pippin.graph.ops.attention import attend, attention_bias, cached_attention
+from pippin.graph.ops.attention import attend, attention_bias, cached_attention, relative_bias
 from pippin.graph.ops.cache import read_cache, write_cache
 from pippin.graph.ops.recurrence import RECURRENT
 from pippin.graph.ops.tokenwise import at_positions, embed_in_pieces, take
@@ -156,8 +156,14 @@ class Step(ABC):
         self.graph.output((*self.capture.outputs.values(), *(s.after for s in self.capture.states)))
 
     def _needed(self, wanted: list[fx.Node]) -> list[fx.Node]:
-        sizes = (n for n in self.decoder.graph.nodes if isinstance(n.meta.get("val"), torch.SymInt))
-        return needed_by(wanted, {*self._copies, *(sizes if self.sizes else ())})
+        return needed_by(
+            wanted, {*self._copies, *filter(self._is_settled, self.decoder.graph.nodes)}
+        )
+
+    def _is_settled(self, node: fx.Node) -> bool:
+        """Whether it is a size that is known without its tensor, which another part may hold."""
+        size = node.meta.get("val")
+        return isinstance(size, torch.SymInt) and size.node.expr.free_symbols <= self.sizes.keys()
 
     def _copy_all(self, wanted: list[fx.Node]) -> None:
         stateful = {node: number for number, node in enumerate(self.decoder.stateful_calls())}
@@ -173,10 +179,8 @@ class Step(ABC):
                 self._copy(node)
 
     def _copy(self, node: fx.Node) -> fx.Node:
-        example = node.meta.get("val")
-        if self.sizes and isinstance(example, torch.SymInt):
-            # It is known without the tensor that it was read from, which may be in another part.
-            copy = self.graph.call_function(int, (size_at(example, self.sizes),))
+        if self._is_settled(node):
+            copy = self.graph.call_function(int, (size_at(node.meta["val"], self.sizes),))
             copy.meta = node.meta
         else:
             copy = self.graph.node_copy(node, self._copies.__getitem__)
@@ -195,8 +199,13 @@ class Step(ABC):
             for each in held:
                 self.store(cache, *each)
         key, value = (self.recall(cache, *each) for each in held)
-        query, *_, scale, softcap, sinks = fx.map_arg(call.args, self._copies.__getitem__)
-        arguments = query, key, value, self._bias(call), scale, softcap, sinks
+        query, *_, scale, softcap, sinks, relative = fx.map_arg(call.args, self._copies.__getitem__)
+        bias = self._bias(call)
+        if relative:
+            example = self.example(*query.meta["val"].shape[:3], key.meta["val"].shape[2])
+            arguments = *relative, self.positions, self.key_positions(cache), bias
+            bias = self.call(relative_bias, *arguments, example=example)
+        arguments = query, key, value, bias, scale, softcap, sinks
         return self.call(attend, *arguments, example=call.meta["val"], **call.kwargs)
 
     def _bias(self, call: fx.Node) -> fx.Node:

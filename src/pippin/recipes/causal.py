@@ -15,6 +15,7 @@ import transformers
 from torch import Tensor, nn
 
 from pippin.capture.api import capture
+from pippin.capture.nodes import operator_of
 from pippin.capture.origins import refusal_of
 from pippin.capture.program import Weight
 from pippin.capture.quantized import plain
@@ -24,6 +25,7 @@ from pippin.graph.masks import Mask, from_function
 from pippin.graph.ops.attention import attend, cached_attention
 from pippin.graph.passes import make_incremental
 from pippin.graph.passes.mixing import OWN_MASK, WITHOUT_CACHE
+from pippin.graph.passes.relative_bias import relative_operands
 from pippin.graph.passes.simplify import simplify
 from pippin.package.language_model import Vocabulary
 from pippin.quiet import quietly
@@ -117,6 +119,11 @@ def _attach_masks(decoder: Decoder, masks: list[Mask | None]) -> None:
     for node in decoder.calls_of(attend):
         arguments: Any = node.args
         query, key, value, given, *options = arguments
+        relative = None
+        if operator_of(given) is torch.ops.aten.add and (
+            relative := relative_operands(decoder, given.args[1])
+        ):
+            given = given.args[0]
         if given is None or getattr(given, "target", None) is numbered_mask:
             mask = causal if given is None else masks[given.args[1]]
             if mask is None:
@@ -125,7 +132,7 @@ def _attach_masks(decoder: Decoder, masks: list[Mask | None]) -> None:
                     " their own"
                 )
             node.target = cached_attention
-            arguments = query, key, value, decoder.intern(mask), *options[:3]
+            arguments = query, key, value, decoder.intern(mask), *options[:3], relative
             node.args = arguments
     decoder.prune()
     if users := [user for mask in decoder.calls_of(numbered_mask) for user in mask.users]:

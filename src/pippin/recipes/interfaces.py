@@ -58,7 +58,7 @@ def recording(record: Recording) -> Iterator[Recording]:
 @torch.library.custom_op("pippin::numbered_mask", mutates_args=())
 def _numbered_mask(like: Tensor, number: int) -> Tensor:
     """Stands for the mask of this number, in the order that the model makes them."""
-    raise NotImplementedError("only a trace holds this")
+    return like.clone()
 
 
 @_numbered_mask.register_fake
@@ -89,16 +89,25 @@ def _attention(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
+    position_bias: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     RECORDING.get().end_probe()
     for name, other in others.items():
         if isinstance(other, Tensor) and name not in _IGNORED:
             raise Uncacheable(f"its attention depends on `{name}`, which the cache does not hold")
-    if attention_mask is None and not getattr(module, "is_causal", True):
-        raise Uncacheable("its attention is not causal, so earlier tokens cannot be cached")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     sinks = s_aux if sinks is None else sinks
+    if attention_mask is None and not getattr(module, "is_causal", True):
+        is_plain = not softcap and sinks is None and position_bias is None
+        if not is_plain or not isinstance(key.shape[2], int):
+            raise Uncacheable("its attention is not causal, so earlier tokens cannot be cached")
+        # It is over something other than tokens, such as the outputs of earlier layers.
+        return ((query @ key.mT * scale).softmax(-1) @ value).transpose(1, 2), None
+    if sinks is not None and sinks.ndim < 4:
+        sinks = sinks.view(1, -1, 1, 1)
+    if position_bias is not None:
+        attention_mask = position_bias if attention_mask is None else attention_mask + position_bias
     attended = attend(query, key, value, attention_mask, scale, softcap, sinks)
     return attended.transpose(1, 2).contiguous(), None
 

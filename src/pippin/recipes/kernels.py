@@ -18,7 +18,6 @@ from pippin.graph.ops.recurrence import linear_attention, linear_recurrence
 from pippin.recipes.interfaces import RECORDING, Uncacheable
 
 _L2_EPSILON = 1e-6
-_EVERY_TOKEN = object()
 _SWAPPING = threading.RLock()
 
 
@@ -120,6 +119,13 @@ def _selective_scan(
     return result if z is None else result * F.silu(z)
 
 
+class _EveryToken:
+    """A selection that may only be made into a mask."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise Uncacheable("its sparse attention is over more than the keys of single tokens")
+
+
 def _select_tokens(scores: Tensor, mask: Tensor, budget: int, *_: Any, **options: Any) -> object:
     """Sparse attention keeps the best `budget` tokens, so in a text no longer it keeps them all."""
     if options.get("return_groups") or not options.get("include_tail", True):
@@ -130,11 +136,11 @@ def _select_tokens(scores: Tensor, mask: Tensor, budget: int, *_: Any, **options
             " does not hold",
             f"Pass a context of at most {budget}, within which it chooses them all.",
         )
-    return _EVERY_TOKEN
+    return _EveryToken()
 
 
 def _mask_of_selection(config: Any, topk_indices: Any, *_: Any, **__: Any) -> Any:
-    return None if topk_indices is _EVERY_TOKEN else NotImplemented
+    return None if isinstance(topk_indices, _EveryToken) else NotImplemented
 
 
 _STAND_INS: dict[str, Callable[..., Any]] = {

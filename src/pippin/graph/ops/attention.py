@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pippin.graph.masks import Mask
@@ -22,7 +23,7 @@ def _attend(
 ) -> Tensor:
     """Attention on (1, heads, tokens, width), with grouped queries. No bias means a causal one.
 
-    `sinks` are scores, one for each head, that take weight and have no value. `fused` allows the
+    `sinks` are a column of scores that take weight and have no value. `fused` allows the
     lowering to use Core ML's own op.
     """
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
@@ -31,7 +32,7 @@ def _attend(
         scores = (scores / softcap).tanh() * softcap
     scores = scores + (torch.full_like(scores, MASKED).triu(1) if bias is None else bias)
     if sinks is not None:
-        scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand_as(scores[..., :1])], -1)
+        scores = torch.cat([scores, sinks.expand_as(scores[..., :1])], -1)
     return scores.softmax(-1)[..., : key.shape[2]] @ value
 
 
@@ -44,12 +45,33 @@ attend = torch.ops.pippin.attend.default
 
 
 def cached_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Mask, *options: Any, fused: bool = True
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Mask,
+    scale: float,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    relative: tuple[Tensor, Tensor] | None = None,
+    fused: bool = True,
 ) -> Tensor:
     """Attends to these tokens and to earlier ones. Alone, it takes them to be the text's first."""
     positions = torch.arange(query.shape[2])
     bias = attention_bias(positions, positions, mask.first[positions], mask.slopes, None)
-    return attend(query, key, value, bias, *options, fused)
+    bias = relative_bias(*relative, positions, positions, bias) if relative else bias
+    return attend(query, key, value, bias, scale, softcap, sinks, fused)
+
+
+def relative_bias(
+    table: Tensor, columns: Tensor, queries: Tensor, keys: Tensor, bias: Tensor
+) -> Tensor:
+    """Adds to `bias` from each query's row of `table`, at the column for the key's distance.
+
+    The column past the last holds zeros.
+    """
+    distance = (queries[:, None] - keys).clamp(0, len(columns) - 1)
+    index = columns[distance].expand(*table.shape[:2], -1, -1)
+    return bias + F.pad(table, (0, 1)).gather(-1, index)
 
 
 def attention_bias(

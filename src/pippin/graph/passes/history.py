@@ -16,6 +16,8 @@ aten = torch.ops.aten
 def find_histories(decoder: Decoder) -> None:
     for node in decoder.from_tokens():
         op = operator_of(node)
+        if op is aten.cat:
+            _token_shift(decoder, node)
         if op not in (aten.conv1d, aten.pad, aten.constant_pad_nd, aten.cumsum):
             continue
         x: Any = node.args[0]
@@ -56,6 +58,25 @@ def _left_padding(decoder: Decoder, node: fx.Node, x: fx.Node, axis: int) -> Non
     if is_zeros and isinstance(reach, int) and reach > 0 and not any(amounts.values()):
         extended = _stateful(decoder, node, with_history, (x, axis, reach), node.meta["val"], reach)
         node.replace_all_uses_with(extended)
+
+
+def _token_shift(decoder: Decoder, node: fx.Node) -> None:
+    """cat(c, x[:-1]) is c plus the shift of x - c, whose history starts at zero."""
+    parts, dim = arguments_of(node).values()
+    if len(parts) != 2 or operator_of(parts[1]) is not aten.slice or flexible_axes(parts[0]):
+        return
+    first, (x, *_), cut = parts[0], parts[1].args, arguments_of(parts[1])
+    axis = dim % len(shape_of(node))
+    is_shift = not cut["start"] and cut["end"] == -1 and cut["step"] == 1
+    if not is_shift or flexible_axes(x) != [axis] or shape_of(x) != shape_of(node):
+        return
+    if shape_of(first)[axis] == 1 and first not in decoder.from_tokens():
+        like = x.meta["val"]
+        longer = like.new_empty(*like.shape[:axis], like.shape[axis] + 1, *like.shape[axis + 1 :])
+        offset = decoder.call(node, aten.sub.Tensor, x, first)
+        extended = _stateful(decoder, node, with_history, (offset, axis, 1), longer, 1)
+        shifted = decoder.call(node, aten.slice.Tensor, extended, axis, 0, -1)
+        node.replace_all_uses_with(decoder.call(node, aten.add.Tensor, shifted, first))
 
 
 def _stateful(

@@ -89,7 +89,7 @@ class _Finder:
                 return
         query, key, value = (self._with_heads(x, result) for x in operands)
         example = query.meta["val"].new_empty(*query.meta["val"].shape[:3], shape_of(value)[3])
-        operands = query, key, value, self._decoder.intern(mask), scale, None, None
+        operands = query, key, value, self._decoder.intern(mask), scale, None, None, None
         attended = self._call(result, cached_attention, *operands, example=example)
         for _ in range(4 - len(shape_of(result))):
             attended = self._call(result, aten.squeeze.dim, attended, 0)

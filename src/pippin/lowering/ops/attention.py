@@ -178,7 +178,7 @@ def attention_weights(
     scores = scores if bias is None else scores + bias
     if sinks is None:
         return b.emit("softmax", x=scores, axis=-1)
-    column = shapes.expand(shapes.reshape(sinks, (1, *sinks.shape, 1, 1)), (*scores.shape[:3], 1))
+    column = shapes.expand(sinks, (*scores.shape[:3], 1))
     weights = b.emit("softmax", x=shapes.concat([column, scores], 3), axis=-1)
     return shapes.narrow(weights, 3, 1, scores.shape[3] + 1)
 
