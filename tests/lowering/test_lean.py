@@ -131,6 +131,20 @@ def test_rms_norm_takes_four_ops():
 
 
 @pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1),
+        lambda x: ((x * x).mean(1, keepdim=True) + 0.1).rsqrt() * x.float(),
+        lambda x: (x / (x.square().mean(-1, keepdim=True) + 0.1).sqrt()).type_as(x),
+    ],
+)
+def test_so_does_an_rms_norm_written_by_hand(norm):
+    gain = rand(8)
+    model = Then(nn.Identity(), lambda x: gain * norm(x))
+    assert assert_converts(model, rand(2, 8)) == ["reduce_sum_square", "rsqrt", "mul", "mul"]
+
+
+@pytest.mark.parametrize(
     ("amounts", "value", "ops"),
     [
         ((0, 1, 2, 0), 0, ["conv"]),

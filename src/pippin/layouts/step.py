@@ -199,7 +199,8 @@ class Step(ABC):
             for each in held:
                 self.store(cache, *each)
         key, value = (self.recall(cache, *each) for each in held)
-        query, *_, scale, softcap, sinks, relative = fx.map_arg(call.args, self._copies.__getitem__)
+        given: Any = fx.map_arg(call.args, self._copies.__getitem__)
+        query, *_, scale, softcap, sinks, relative = given
         bias = self._bias(call)
         if relative:
             example = self.example(*query.meta["val"].shape[:3], key.meta["val"].shape[2])

@@ -11,6 +11,7 @@ from torch import fx
 
 from pippin.capture.program import Capture
 from pippin.errors import PippinError, Refused
+from pippin.graph.passes.norms import fuse_rms_norms
 from pippin.lowering.assertions import spoiled_unless
 from pippin.lowering.high_rank import too_many_axes
 from pippin.lowering.interpreter import Interpreter
@@ -38,6 +39,7 @@ def lower(
     `sizes` fixes flexible sizes. With `precise`, state keeps 32 bits wherever it can. The
     inputs in `half_inputs` are fp16 features at any precision.
     """
+    fuse_rms_norms(capture.graph)
     b = Interpreter(target)
     b.sizes.ranges.update(capture.ranges)
     b.sizes.fixed.update({symbol: sympy.Integer(size) for symbol, size in (sizes or {}).items()})

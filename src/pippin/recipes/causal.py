@@ -23,7 +23,7 @@ from pippin.errors import PippinError, Refusal, Refused
 from pippin.graph.decoder import Decoder, shape_of
 from pippin.graph.masks import Mask, from_function
 from pippin.graph.ops.attention import attend, cached_attention
-from pippin.graph.passes import make_incremental
+from pippin.graph.passes.incremental import make_incremental
 from pippin.graph.passes.mixing import OWN_MASK, WITHOUT_CACHE
 from pippin.graph.passes.relative_bias import relative_operands
 from pippin.graph.passes.simplify import simplify

@@ -8,7 +8,7 @@ from pippin.package.program import Block, Operation
 # Each sweep offers every op, in order, to its rules. Patterns are found before their constants
 # are folded away, and what could not be folded is merged last.
 _SWEEPS = (
-    (activations.fuse, norms.fuse_layer_norm, norms.shorten_rms_norm, layout.pad_in_conv),
+    (activations.fuse, norms.fuse_layer_norm, layout.pad_in_conv),
     (layout.cancel_transposes, affine.fold),
     (affine.as_batch_norm,),
 )

@@ -1,8 +1,6 @@
-"""Finds norms written by hand."""
+"""Finds layer norms written by hand."""
 
-import math
-
-from pippin.lowering.passes.lean.graph import Graph, number, shape_of, small_floats
+from pippin.lowering.passes.lean.graph import Graph, number, shape_of
 from pippin.package.program import Operand, Operation
 
 
@@ -21,25 +19,6 @@ def fuse_layer_norm(graph: Graph, operation: Operation) -> bool:
     return graph.become(
         operation, "layer_norm", x=mean.operand("x"), axes=_axes(mean), epsilon=epsilon
     )
-
-
-def shorten_rms_norm(graph: Graph, operation: Operation) -> bool:
-    """x rsqrt(mean(x x) + e) w = x rsqrt(sum(x x) + n e) (w sqrt(n)), which has one op fewer."""
-    product = operation.type == "mul" and graph.private(operation.operand("x"), "mul")
-    found = product and _normalized(graph, product)
-    if not product or not found or (weight := small_floats(operation.operand("y"))) is None:
-        return False
-    x, mean_square, epsilon = found
-    sizes = [shape_of(x)[axis] or 0 for axis in _axes(mean_square)]
-    root = graph.private(product.operand("y"), "rsqrt")
-    if not root or graph.private(root.operand("x"), "reduce_mean") is not mean_square or 0 in sizes:
-        return False
-    graph.become(mean_square, "reduce_sum_square", x=x, axes=_axes(mean_square), keep_dims=True)
-    graph.update(root, epsilon=epsilon * math.prod(sizes))
-    graph.update(operation, y=weight * math.sqrt(math.prod(sizes)))
-    # The scale is now too small for fp16. The casts around the norm are needed anyway.
-    graph.exact.update((mean_square, root, product, operation))
-    return True
 
 
 def _normalized(graph: Graph, operation: Operation) -> tuple[Operand, Operation, float] | None:
