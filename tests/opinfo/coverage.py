@@ -78,7 +78,7 @@ def _summary(results):
     rows = []
     for variant, ops in results.items():
         whole = sum(_matching(outcomes) == len(outcomes) for outcomes in ops.values())
-        verdicts = Counter(verdict for outcomes in ops.values() for verdict, _ in outcomes)
+        verdicts = Counter(verdict for outcomes in ops.values() for verdict, *_ in outcomes)
         counts = (verdicts[verdict] for verdict in (Verdict.MATCHES, Verdict.REFUSED, *FAULTS))
         most = VARIANTS[variant].samples
         rows.append((variant, len(ops), _share(whole, len(ops)), most, *counts))
@@ -107,7 +107,7 @@ def _comparison(peer):
 def _refusals(ops):
     ops_by_reason = defaultdict(set)
     for name, outcomes in ops.items():
-        for reason in (detail for verdict, detail in outcomes if verdict is Verdict.REFUSED):
+        for reason in (detail for verdict, detail, _ in outcomes if verdict is Verdict.REFUSED):
             is_missing = reason.endswith("Core ML has no op for it")
             ops_by_reason["Core ML has no such op" if is_missing else reason].add(name)
     rows = ((reason, _listed(names)) for reason, names in sorted(ops_by_reason.items()))

@@ -21,7 +21,7 @@ def read(path):
     """By variant and then by op, the latest outcomes."""
     results = defaultdict(dict)
     for variant, name, outcomes in map(json.loads, path.read_text().splitlines()):
-        results[variant][name] = [Outcome(Verdict(verdict), detail) for verdict, detail in outcomes]
+        results[variant][name] = [Outcome(Verdict(verdict), *rest) for verdict, *rest in outcomes]
     return results
 
 
@@ -33,7 +33,7 @@ def sweep(path, variants=VARIANTS, ops=()):
             outcomes = try_op(OPS[name], VARIANTS[variant])
             with path.open("a") as file:
                 print(json.dumps([variant, name, outcomes]), file=file)
-            for verdict, detail in dict.fromkeys(outcomes):
+            for verdict, detail, _ in dict.fromkeys(outcomes):
                 if verdict in FAULTS:
                     print(f"{name} ({variant}) {verdict}: {detail}", flush=True)
 

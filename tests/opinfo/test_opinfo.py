@@ -13,7 +13,7 @@ def verdicts(name, variant):
     outcomes = try_op(OPS[name], variant)
     faults = [outcome for outcome in outcomes if outcome.verdict in FAULTS]
     assert not faults, f"{name}: {faults}"
-    return {verdict for verdict, _ in outcomes}
+    return {verdict for verdict, *_ in outcomes}
 
 
 def test_a_slice_of_the_ops():

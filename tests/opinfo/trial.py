@@ -41,6 +41,7 @@ _SPREADS_NAN = re.compile(
 class Outcome(NamedTuple):
     verdict: Verdict
     detail: str = ""
+    code: str = ""
 
 
 def try_op(op, variant):
@@ -54,7 +55,7 @@ def try_op(op, variant):
         if together.verdict is Verdict.MATCHES:
             return [together] * len(chosen)
     apart = [try_module(variant.module(op, [sample]), variant) for sample in chosen]
-    if together and together.verdict in FAULTS and not any(v in FAULTS for v, _ in apart):
+    if together and together.verdict in FAULTS and not any(v in FAULTS for v, *_ in apart):
         apart[0] = together
     return apart
 
@@ -71,11 +72,13 @@ def try_module(module, variant=VARIANTS["float32"]):
             calls = [module.inputs, *(call for call in others if _takes(converted, call))]
             pairs = [(converted(*call), result) for call, result in _expected(module, calls)]
     except pippin.Refused as refused:
-        reason = refused.refusals[0].reason
-        return Outcome(Verdict.RANDOM if "random" in reason else Verdict.REFUSED, reason)
+        reason, code = refused.refusals[0].reason, refused.refusals[0].code
+        return Outcome(Verdict.RANDOM if "random" in reason else Verdict.REFUSED, reason, code)
     except Exception as error:
         if isinstance(error, pippin.PippinError) and "does not fit in int32" in str(error):
-            return Outcome(Verdict.REFUSED, "a value does not fit int32 at run time")
+            return Outcome(
+                Verdict.REFUSED, "a value does not fit int32 at run time", "integer-range"
+            )
         if isinstance(error, pippin.PippinError) and "PyTorch itself fails" in str(error):
             return Outcome(Verdict.NOT_EXPORTED)
         return Outcome(Verdict.CRASHES, traceback.format_exc(limit=-4))

@@ -6,13 +6,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from pippin.capture.movement import CASTS, COPIES
 from pippin.capture.trace.internals import OpOverload
 
-aten = torch.ops.aten
-
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_COPIES = (aten.contiguous, aten.clone, aten.alias, aten.detach)
-CASTS = (aten.to, aten._to_copy, aten.type_as)
 
 
 def operator_of(node: Any) -> Any:
@@ -41,7 +38,7 @@ def dtype_of(node: fx.Node) -> torch.dtype | None:
 def is_copy(node: fx.Node) -> bool:
     """Whether it has the very values of its operand."""
     op = operator_of(node)
-    return op in _COPIES or (op in CASTS and dtype_of(node) == dtype_of(node.all_input_nodes[0]))
+    return op in COPIES or (op in CASTS and dtype_of(node) == dtype_of(node.all_input_nodes[0]))
 
 
 def original(node: fx.Node) -> fx.Node:
@@ -72,11 +69,18 @@ def traced_size(size: Any) -> Any:
     return int(expression.subs(dict.fromkeys(expression.free_symbols, 2)))
 
 
-def needed_by(wanted: Iterable[fx.Node], known: Container[fx.Node] = ()) -> list[fx.Node]:
-    """In order, the nodes that feed `wanted`. Assertions feed nothing, and so are dropped."""
+def needed_by(
+    wanted: Iterable[fx.Node],
+    known: Container[fx.Node] = (),
+    within: Container[fx.Node] | None = None,
+) -> list[fx.Node]:
+    """Returns `wanted` and the nodes that feed them, in order. Assertions feed nothing.
+
+    The search ends at `known` nodes, which it includes, and at any that are not `within`.
+    """
     live, waiting = set(), list(wanted)
     while waiting:
-        if (node := waiting.pop()) not in live:
+        if (node := waiting.pop()) not in live and (within is None or node in within):
             live.add(node)
             waiting += [] if node in known else node.all_input_nodes
     return sorted(live)

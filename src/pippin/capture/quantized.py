@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
+from pippin.capture.movement import CASTS, RESHAPES, TRANSPOSES
+from pippin.capture.nodes import operator_of
 from pippin.capture.program import Weight
 
 aten = torch.ops.aten
 
-_PASSES_ON = {aten.t, aten.permute, aten.to, aten._to_copy, aten.flatten, aten.view, aten.reshape}
+_PASSES_ON = {*CASTS, *RESHAPES, *TRANSPOSES, aten.permute}
 # Unwrapping a tensor subclass renames it for its first inner tensor.
 _UNWRAPPED = re.compile(r"parametrizations\.(\w+)\.original\d+$")
 
@@ -67,6 +69,6 @@ def _scale_before_products(graph: fx.Graph, weights: Container[fx.Node]) -> None
 
 
 def _source(node: Any) -> Any:
-    while getattr(getattr(node, "target", None), "overloadpacket", None) in _PASSES_ON:
+    while operator_of(node) in _PASSES_ON:
         node = node.args[0]
     return node

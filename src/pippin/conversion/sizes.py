@@ -6,9 +6,9 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 
 import sympy
-from torch.utils._sympy.value_ranges import ValueRanges
 
 from pippin.capture.program import Capture, shape_at
+from pippin.capture.trace.internals import ValueRanges
 from pippin.conversion.options import SizeChoices
 from pippin.errors import PippinError
 from pippin.lowering import Lowered, lower

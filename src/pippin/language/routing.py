@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from pippin.capture.trace.internals import TorchDispatchMode
 from pippin.package.program import Operation
 
 # Of the spread of a token's routing scores.

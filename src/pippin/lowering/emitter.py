@@ -1,11 +1,9 @@
 """Appends MIL ops to a function, each type-checked by Apple's definition and emitted only once."""
 
-from __future__ import annotations
-
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import sympy
 import torch
@@ -15,13 +13,10 @@ from pippin.lowering.constants import TorchConstant, logical_dtype
 from pippin.lowering.definitions import Form, infer, placeholder_size
 from pippin.lowering.sizes import Sizes
 from pippin.lowering.unsupported import Unsupported
-from pippin.lowering.value import Shape, Size, Value, is_static, tensors_in
+from pippin.lowering.value import Ops, Shape, Size, Value, is_static, tensors_in
 from pippin.package.constant import ArrayConstant, Constant
 from pippin.package.program import Block, Operation, Origin, Variable
 from pippin.package.types import MAX_RANK, DType, StateType, Target, TensorType
-
-if TYPE_CHECKING:
-    from pippin.lowering.builder import Builder
 
 # Constants this small are parameters, such as axes: type inference sees their values.
 _PARAMETER_SIZE = 16
@@ -45,8 +40,8 @@ class Emitter:
         self._writes = 0
 
     @property
-    def _builder(self) -> Builder:
-        return cast("Builder", self)
+    def _builder(self) -> Ops:
+        return cast(Ops, self)
 
     def variable(self, name: str, dtype: DType, shape: Shape) -> Value:
         """A value that comes from outside: an input of the function or of a block."""

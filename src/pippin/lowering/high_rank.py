@@ -4,20 +4,15 @@ Such a tensor exists only as a reshape of a legal one. Merging its axes looks th
 so the reshape itself is never used.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pippin.lowering import shapes
 from pippin.lowering.shapes import replaced, reshape, volume
 from pippin.lowering.unsupported import Unsupported
-from pippin.lowering.value import Shape, Size, Value, tensors_in
+from pippin.lowering.value import Ops, Shape, Size, Value, tensors_in
 from pippin.package.types import MAX_RANK
-
-if TYPE_CHECKING:
-    from pippin.lowering.builder import Builder
 
 Inputs = dict[str, Any]
 Groups = list[list[int]]
@@ -55,7 +50,7 @@ def is_needed(op_type: str, inputs: Inputs, sized: Sequence[Size] | None) -> boo
     return max(len(sized or ()), *ranks, 0) > MAX_RANK
 
 
-def emit(b: Builder, op_type: str, inputs: Inputs, sized: Sequence[Size] | None) -> list[Value]:
+def emit(b: Ops, op_type: str, inputs: Inputs, sized: Sequence[Size] | None) -> list[Value]:
     if op_type in _ALONG_ONE_AXIS:
         return _along_axis(b, op_type, inputs)
     if op_type in _CORE_RANKS:
@@ -88,7 +83,7 @@ def _merged(shape: Sequence[Size], groups: Groups) -> Shape:
     return tuple(volume([shape[axis] for axis in group]) for group in groups) or (1,)
 
 
-def _batched(b: Builder, op_type: str, inputs: Inputs) -> Value:
+def _batched(b: Ops, op_type: str, inputs: Inputs) -> Value:
     core = _CORE_RANKS[op_type]
     names = [name for name, item in inputs.items() if tensors_in(item) and name not in _PARAMETERS]
     rank = max(inputs[name].rank for name in names)
@@ -114,7 +109,7 @@ def _batched(b: Builder, op_type: str, inputs: Inputs) -> Value:
     return reshape(result, batch + result.shape[result.rank - core :])
 
 
-def _along_axis(b: Builder, op_type: str, inputs: Inputs) -> list[Value]:
+def _along_axis(b: Ops, op_type: str, inputs: Inputs) -> list[Value]:
     x = tensors_in(next(inputs[name] for name in ("x", "data", "values") if name in inputs))[0]
     axis = x.axis(inputs["axis"])
     merged: Inputs = {"axis": 1}
@@ -125,7 +120,7 @@ def _along_axis(b: Builder, op_type: str, inputs: Inputs) -> list[Value]:
     return [reshape(result, replaced(x.shape, axis, result.shape[1])) for result in results]
 
 
-def _reduce(b: Builder, op_type: str, inputs: Inputs) -> Value:
+def _reduce(b: Ops, op_type: str, inputs: Inputs) -> Value:
     x = inputs["x"]
     given = [inputs["axis"]] if "axis" in inputs else inputs.get("axes") or range(x.rank)
     axes = sorted(map(x.axis, given))
@@ -140,7 +135,7 @@ def _reduce(b: Builder, op_type: str, inputs: Inputs) -> Value:
     return reshape(b.emit(op_type, **inputs | merged), shape)
 
 
-def _transpose(b: Builder, x: Value, perm: Sequence[int]) -> Value:
+def _transpose(b: Ops, x: Value, perm: Sequence[int]) -> Value:
     order = [x.axis(axis) for axis in perm]
     shape = [x.shape[axis] for axis in order]
     moved = [axis for axis in order if x.shape[axis] != 1]
@@ -157,7 +152,7 @@ def _transpose(b: Builder, x: Value, perm: Sequence[int]) -> Value:
     return reshape(shapes.permute(x, order or [0]), shape)
 
 
-def _tile(b: Builder, x: Value, reps: Sequence[Size]) -> Value:
+def _tile(b: Ops, x: Value, reps: Sequence[Size]) -> Value:
     repeated = [axis for axis, count in enumerate(reps) if count != 1]
     while repeated:
         # An axis can be merged with those after it that are not repeated.
@@ -169,18 +164,18 @@ def _tile(b: Builder, x: Value, reps: Sequence[Size]) -> Value:
     return x
 
 
-def _reverse(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+def _reverse(b: Ops, x: Value, axes: Sequence[int]) -> Value:
     for axis in map(x.axis, axes):
         x = reshape(b.emit("reverse", x=shapes.around(x, axis), axes=[1]), x.shape)
     return x
 
 
-def _stack(b: Builder, values: Sequence[Value], axis: int) -> Value:
+def _stack(b: Ops, values: Sequence[Value], axis: int) -> Value:
     axis %= values[0].rank + 1
     return shapes.concat([shapes.unsqueeze(value, axis) for value in values], axis)
 
 
-def _gather(b: Builder, x: Value, indices: Value, axis: int, **options: Any) -> Value:
+def _gather(b: Ops, x: Value, indices: Value, axis: int, **options: Any) -> Value:
     axis, indices = x.axis(axis), b.value(indices)
     rows = shapes.around(x, axis) if x.rank > 3 else x
     found = b.emit(
@@ -190,7 +185,7 @@ def _gather(b: Builder, x: Value, indices: Value, axis: int, **options: Any) -> 
 
 
 def _scatter(
-    b: Builder, data: Value, indices: Value, updates: Value, axis: int, **options: Any
+    b: Ops, data: Value, indices: Value, updates: Value, axis: int, **options: Any
 ) -> Value:
     rows, places = shapes.around(data, data.axis(axis)), shapes.flatten(indices)
     updates = reshape(updates, replaced(rows.shape, 1, *places.shape))
@@ -198,7 +193,7 @@ def _scatter(
     return reshape(written, data.shape)
 
 
-def _pad(b: Builder, x: Value, pad: Sequence[int], **options: Any) -> Value:
+def _pad(b: Ops, x: Value, pad: Sequence[int], **options: Any) -> Value:
     for axis, start in enumerate(range(0, len(pad), 2), x.rank - len(pad) // 2):
         if any(amounts := pad[start : start + 2]):
             padded = b.emit("pad", x=shapes.around(x, axis), pad=[*amounts, 0, 0], **options)
@@ -206,7 +201,7 @@ def _pad(b: Builder, x: Value, pad: Sequence[int], **options: Any) -> Value:
     return x
 
 
-def _layer_norm(b: Builder, x: Value, axes: Sequence[int], **options: Any) -> Value:
+def _layer_norm(b: Ops, x: Value, axes: Sequence[int], **options: Any) -> Value:
     first = min(map(x.axis, axes))
     if len(axes) != x.rank - first:
         raise too_many_axes(x.shape)
@@ -217,7 +212,7 @@ def _layer_norm(b: Builder, x: Value, axes: Sequence[int], **options: Any) -> Va
     return reshape(b.emit("layer_norm", x=rows, axes=[1], **options), x.shape)
 
 
-def _expand_dims(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+def _expand_dims(b: Ops, x: Value, axes: Sequence[int]) -> Value:
     for axis in sorted(axis % (x.rank + len(axes)) for axis in axes):
         x = shapes.unsqueeze(x, axis)
     return x

@@ -10,9 +10,8 @@ from collections.abc import Sequence
 import torch
 
 from pippin.lowering import shapes
-from pippin.lowering.regions import Span
 from pippin.lowering.shapes import replaced, reshape
-from pippin.lowering.value import Size, Value, is_static
+from pippin.lowering.value import Size, Span, Value, is_static
 from pippin.package.types import MAX_RANK, DType
 
 _POSITIONS = ("reduce_argmax", "reduce_argmin", "argsort", "non_zero", "shape")

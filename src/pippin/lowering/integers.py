@@ -5,8 +5,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from pippin.capture.movement import CASTS, REARRANGEMENTS
 from pippin.capture.nodes import operator_of
-from pippin.capture.trace.internals import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+from pippin.capture.trace.internals import (
+    ELEMENTWISE_TYPE_PROMOTION_KIND,
+    OpOverload,
+    elementwise_dtypes,
+)
 from pippin.lowering.builder import Builder
 from pippin.lowering.constants import INT32, too_wide
 from pippin.lowering.indices import is_never_negative
@@ -17,12 +22,9 @@ aten = torch.ops.aten
 
 _NARROW = (torch.uint8, torch.int8, torch.int16, torch.uint16)
 _WIDE_UNSIGNED = (torch.uint32, torch.uint64)
-_CASTS = (aten.to, aten.type_as, aten.view_copy)
+_CASTS = CASTS | {aten.view_copy}
 # Besides views, these give only values that they were given.
-_SELECTIONS = {
-    *(aten.cat, aten.stack, aten.clone, aten.flip, aten.repeat, aten.index, aten.index_select),
-    *(aten.gather, aten.amax, aten.amin, aten.max, aten.min, aten._unsafe_view),
-}
+_SELECTIONS = REARRANGEMENTS | {aten.amax, aten.amin, aten.max, aten.min}
 # Wrapping their result is not the same as wrapping their operands, as it is for a sum or product.
 _SENSITIVE_TO_WRAPPING = {
     *(aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.maximum, aten.minimum),
@@ -69,10 +71,10 @@ def as_integer(x: Value, dtype: torch.dtype, op: Any) -> Value:
     """The result of `op`, computed in int32, as a tensor of `dtype`."""
     if dtype == torch.int64:
         _require_room(x)
-    if dtype not in (*_NARROW, *_WIDE_UNSIGNED) or not isinstance(op, torch._ops.OpOverload):
+    if dtype not in (*_NARROW, *_WIDE_UNSIGNED) or not isinstance(op, OpOverload):
         return x
-    is_view = op.is_view and op.overloadpacket not in _CASTS and op is not aten.view.dtype
-    if is_view or op.overloadpacket in _SELECTIONS:
+    is_view = op.is_view and op.overloadpacket not in _CASTS
+    if (is_view or op.overloadpacket in _SELECTIONS) and op is not aten.view.dtype:
         return x
     if dtype in _WIDE_UNSIGNED and not is_never_negative(x):
         raise too_wide(f"a negative value held as {dtype}")

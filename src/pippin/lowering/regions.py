@@ -1,28 +1,8 @@
 """Rectangular parts of a tensor, and how Core ML's slicing ops spell them."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import Any, NamedTuple, TypeAlias
-
-from pippin.lowering.value import Shape, Size, floor_divide, is_static, plain
-
-
-class Span(NamedTuple):
-    """A slice of one axis, with bounds that are in range and not negative."""
-
-    start: Size
-    stop: Size
-    step: int = 1
-
-    @property
-    def length(self) -> Size:
-        return floor_divide(plain(self.stop - self.start + self.step - 1), self.step)
-
-    def covers(self, size: Size) -> bool:
-        return self == (0, size, 1)
-
-
-Region: TypeAlias = tuple[Span, ...]
+from pippin.lowering.value import Region, Shape, Size, Span, is_static, plain
 
 
 def along(shape: Shape, axis: int, span: Span) -> Region:

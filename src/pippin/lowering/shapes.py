@@ -7,9 +7,8 @@ import sympy
 import torch
 
 from pippin.lowering import regions
-from pippin.lowering.regions import Region, Span
 from pippin.lowering.unsupported import Unsupported
-from pippin.lowering.value import Shape, Size, Value, is_static, plain
+from pippin.lowering.value import Region, Shape, Size, Span, Value, is_static, plain
 from pippin.package.program import Operation
 from pippin.package.types import MAX_RANK, DType, Target
 

@@ -1,9 +1,6 @@
 """The ops that compute one step of an expression of sizes."""
 
-from __future__ import annotations
-
 import functools
-from typing import TYPE_CHECKING
 
 import sympy
 import torch
@@ -11,11 +8,8 @@ import torch
 from pippin.capture.trace.internals import PythonReferenceAnalysis, sympy_interp
 from pippin.lowering.formulas import modulo
 from pippin.lowering.unsupported import Unsupported
-from pippin.lowering.value import Value, plain
+from pippin.lowering.value import Ops, Value, plain
 from pippin.package.types import DType
-
-if TYPE_CHECKING:
-    from pippin.lowering.builder import Builder
 
 # By the names of SymPy's and PyTorch's expression classes.
 _CHAINED = {
@@ -50,7 +44,7 @@ _FUNCTIONS = {
 _LONGEST_TABLE = 1 << 13
 
 
-def compute(b: Builder, expression: sympy.Basic) -> Value:
+def compute(b: Ops, expression: sympy.Basic) -> Value:
     kind, scalar = type(expression).__name__, b.sizes.scalar
     if kind in _ROUNDED:
         return _rounded(b, expression, _ROUNDED[kind])
@@ -91,7 +85,7 @@ def compute(b: Builder, expression: sympy.Basic) -> Value:
     return _required_table(b, expression)
 
 
-def _power(b: Builder, expression: sympy.Basic) -> Value:
+def _power(b: Ops, expression: sympy.Basic) -> Value:
     base, exponent = expression.args
     if exponent.is_Integer and exponent < 0:
         return 1 / b.sizes.scalar(base**-exponent)
@@ -102,7 +96,7 @@ def _power(b: Builder, expression: sympy.Basic) -> Value:
     return b.elementwise("pow", b.cast(b.sizes.scalar(base), DType.FP32), b.sizes.scalar(exponent))
 
 
-def _rounded(b: Builder, expression: sympy.Basic, how: str) -> Value:
+def _rounded(b: Ops, expression: sympy.Basic, how: str) -> Value:
     """Python works in float64, and float32 can land on the other side of a whole number."""
     (number,), scalar = expression.args, b.sizes.scalar
     if how == "trunc" and b.sizes.bounds(number)[0] >= 0:
@@ -135,7 +129,7 @@ def _as_ratio(number: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr] | None:
     return None
 
 
-def _table(b: Builder, expression: sympy.Basic) -> Value | None:
+def _table(b: Ops, expression: sympy.Basic) -> Value | None:
     """Looks up Python's own answer, if that depends on one size with a short range."""
     symbol, *others = expression.free_symbols
     least, most = b.sizes.bounds(symbol)
@@ -154,7 +148,7 @@ def _table(b: Builder, expression: sympy.Basic) -> Value | None:
     return b.emit("gather", x=table, indices=b.sizes.scalar(symbol - least), axis=0)
 
 
-def _required_table(b: Builder, expression: sympy.Basic) -> Value:
+def _required_table(b: Ops, expression: sympy.Basic) -> Value:
     if (listed := _table(b, expression)) is None:
         raise Unsupported(
             f"the size {expression} cannot be computed in Core ML",

@@ -1,13 +1,11 @@
 """Sizes known only at run time: what can be proved of them, and the ops that compute them."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sympy
 import torch
@@ -28,11 +26,8 @@ from pippin.capture.trace.internals import (
     symbol_is_type,
 )
 from pippin.lowering import size_arithmetic
-from pippin.lowering.value import Size, Value, plain
+from pippin.lowering.value import Ops, Size, Value, plain
 from pippin.package.types import MAX_RANK
-
-if TYPE_CHECKING:
-    from pippin.lowering.builder import Builder
 
 _FROM_DATA = (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT)
 
@@ -54,7 +49,7 @@ def _symbols_from_data(graph: fx.Graph) -> dict[sympy.Symbol, ValueRanges]:
 
 
 class Sizes:
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Ops) -> None:
         self._builder = builder
         self.ranges: dict[sympy.Symbol, ValueRanges] = {}
         self.fixed: dict[sympy.Symbol, Any] = {}

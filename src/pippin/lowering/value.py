@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import sympy
 import torch
@@ -11,11 +13,7 @@ import torch
 from pippin.capture.trace.internals import FloorDiv
 from pippin.lowering.constants import TorchConstant
 from pippin.package.program import Operand, Operation
-from pippin.package.types import DType
-
-if TYPE_CHECKING:
-    from pippin.lowering.builder import Builder
-    from pippin.lowering.regions import Region
+from pippin.package.types import DType, Target
 
 # A size known only at run time is an expression in the sizes of the inputs.
 Size: TypeAlias = int | sympy.Expr
@@ -40,6 +38,69 @@ def floor_divide(size: Size, divisor: Size) -> Size:
     return size // divisor if is_static(size, divisor) else plain(FloorDiv(size, divisor))
 
 
+class Span(NamedTuple):
+    """A slice of one axis, with bounds that are in range and not negative."""
+
+    start: Size
+    stop: Size
+    step: int = 1
+
+    @property
+    def length(self) -> Size:
+        return floor_divide(plain(self.stop - self.start + self.step - 1), self.step)
+
+    def covers(self, size: Size) -> bool:
+        return self == (0, size, 1)
+
+
+Region: TypeAlias = tuple[Span, ...]
+
+
+class SizeOps(Protocol):
+    """What helpers may ask of run-time sizes. `Sizes` implements it."""
+
+    def bounds(self, size: Size) -> tuple[float, float]: ...
+    def is_at_most(self, size: Size, limit: Size) -> bool: ...
+    def may_be_zero(self, size: Size) -> bool: ...
+    def allow_zero(self, size: Size) -> None: ...
+    def minimum(self, first: Size, second: Size) -> Size: ...
+    def maximum(self, first: Size, second: Size) -> Size: ...
+    def knows(self, expression: Any) -> bool: ...
+    def learn(self, value: Value) -> None: ...
+    def scalar(self, expression: Any) -> Value: ...
+
+
+class Ops(Protocol):
+    """What may be asked of a value's builder. `Builder` implements it, and documents it."""
+
+    target: Target
+    exact_operations: set[Operation]
+    results: list[Any]
+
+    @property
+    def sizes(self) -> SizeOps: ...
+    @property
+    def result(self) -> Any: ...
+    def emit(self, op_type: str, **inputs: Any) -> Value: ...
+    def emit_several(self, op_type: str, **inputs: Any) -> list[Value]: ...
+    def append(self, operation: Operation, types: Sequence[Any]) -> list[Value]: ...
+    def exact(self) -> AbstractContextManager[None]: ...
+    def shared(self, key: Any, make: Any) -> Any: ...
+    def value(self, item: Value | Scalar) -> Value: ...
+    def literal(self, item: Any) -> Value: ...
+    def constant(self, tensor: torch.Tensor) -> Value: ...
+    def lazy(self, compute: Any, dtype: DType, shape: Shape) -> Value: ...
+    def fold(self, function: Any, *constants: Value, shape: Any, dtype: Any = None) -> Value: ...
+    def empty(self, dtype: DType, shape: Sequence[Size]) -> Value: ...
+    def iota(self, length: Size) -> Value: ...
+    def full(self, shape: Sequence[Size], item: Value | Scalar, dtype: DType) -> Value: ...
+    def cast(self, item: Value | Scalar, dtype: DType) -> Value: ...
+    def promote(self, *items: Value | Scalar, at_least: DType = ...) -> list[Value]: ...
+    def unary(self, op_type: str, item: Value | Scalar) -> Value: ...
+    def elementwise(self, op_type: str, first: Any, second: Any) -> Value: ...
+    def where(self, condition: Value, if_true: Any, if_false: Any) -> Value: ...
+
+
 def _operator(op: str, *, reflected: bool = False) -> Any:
     def apply(self: Value, other: Value | Scalar) -> Value:
         return self.builder.elementwise(op, *((other, self) if reflected else (self, other)))
@@ -51,7 +112,7 @@ def _operator(op: str, *, reflected: bool = False) -> Any:
 class Value:
     """A tensor of the program being built. Its operators promote and broadcast."""
 
-    builder: Builder
+    builder: Ops
     operand: Operand
     dtype: DType
     shape: Shape

@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch import fx
 
+from pippin.capture.nodes import needed_by
 from pippin.capture.program import Capture, State
 from pippin.errors import Refusal, Refused
 from pippin.lowering import Lowered, lower
@@ -76,7 +77,7 @@ class _Cutter:
         self._nodes = {node.name: node for node in capture.graph.nodes}
         self._lowered: dict[object, Lowered] = {}
         results = [*capture.outputs.values(), *(state.after for state in capture.states), *reasons]
-        live = self._nodes.values() if host.takes_graph_as_is else values.ancestors(results)
+        live = self._nodes.values() if host.takes_graph_as_is else needed_by(results)
         self._live = {node for node in live if node.op not in ("placeholder", "output")}
 
     def attempt(self) -> list[Step] | None:
@@ -221,8 +222,8 @@ class _Cutter:
 
     def _weights(self, step: Step, constants: set[fx.Node]) -> list[fx.Node]:
         read = (item for call in step.calls for item in call.all_input_nodes)
-        behind = values.ancestors(read, constants, stop=set(step.inputs))
-        return sorted(filter(self._capture.weights.__contains__, behind))
+        behind = needed_by(read, within=constants.difference(step.inputs))
+        return [node for node in behind if node in self._capture.weights]
 
     def _move(self, refused: Refused, states: list[State]) -> None:
         before = len(self.reasons) + len(self._host_states)

@@ -11,6 +11,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from pippin.capture.nodes import needed_by
 from pippin.capture.program import shape_at
 from pippin.capture.trace.internals import OpOverload
 from pippin.errors import Refusal, Refused
@@ -98,7 +99,7 @@ class RouteWriter:
 
     def _gap(self, gap: Step) -> plan.Gap:
         read = [*gap.outputs, *(item for call in gap.calls for item in call.all_input_nodes)]
-        needed = {*gap.calls, *values.ancestors(read, self._constants)}
+        needed = {*gap.calls, *needed_by(read, within=self._constants)}
         calls = []
         for node in sorted(needed):
             if node in self._capture.weights:

@@ -1,7 +1,7 @@
 """What the values of a captured graph are, as far as moving them is concerned."""
 
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Mapping
 
 import sympy
 import torch
@@ -34,22 +34,6 @@ def why_not_a_feature(node: fx.Node, smallest: Mapping[sympy.Symbol, int]) -> st
     if free_unbacked_symbols(list(example.shape)):
         return "has a size that depends on the data"
     return "can be empty" if min(shape_at(node, smallest), default=1) <= 0 else None
-
-
-def ancestors(
-    roots: Iterable[fx.Node],
-    within: Container[fx.Node] | None = None,
-    stop: Container[fx.Node] = (),
-) -> set[fx.Node]:
-    """The roots and what they are computed from, while `within` and short of `stop`."""
-    found: set[fx.Node] = set()
-    waiting = list(roots)
-    while waiting:
-        node = waiting.pop()
-        if node not in found and node not in stop and (within is None or node in within):
-            found.add(node)
-            waiting += node.all_input_nodes
-    return found
 
 
 def constant_nodes(capture: Capture, excluded: Container[fx.Node]) -> set[fx.Node]:

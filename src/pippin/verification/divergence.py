@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from pippin.capture.trace.internals import pytree
 from pippin.package.program import Operation
 from pippin.runtime import Observer
 from pippin.verification.agreement import element_errors

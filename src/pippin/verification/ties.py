@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from pippin.capture.trace.internals import TorchDispatchMode
 from pippin.verification.agreement import Difference, compare, element_errors
 
 _DECIDING = {

@@ -1,12 +1,13 @@
 """Decides which of a model's tensors are state, and refuses state that a package cannot keep."""
 
-import operator
 from collections.abc import Iterator, Sequence
+from operator import getitem
 from typing import Protocol
 
 import torch
 from torch import Tensor, fx, nn
 
+from pippin.capture.movement import CASTS, GATHERS, OVERWRITES, REARRANGEMENTS, SHAPE_READERS
 from pippin.capture.nodes import arguments_of, dtype_of, operator_of
 from pippin.capture.origins import origin_of, refusal_at
 from pippin.capture.program import Update
@@ -17,17 +18,8 @@ from pippin.errors import Refused
 aten = torch.ops.aten
 
 AS_BUFFER = "Keep it in a buffer of fixed shape, made with register_buffer in __init__."
-_OVERWRITE_PART = {
-    *(aten.slice_scatter, aten.select_scatter, aten.index_put, aten.index_copy, aten.scatter),
-}
-_MOVE = _OVERWRITE_PART | {
-    *(aten.cat, aten.concat, aten.stack, aten.roll, aten.clone, aten.copy, aten.where, aten.index),
-    *(aten.index_select, aten.gather, aten.flip, aten._to_copy, aten.masked_fill, operator.getitem),
-}
-_IGNORE_FIRST = {
-    *(aten.copy, aten.fill, aten.zero, aten.zeros_like, aten.ones_like, aten.full_like),
-    *(aten.new_zeros, aten.new_ones, aten.new_full, aten.sym_size, aten.sym_numel),
-}
+_MOVE = {*REARRANGEMENTS, *OVERWRITES, *CASTS, aten.copy, aten.where, aten.masked_fill, getitem}
+_IGNORE_FIRST = SHAPE_READERS | {aten.copy, aten.fill, aten.zero}
 _PRODUCTS = {aten.matmul, aten.bmm, aten.baddbmm, aten.einsum}
 
 
@@ -109,7 +101,7 @@ def updates_of(
         if (after := trace.updates.get(tensor)) is None:
             continue
         node = after
-        while operator_of(node) in _OVERWRITE_PART:
+        while operator_of(node) in OVERWRITES:
             node = node.args[0]  # type: ignore[assignment]
         is_partial = trace.held.get(node) is tensor
         if after in _computed_from_state(trace, states, past_attention=not is_partial):
@@ -134,7 +126,7 @@ def _computed_from_state(
             if not past_attention and not has_weight:
                 continue
         sources = node.all_input_nodes[op in _IGNORE_FIRST :]
-        if op in _OVERWRITE_PART or op in (aten.index, aten.index_select, aten.gather, aten.where):
+        if op in OVERWRITES or op in GATHERS or op is aten.where:
             sources = [x for x in sources if dtype_of(x) == dtype_of(node)]
         if reached.isdisjoint(sources) or not getattr(dtype_of(node), "is_floating_point", True):
             continue

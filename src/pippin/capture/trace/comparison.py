@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from pippin.capture import nesting
+from pippin.capture.movement import RESHAPES
 from pippin.capture.nodes import SYMBOLIC, is_copy, needed_by, operator_of
 from pippin.capture.quantized import plain
 from pippin.capture.signature import COMPUTED
@@ -18,8 +19,6 @@ aten = torch.ops.aten
 
 Values = Mapping[sympy.Symbol, Any]
 
-# Which of these a trace has depends on memory layout, and makes no difference to the result.
-_RESHAPES = (aten.view, aten.reshape, aten._unsafe_view, aten.flatten)
 _SCALES = (1.0, 1e-3, 30.0)
 _TOLERANCE = 1e-3
 
@@ -96,7 +95,8 @@ def _number_nodes(
         elif is_copy(node):
             found[node] = found[node.all_input_nodes[0]]
             continue
-        elif operator_of(node) in _RESHAPES and node.target is not aten.view.dtype:
+        elif operator_of(node) in RESHAPES and node.target is not aten.view.dtype:
+            # Which of these a trace has depends on memory layout.
             key = aten.reshape, found[node.all_input_nodes[0]], shape
         else:
             key = node.target, repr(fx.map_arg((node.args, node.kwargs), operand)), shape

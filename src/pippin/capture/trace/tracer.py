@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, fx
 
 from pippin.capture import nesting
-from pippin.capture.nodes import CASTS, mutates, operator_of, original
+from pippin.capture.movement import CASTS
+from pippin.capture.nodes import mutates, operator_of, original
 from pippin.capture.origins import PYTORCH, call_model, refusal_at
 from pippin.capture.signature import COMPUTED
 from pippin.capture.state.objects import ObjectSnapshot

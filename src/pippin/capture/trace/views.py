@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from pippin.capture.movement import CASTS, COPIES, RESHAPES, SPLITS, TRANSPOSES
 from pippin.capture.nodes import arguments_of, operator_of, traced_size
 from pippin.capture.origins import refusal_of
 from pippin.capture.trace.internals import (
@@ -21,15 +22,9 @@ from pippin.errors import Refused
 aten = torch.ops.aten
 
 _DROPOUTS = {aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout}
-_KEEP_ORDER = _DROPOUTS | {
-    *(aten.view, aten._unsafe_view, aten.reshape, aten.view_as, aten.reshape_as, aten.ravel),
-    *(aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach),
-    *(aten.to, aten.type_as, aten.contiguous),
-}
-_OWN_INVERSE = {aten.transpose, aten.swapaxes, aten.swapdims, aten.t, aten.mT, aten.numpy_T}
+_KEEP_ORDER = _DROPOUTS | RESHAPES | COPIES | CASTS
 _SCATTERS = {aten.slice: aten.slice_scatter.default, aten.select: aten.select_scatter.default}
 _CONJUGATES = {aten.conj, aten._conj, aten.mH, aten.matrix_H, aten.adjoint, aten._neg_view}
-_SPLITS = {aten.split, aten.split_with_sizes, aten.chunk}
 
 
 class Editor:
@@ -98,7 +93,7 @@ class Editor:
         if op in _KEEP_ORDER:
             is_same = str(before.shape) == str(after.shape)
             return part if is_same else self.call(aten.reshape_as.default, part, whole, like=whole)
-        if op in _OWN_INVERSE:
+        if op in TRANSPOSES:
             return self.call(view.target, part, *view.args[1:], like=whole)
         if op is aten.permute:
             order = [axis % before.ndim for axis in options["dims"]]
@@ -157,7 +152,7 @@ def repeats_elements(view: fx.Node) -> bool:
 
 def _bounds(views: list[fx.Node], options: dict[str, Any]) -> tuple[int, int] | None:
     """Where a view that is a slice by another name begins and ends, if that is fixed."""
-    if operator_of(views[0]) in _SPLITS:
+    if operator_of(views[0]) in SPLITS:
         pieces = views[0].meta["val"][: views[1].args[1] + 1]  # type: ignore[operator]
         *earlier, length = (piece.shape[options["dim"]] for piece in pieces)
         start = sum(earlier)

@@ -16,7 +16,7 @@ from pippin.lowering.ops.complex import join, on_complex, split
 from pippin.lowering.ops.products import matmul
 from pippin.lowering.registry import decomposes, lowers
 from pippin.lowering.unsupported import Unsupported
-from pippin.lowering.value import Size, Value, floor_divide, is_static
+from pippin.lowering.value import Ops, Size, Value, floor_divide, is_static
 from pippin.package.types import DType
 
 aten = ops.aten
@@ -111,7 +111,7 @@ def _times(z: Parts, w: Parts, product: Callable[[Value, Value], Value] = operat
     return [real - product(z[1], w[1]), imaginary + product(z[1], w[0])]
 
 
-def _roots(b: Builder, rows: Size, columns: Size, length: Size, sign: int) -> Parts:
+def _roots(b: Ops, rows: Size, columns: Size, length: Size, sign: int) -> Parts:
     """exp(sign 2 pi i row column / length). Whole turns are dropped in integers, exactly."""
     if not is_static(rows, columns, length):
         steps = shapes.unsqueeze(b.iota(rows), 1) * b.iota(columns)

@@ -6,7 +6,7 @@ from pippin.lowering.builder import Builder
 from pippin.lowering.ops.products import matmul
 from pippin.lowering.ops.scans import cumsum
 from pippin.lowering.registry import lowers
-from pippin.lowering.value import Size, Value, plain
+from pippin.lowering.value import Ops, Size, Value, plain
 from pippin.package.types import DType
 
 # A decay by this much leaves nothing, and a block's sum of them fits fp16.
@@ -122,7 +122,7 @@ def _last(x: Value, axis: int, length: int, before: int, count: Value | None) ->
     return b.emit("slice_by_size", x=x, begin=begin, size=shapes.replaced(x.shape, axis, length))
 
 
-def _doublings(b: Builder, length: Size) -> list[int]:
+def _doublings(b: Ops, length: Size) -> list[int]:
     """1, 2, 4 and so on, below the greatest value of `length`."""
     return [1 << power for power in range(int(b.sizes.bounds(length)[1] - 1).bit_length())]
 

@@ -5,14 +5,14 @@ from torch import ops
 from pippin.lowering import shapes
 from pippin.lowering.builder import Builder
 from pippin.lowering.registry import lowers
-from pippin.lowering.value import Scalar, Value
+from pippin.lowering.value import Ops, Scalar, Value
 from pippin.package.types import DType
 
 aten = ops.aten
 
 
 @lowers(aten.linear, promote=True)
-def linear(b: Builder, x: Value, weight: Value, bias: Value | None = None) -> Value:
+def linear(b: Ops, x: Value, weight: Value, bias: Value | None = None) -> Value:
     if bias is not None and not (bias.is_constant and bias.shape == weight.shape[:1]):
         return linear(b, x, weight) + bias
     if _is_weight(weight) and x.rank:
@@ -27,7 +27,7 @@ def _is_weight(x: Value) -> bool:
 
 
 @lowers(aten.matmul, aten.mm, aten.bmm, aten.mv, aten.dot, aten.vdot, aten._int_mm, promote=True)
-def matmul(b: Builder, x: Value, y: Value) -> Value:
+def matmul(b: Ops, x: Value, y: Value) -> Value:
     # An operand of rank 1 crashes devices (apple/coremltools#2263).
     if y.rank == 1:
         return shapes.squeeze(matmul(b, x, shapes.unsqueeze(y, 1)), -1)

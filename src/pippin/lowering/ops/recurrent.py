@@ -63,7 +63,7 @@ def recurrent(
             weights = Weights(**dict(zip(names, own, strict=False)))
             start = [shapes.pick(part, 0, slot) for part in state]
             run = _by_op if _has_op(kind, weights) else _by_steps
-            sequence, *final = run(kind, x, start, weights, bool(direction))
+            sequence, *final = run(b, kind, x, start, weights, bool(direction))
             sequences.append(sequence)
             finals.append(final)
         x = shapes.concat(sequences, 2)
@@ -90,8 +90,9 @@ def _has_op(kind: str, weights: Weights) -> bool:
     return kind != "gru" and weights.projection is None and is_constant
 
 
-def _by_op(kind: str, x: Value, start: list[Value], weights: Weights, reverse: bool) -> list[Value]:
-    b = x.builder
+def _by_op(
+    b: Builder, kind: str, x: Value, start: list[Value], weights: Weights, reverse: bool
+) -> list[Value]:
     parameters: dict[str, Any] = {
         "weight_ih": weights.input,
         "weight_hh": weights.hidden,
@@ -126,9 +127,9 @@ def _output_gate_third(weight: Value) -> Value:
 
 
 def _by_steps(
-    kind: str, x: Value, start: list[Value], weights: Weights, reverse: bool
+    b: Builder, kind: str, x: Value, start: list[Value], weights: Weights, reverse: bool
 ) -> list[Value]:
-    b, length = x.builder, x.shape[0]
+    length = x.shape[0]
     driven = linear(b, x, weights.input, weights.input_bias)
     if is_static(length) and length <= _LONGEST_UNROLLED:
         state, outputs = start, {}

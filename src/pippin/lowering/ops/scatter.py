@@ -6,10 +6,9 @@ from torch import ops
 
 from pippin.lowering import indices, shapes
 from pippin.lowering.builder import Builder
-from pippin.lowering.regions import Span
 from pippin.lowering.registry import lowers
 from pippin.lowering.shapes import flatten, reshape, with_rank
-from pippin.lowering.value import Scalar, Value
+from pippin.lowering.value import Scalar, Span, Value
 from pippin.package.types import DType
 
 aten = ops.aten

@@ -6,10 +6,9 @@ from torch import ops
 
 from pippin.lowering import formulas, indices, shapes
 from pippin.lowering.builder import Builder
-from pippin.lowering.regions import Span
 from pippin.lowering.registry import lowers
 from pippin.lowering.unsupported import Unsupported
-from pippin.lowering.value import Size, Value, is_static, plain
+from pippin.lowering.value import Size, Span, Value, is_static, plain
 
 aten, prims = ops.aten, ops.prims
 
