@@ -1,5 +1,6 @@
 """Keeps a conversion from leaving a mark on the process, or on its other threads."""
 
+import logging
 import random
 import threading
 import warnings
@@ -19,21 +20,22 @@ _LOCK = threading.RLock()
 def isolated() -> Iterator[None]:
     """Admits one thread at a time, since PyTorch keeps the state of a trace in globals.
 
-    The random generators and warning filters are put back, unless another thread may have used
-    them meanwhile: it would draw the same numbers again.
+    Random generators, warning filters and root log handlers are put back, unless another thread
+    may have used them meanwhile: it would draw the same numbers again.
     """
     with _LOCK, rare_full_collections():
         was_alone = threading.active_count() == 1
         python, numpy, pytorch = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        filters = list(warnings.filters)
+        filters, handlers = list(warnings.filters), list(logging.root.handlers)
         try:
             yield
         finally:
-            if was_alone and threading.active_count() == 1:
+            if was_alone:
                 random.setstate(python)
                 np.random.set_state(numpy)
                 torch.set_rng_state(pytorch)
                 warnings.filters[:] = filters  # type: ignore[index]
+                logging.root.handlers[:] = handlers
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from torch import nn
 from transformers.activations import ACT2FN
 
 import pippin
-from tests.support.compare import Fn, rand
+from tests.support.compare import Fn, assert_converts, rand
 
 X = rand(2, 8)
 
@@ -43,6 +43,15 @@ class NamesTheTable(nn.Module):
 def test_a_table_that_makes_its_items_when_read_is_left_alone(tmp_path):
     before = list(collections.OrderedDict.items(ACT2FN))
     pippin.convert(NamesTheTable().eval(), X, path=tmp_path / "m")
+    assert list(collections.OrderedDict.items(ACT2FN)) == before
+
+
+def test_a_model_with_an_adapter(tmp_path):
+    peft = pytest.importorskip("peft")
+    base = nn.Sequential(nn.Linear(8, 8), nn.GELU())
+    config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    before = list(collections.OrderedDict.items(ACT2FN))
+    assert_converts(peft.get_peft_model(base, config), X)
     assert list(collections.OrderedDict.items(ACT2FN)) == before
 
 

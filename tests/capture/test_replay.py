@@ -1,14 +1,24 @@
 """Repeated calls are traced once, and the graph is the one that torch.export makes."""
 
+import functools
+
 import pytest
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.export import Dim
 
+import pippin
+from pippin.capture import api
 from pippin.capture.api import capture
 from pippin.capture.origins import origin_of
+from pippin.capture.trace.replay import Replayer
+from tests.cases import attention, bool_min_max, index_put, reported  # noqa: F401
+from tests.cases.registry import CASES
 from tests.support.compare import assert_converts, rand
+from tests.support.zoo import SEQ, ZOO
+from tests.test_zoo import resized
 
+QUICK = ("bert", "resnet", "swin", "t5", "llama")
 WORKED_OUT = []
 
 
@@ -140,3 +150,105 @@ def selections_of_different_lengths(x, y):
 )
 def test_calls_that_only_look_alike(function):
     assert_converts(function, torch.tensor([1.0, -2, 3]), torch.tensor([-1.0, 2, -4]))
+
+
+def listing(captured):
+    """Each call on tensors: its op, operands, result and origin. Sizes stand as expressions."""
+    numbers = {}
+
+    def form(example):
+        if not torch.is_tensor(example):
+            return list(map(form, example)) if isinstance(example, list | tuple) else str(example)
+        return str((example.dtype, example.shape, example.stride()))
+
+    def operand(node):
+        return numbers.get(node, form(node.meta.get("val")))
+
+    calls = []
+    for node in captured.graph.nodes:
+        if not isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool):
+            operands, origin = fx.map_arg((node.args, node.kwargs), operand), origin_of(node)
+            target = node.target if node.op == "call_function" else node.op
+            calls.append(
+                (target, operands, form(node.meta.get("val")), origin.module, origin.source)
+            )
+            numbers[node] = f"%{len(numbers)}"
+    return calls
+
+
+def assert_replay_changes_nothing(monkeypatch, *call):
+    replayed = listing(capture(*call))
+    monkeypatch.setattr(api, "Tracer", functools.partial(api.Tracer, replays=False))
+    assert replayed == listing(capture(*call))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_replay_on_and_off_give_one_graph_for_each_case(name, monkeypatch):
+    case = CASES[name]()
+    call = case.module, case.example_inputs, None, case.dynamic_shapes
+    assert_replay_changes_nothing(monkeypatch, *call)
+
+
+@pytest.mark.parametrize("is_flexible", [False, True])
+@pytest.mark.parametrize(
+    "name",
+    [n if n in QUICK else pytest.param(n, marks=pytest.mark.sweep) for n in ZOO],
+)
+def test_replay_on_and_off_give_one_graph_for_each_architecture(name, is_flexible, monkeypatch):
+    model, inputs = ZOO[name].build()
+    inputs, batch = resized(inputs, 2, SEQ), Dim("batch", max=4)
+    flexible = {key: {0: batch} for key, x in inputs.items() if torch.is_tensor(x)}
+    assert_replay_changes_nothing(monkeypatch, model, (), inputs, flexible if is_flexible else None)
+
+
+def reads_the_base(x, y):
+    return [-view if view._base is whole else view for whole in (x, y) for view in [whole[1:]]]
+
+
+def reads_the_version(x, y):
+    results = [x + 1, y + 1]
+    versions = [result._version for result in results]
+    for result in results:
+        result.add_(1)
+    return [result * (result._version - old) for result, old in zip(results, versions, strict=True)]
+
+
+def reads_the_storage(x, y):
+    pairs = [(whole, whole.view(1, 3)) for whole in (x, y)]
+    return [-view if view.untyped_storage() is x.untyped_storage() else view for x, view in pairs]
+
+
+GAINS = []
+
+
+@functools.wraps(nn.functional.relu)
+def claims_to_be_pytorchs(x):
+    if torch.overrides.has_torch_function_unary(x):
+        return torch.overrides.handle_torch_function(claims_to_be_pytorchs, (x,), x)
+    return x * GAINS[-1]
+
+
+def calls_an_impostor(x, y):
+    results = []
+    for gain in (2, 3):
+        GAINS.append(gain)
+        results.append(claims_to_be_pytorchs(x))
+        GAINS.pop()
+    return results
+
+
+@pytest.mark.parametrize(
+    "function", [reads_the_base, reads_the_version, reads_the_storage, calls_an_impostor]
+)
+def test_what_a_copy_would_get_wrong(function):
+    assert_converts(function, rand(3), rand(3))
+
+
+def test_a_fault_in_replay_is_not_hidden_by_a_second_trace(monkeypatch):
+    def faulty(*_):
+        raise RuntimeError("a fault in replay")
+
+    monkeypatch.setattr(Replayer, "_replay", faulty)
+    flexible = ({0: Dim("n", max=8)},)
+    (refusal,) = pippin.explain(lambda x: x.sin().sin(), rand(3), dynamic_shapes=flexible)
+    assert "a fault in replay" in refusal.reason
