@@ -38,7 +38,7 @@ def capture(
     kwargs: dict[str, Any] | None = None,
     dynamic_shapes: Any = None,
 ) -> Capture:
-    """One graph that is right for all sizes in range."""
+    """Captures one call as a graph that is right for all sizes in range, or refuses."""
     (captured,) = capture_all(
         {"main": trace_input(model, args, kwargs or {}, dynamic_shapes)}
     ).values()
@@ -55,7 +55,7 @@ def trace_input(
 
 
 def capture_all(sources: Mapping[str, TraceInput]) -> dict[str, Capture]:
-    """Captures that share their weights and state."""
+    """Captures several entry points, which share their weights and state."""
     with isolated(), _collector_paused():
         objects = ObjectSnapshot(_roots(sources))
         for each in sources.values():
@@ -74,7 +74,7 @@ def capture_all(sources: Mapping[str, TraceInput]) -> dict[str, Capture]:
 
 
 def _roots(sources: Mapping[str, TraceInput]) -> dict[str, Any]:
-    """The outermost modules name everything. If there are several, each takes its entry's name."""
+    """The outermost modules, by the prefix of their weights' names: their entry's, if several."""
     owners = {id(each.owner): (name, each.owner) for name, each in [*sources.items()][::-1]}
     inner = {
         id(child)
@@ -89,7 +89,7 @@ def _roots(sources: Mapping[str, TraceInput]) -> dict[str, Any]:
 
 
 def _settled_traces(tracers: Mapping[str, Tracer], changing: set[Tensor]) -> dict[str, Trace]:
-    """Python may read a tensor's value only if no entry point turns out to change it."""
+    """Traces each entry point, and again if Python read a tensor that another one changes."""
     traces: dict[str, Trace] = {}
     while stale := [
         n for n in tracers if n not in traces or not changing.isdisjoint(traces[n].read)
@@ -154,7 +154,7 @@ def _assemble(tracer: Tracer, trace: Trace, shared: Mapping[Tensor, tuple[str, U
 def _state(
     trace: Trace, tensor: Tensor, before: fx.Node | None, name: str, update: Update
 ) -> State:
-    """Functions can share state only if they declare the same, so each gets all of it."""
+    """Describes one state. Functions that share state must each declare all of it."""
     if before is None:
         before = new_placeholder(trace.module.graph, name, torch.empty_like(tensor, device="meta"))
     return State(name, before, trace.updates.get(tensor, before), _on_cpu(tensor), update)
@@ -192,7 +192,7 @@ def _take_dtypes(tree: Tree, traced: Any, actual: Any) -> None:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Tracing makes many objects and frees few, so Python's collector would only rescan them."""
+    """Pauses Python's collector, since tracing makes many objects and frees few."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

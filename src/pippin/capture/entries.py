@@ -37,7 +37,7 @@ class Entry:
         return args, dict(self.kwargs or {})
 
     def runnable(self) -> nn.Module:
-        """What gives the right answers."""
+        """The entry point as a module that PyTorch can run, for the reference answers."""
         if isinstance(self.model, ExportedProgram):
             return self.model.module()
         if isinstance(self.model, nn.Module):

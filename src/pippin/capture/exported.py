@@ -92,7 +92,7 @@ def _inputs(program: ExportedProgram) -> list[Any]:
 
 
 def _own_dims(program: ExportedProgram, labels: list[str], given: list[Any]) -> Dims:
-    """A saved program has lost its Dims' names, so each is named by where it first appears."""
+    """Reads a program's flexible sizes. One that has lost its name is named by its first axis."""
     dims = Dims()
     names: dict[sympy.Symbol, str] = {}
 
@@ -139,7 +139,7 @@ def _declared_name(size: torch.SymInt, root: sympy.Symbol) -> str | None:
 
 
 def _renamed(own: Dims, wanted: Dims) -> Dims:
-    """`dynamic_shapes` may name and narrow the program's flexible sizes, or fix some of them."""
+    """Applies `dynamic_shapes`, which may name, narrow or fix the program's flexible sizes."""
     for old_form, new_form in zip(own.forms, wanted.forms, strict=True):
         for old, new in zip(_sizes(old_form), _sizes(new_form), strict=True):
             if not isinstance(new, Multiple):

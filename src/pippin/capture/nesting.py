@@ -53,7 +53,7 @@ def cloned(item: Any) -> Any:
 
 
 def without_caches(result: Any) -> Any:
-    """A transformers cache is an object for the next Python call, so a package returns None."""
+    """Replaces each transformers cache with None: it serves only the next Python call."""
     return map_leaves(lambda leaf: None if is_cache(leaf) else leaf, result)
 
 

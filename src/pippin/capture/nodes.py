@@ -36,7 +36,7 @@ def dtype_of(node: fx.Node) -> torch.dtype | None:
 
 
 def is_copy(node: fx.Node) -> bool:
-    """Whether it has the very values of its operand."""
+    """Whether a node has the same values as its operand."""
     op = operator_of(node)
     return op in COPIES or (op in CASTS and dtype_of(node) == dtype_of(node.all_input_nodes[0]))
 
@@ -62,7 +62,7 @@ def new_placeholder(graph: fx.Graph, name: str, example: Any) -> fx.Node:
 
 
 def traced_size(size: Any) -> Any:
-    """Its value in the trace. A size that depends on the data counts as 2."""
+    """A size's value in the trace. One that depends on the data counts as 2."""
     if not isinstance(size, torch.SymInt):
         return size
     expression = size.node.expr.subs(size.node.shape_env.backed_var_to_val)

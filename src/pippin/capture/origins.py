@@ -56,7 +56,7 @@ def call_model(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def model_frames(frames: Iterable[tuple[FrameType, int]]) -> Iterable[tuple[FrameType, int]]:
-    """Those inside `call_model`. Frames come innermost first."""
+    """The frames inside `call_model`, innermost first."""
     return itertools.takewhile(lambda pair: pair[0].f_code is not call_model.__code__, frames)
 
 

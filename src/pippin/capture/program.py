@@ -22,7 +22,7 @@ class Weight(NamedTuple):
 
 
 class Update(IntEnum):
-    """How a state gets its new value. Of several entry points' ways, the last here counts."""
+    """How a buffer is updated. Where entry points differ, the later member wins."""
 
     REPLACED = 0
     IN_PARTS = 1
@@ -43,14 +43,14 @@ class State(NamedTuple):
 
 
 class Condition(NamedTuple):
-    """The graph is right only for sizes that meet this, and some in their ranges do not."""
+    """A test that the sizes must pass, and that is not proved over their ranges."""
 
     expression: sympy.Basic
     refusal: Refusal
 
 
 class Assertion(NamedTuple):
-    """The graph is right only for data that meet this."""
+    """A test that the inputs must pass, which the package makes at run time."""
 
     expression: sympy.Basic
     sources: dict[sympy.Symbol, fx.Node]
@@ -95,7 +95,7 @@ class Capture:
         }
 
     def unmet(self, sizes: Mapping[sympy.Symbol, int]) -> list[Refusal]:
-        """Why the graph is not right with these sizes fixed, and the others over their ranges."""
+        """The refusals of the conditions that these fixed sizes do not satisfy."""
         values = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
         unmet = (why for test, why in self.conditions if test.xreplace(values) != sympy.true)
         return list(dict.fromkeys(unmet))
@@ -106,7 +106,7 @@ def shape_at(node: fx.Node, sizes: Mapping[sympy.Symbol, int]) -> tuple[int, ...
 
 
 def size_at(size: int | torch.SymInt, sizes: Mapping[sympy.Symbol, int]) -> int:
-    """A size that depends on the data counts as 1."""
+    """Evaluates a size. One that depends on the data counts as 1."""
     if isinstance(size, int):
         return size
     expression = size.node.expr

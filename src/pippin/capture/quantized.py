@@ -30,7 +30,7 @@ def plain(tensor: Tensor) -> Tensor:
 
 
 def quantized_weights(source: Any) -> dict[str, Any]:
-    """Those of a module or an exported program, by path."""
+    """The quantized weights of a module or an exported program, by path."""
     held: Iterable[tuple[str, Tensor]] = ()
     if isinstance(source, ExportedProgram):
         held = source.state_dict.items()
@@ -44,7 +44,7 @@ def wrapped_name(name: str) -> str:
 
 
 def prepare_quantized(graph: fx.Graph, weights: dict[fx.Node, Weight]) -> None:
-    """An exported program may use a quantized tensor's parts. Any other model uses it whole."""
+    """Dequantizes the weights that are used whole. An exported program may use their parts."""
     for node, (name, tensor) in weights.items():
         if node.users:
             weights[node] = Weight(name, plain(tensor))

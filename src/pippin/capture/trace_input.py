@@ -23,6 +23,8 @@ _KIND = inspect.Parameter
 
 @dataclass
 class TraceInput:
+    """A callable, its example call and its flexible sizes."""
+
     function: Callable[..., Any]
     owner: Any
     """The module whose paths name the weights, or else the function itself."""
@@ -124,7 +126,7 @@ def dims_of(
 
 
 def require_evaluation_mode(source: TraceInput, found: Mapping[nn.Module, str]) -> None:
-    """Of the modules that a function refers to, just those that behave differently count."""
+    """Refuses training mode. Of a function's modules, only dropout and batch norm count."""
     owner, sensitive = (
         source.owner,
         (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase),
@@ -151,7 +153,7 @@ def _resized(leaf: Any, form: Form, sizes: Mapping[str, int]) -> Any:
 
 
 def _has_one_each(specs: Sequence[Any], bound: inspect.BoundArguments) -> bool:
-    """torch.export wants those for `*args` in a tuple of their own, which is easy to forget."""
+    """Whether the specs for `*args` are flat, where torch.export wants a tuple of their own."""
     if not specs or len(specs) != len(bound.args) or bound.kwargs:
         return False
     last = bound.signature.parameters[next(reversed(bound.arguments))]

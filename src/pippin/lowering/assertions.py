@@ -17,7 +17,7 @@ from pippin.package.types import DType
 def spoiled_unless(
     b: Interpreter, assertions: Sequence[Assertion], outputs: list[Value]
 ) -> list[Value]:
-    """If an assertion fails, floats are NaN and integers are the least int32."""
+    """Returns outputs that turn to NaN, or to the least int32, where an assertion fails."""
     with b.exact():
         tests = list(_tests(b, assertions))
     if not tests:

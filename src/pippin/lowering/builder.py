@@ -89,7 +89,7 @@ class Builder(Emitter):
         return [self.cast(value, dtype) for value in values]
 
     def empty(self, dtype: DType, shape: Sequence[Size]) -> Value:
-        """It never reaches Core ML, so a flexible size beside the 0 stands as 1."""
+        """A tensor with no elements. A flexible size beside the 0 stands as 1."""
         sizes = [size if is_static(size) else 1 for size in shape]
         return self.constant(torch.empty(sizes, dtype=TORCH_DTYPES[dtype]))
 

@@ -21,7 +21,7 @@ INT32 = torch.iinfo(torch.int32)
 
 
 def logical_dtype(dtype: torch.dtype) -> DType:
-    """Lowerings know three types. Narrowing to fp16 is a later pass."""
+    """The type that lowerings use for a dtype: bool, int32 or fp32."""
     if dtype == torch.bool:
         return DType.BOOL
     return DType.FP32 if dtype.is_floating_point else DType.INT32
@@ -50,7 +50,7 @@ class TorchConstant(Constant):
         self._retyped = {dtype: self}
 
     def astype(self, dtype: DType) -> "TorchConstant":
-        """Always the same object for one dtype, so that a shared weight stays shared."""
+        """This constant in another dtype: one object for each, so a shared weight stays shared."""
         if dtype not in self._retyped:
             self._retyped[dtype] = TorchConstant(self.compute, dtype, self.shape, self.name)
         return self._retyped[dtype]

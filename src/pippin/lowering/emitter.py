@@ -153,7 +153,7 @@ class Emitter:
 
     @contextmanager
     def exact(self) -> Iterator[None]:
-        """Ops emitted here stay in fp32 at any precision."""
+        """Keeps the ops emitted inside in fp32, at any precision."""
         before, self._is_exact = self._is_exact, True
         try:
             yield
@@ -162,7 +162,7 @@ class Emitter:
 
     @contextmanager
     def nested_block(self) -> Iterator[Block]:
-        """Ops emitted here go to a new block, for a branch or a loop."""
+        """Sends the ops emitted inside to a new block, for a branch or a loop."""
         outer = self.block, self._emitted
         self.block, self._emitted = Block([], []), self._emitted.new_child()
         try:

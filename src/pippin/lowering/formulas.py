@@ -25,7 +25,7 @@ def isinf(x: Value) -> Value:
 
 
 def signbit(x: Value) -> Value:
-    """Only its reciprocal tells minus zero from zero."""
+    """Whether `x` is negative. Only its reciprocal tells minus zero from zero."""
     return x + 1 / x < 0 if x.dtype is DType.FP32 else x < 0
 
 
@@ -51,7 +51,7 @@ def truncate(x: Value) -> Value:
 
 
 def round_to_even(x: Value) -> Value:
-    """Core ML does not say which way `round` takes a tie. Half of a tie is never one."""
+    """Rounds ties to even, which Core ML's `round` leaves open. Half of a tie is never one."""
     b = x.builder
     with b.exact():
         nearest = b.unary("round", x)
@@ -64,13 +64,13 @@ def modulo(x: Value, y: Value | Scalar) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    """Near zero, where 1 + x loses x, this is 2 atanh(x / (2 + x))."""
+    """log(1 + x). Near zero, where the sum loses x, this is 2 atanh(x / (2 + x))."""
     b = x.builder
     return b.where(abs(x) < 0.5, b.unary("atanh", x / (x + 2)) * 2, b.unary("log", x + 1))
 
 
 def expm1(x: Value) -> Value:
-    """tanh(x / 2) (exp(x) + 1) cancels nowhere."""
+    """exp(x) - 1, as tanh(x / 2) (exp(x) + 1), which cancels nowhere."""
     b = x.builder
     return b.unary("tanh", x * 0.5) * (b.unary("exp", x) + 1)
 
@@ -83,7 +83,7 @@ def logaddexp(x: Value, y: Value) -> Value:
 
 
 def hypot(x: Value, y: Value) -> Value:
-    """Scaled by the larger side, so that no square overflows or vanishes."""
+    """sqrt(x² + y²), scaled by the larger side so that no square overflows or vanishes."""
     b = x.builder
     larger, smaller = (b.elementwise(op, abs(x), abs(y)) for op in ("maximum", "minimum"))
     ratio = b.where(equal(larger, smaller), 1, smaller / larger)

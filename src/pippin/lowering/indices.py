@@ -27,7 +27,7 @@ _KEEP_SIGN = {
 
 
 def is_never_negative(item: Value | Size, depth: int = 8) -> bool:
-    """True only if that can be seen within a few ops."""
+    """Whether a look back over a few ops proves that no entry is negative."""
     if not isinstance(item, Value):
         return item >= 0 if isinstance(item, int) else bool(getattr(item, "is_nonnegative", False))
     if item.is_constant:
@@ -90,7 +90,7 @@ def take(x: Value, axis: int, index: Value) -> Value:
 
 
 def _as_span(index: Value) -> Span | None:
-    """Constant indices that rise by equal steps are a slice, which the Neural Engine can run."""
+    """The slice that constant indices amount to, if any. The Neural Engine can run a slice."""
     places = index.data().flatten().long()
     start = int(places[0])
     step = int(places[1]) - start if len(places) > 1 else 1

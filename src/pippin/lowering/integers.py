@@ -48,7 +48,7 @@ def wrap(x: Value, dtype: torch.dtype) -> Value:
 
 
 def in_common_type(b: Builder, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """PyTorch casts operands to one type first, so 300 beside a uint8 tensor counts as 44."""
+    """Casts operands to one type, as PyTorch does: 300 beside a uint8 tensor counts as 44."""
     if _SENSITIVE_TO_WRAPPING.isdisjoint((b.node.target, operator_of(b.node))):
         return args
     if b.result.dtype is DType.FP32:

@@ -80,7 +80,7 @@ class Interpreter(Builder):
         return Expected(example.dtype, shape)
 
     def _require_returnable(self, node: fx.Node) -> None:
-        """No op reads a constant result, so nothing else has checked it."""
+        """Checks a constant result, which no op reads and so nothing else has checked."""
         constant = getattr(self.values[node], "operand", None)
         if isinstance(constant, TorchConstant):
             constant.require_fit()

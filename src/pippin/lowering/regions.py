@@ -40,7 +40,7 @@ def nested(outer: Region, inner: Region, shape: Shape) -> Region | None:
 
 
 def parameters(region: Region, shape: Shape, *, from_end: bool) -> dict[str, Any]:
-    """With `from_end`, a bound such as `size - 1` is written -1, so that nothing computes it."""
+    """The inputs of a slicing op. With `from_end`, a bound such as `size - 1` is written -1."""
 
     def written(bound: Size, size: Size) -> Size:
         behind = plain(bound - size)

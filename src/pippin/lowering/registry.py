@@ -94,7 +94,7 @@ def uses_only_first(node: fx.Node) -> bool:
 
 
 def look_up(table: dict[Any, Any], op: Any) -> Any:
-    """An op that may not be defined yet is registered by its name."""
+    """An op's entry in a table: by overload, by packet, or by name if it was not yet defined."""
     packet = getattr(op, "overloadpacket", None)
     return table.get(op) or table.get(packet) or table.get(str(packet))
 

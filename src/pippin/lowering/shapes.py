@@ -38,7 +38,7 @@ def unreshaped(x: Value) -> Value:
 
 
 def reshape(x: Value, shape: Sequence[Size]) -> Value:
-    """`shape` has every size spelled out: no -1."""
+    """Reshapes to sizes that are all spelled out: no -1."""
     b, shape = x.builder, tuple(map(plain, shape))
     if x.shape == shape:
         return x
@@ -64,7 +64,7 @@ def reshape(x: Value, shape: Sequence[Size]) -> Value:
 
 
 def _interleaved(x: Value, shape: Shape) -> Value | None:
-    """A broadcast axis merged into the one before it, as when key heads are repeated, is one op."""
+    """One concat for a broadcast axis merged into the one before it, as for repeated key heads."""
     inputs = x.made_by("tile")
     if not inputs or x.unexpanded is None or x.dtype is not DType.FP32:
         return None
@@ -329,7 +329,7 @@ def overwrite(x: Value, region: Region, part: Value) -> Value:
 
 
 def _slice_update(x: Value, region: Region, part: Value) -> Value:
-    """`x[i][:, a:b] = v` reaches here as an update within an update, and becomes one op."""
+    """Emits `slice_update`. One within another, from `x[i][:, a:b] = v`, becomes a single op."""
     inner = unreshaped(part)
     if (inputs := inner.made_by("slice_update")) and inner.region and inputs["x"].rank:
         old = unreshaped(inputs["x"])
@@ -374,7 +374,7 @@ def stack(values: Sequence[Value], axis: int) -> Value:
 
 
 def settle(x: Value, shape: Sequence[Size]) -> Value:
-    """`x`, whose shape the caller knows better than Apple's type inference does."""
+    """Gives `x` a shape that the caller knows better than Apple's type inference does."""
     shape = tuple(shape)
     if x.shape == shape:
         return x

@@ -97,7 +97,7 @@ def _power(b: Ops, expression: sympy.Basic) -> Value:
 
 
 def _rounded(b: Ops, expression: sympy.Basic, how: str) -> Value:
-    """Python works in float64, and float32 can land on the other side of a whole number."""
+    """Rounds as Python does in float64. float32 can land on the other side of a whole number."""
     (number,), scalar = expression.args, b.sizes.scalar
     if how == "trunc" and b.sizes.bounds(number)[0] >= 0:
         how = "floor"

@@ -110,7 +110,7 @@ class Sizes:
         return lower, math.inf if found.upper == int_oo else plain(found.upper)
 
     def is_at_most(self, size: Size, limit: Size) -> bool:
-        """True only if it holds for all inputs."""
+        """Whether `size <= limit` is proved for all inputs."""
         return self.bounds(plain(limit - size))[0] >= 0
 
     def allow_zero(self, size: Size) -> None:
@@ -127,7 +127,7 @@ class Sizes:
         return self._vanishes[size]
 
     def _possible(self, size: sympy.Expr) -> dict[sympy.Symbol, ValueRanges]:
-        """An axis of an input is never empty, and a size with no name is taken to be like one."""
+        """The ranges of a size's symbols. Only one that counts data can be 0."""
         ranges = {}
         for symbol in size.free_symbols:
             lower, upper = self.bounds(symbol)

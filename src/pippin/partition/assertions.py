@@ -15,7 +15,7 @@ _REASON = "it checks what the model asserts"
 
 
 def with_assertions_as_calls(capture: Capture) -> tuple[Capture, dict[fx.Node, str]]:
-    """Adds to the capture's graph. Also gives the new calls, as `partition` takes `on_cpu`."""
+    """Adds a call to the graph for each assertion. Also returns those calls, for `on_cpu`."""
     graph, sizes = capture.graph, _size_sources(capture.graph)
     known = set(graph.nodes)
     with graph.inserting_before(graph.output_node()):

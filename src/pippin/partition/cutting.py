@@ -55,7 +55,7 @@ def partition(
 
 
 class _Cutter:
-    """Each attempt that fails moves a call or a state to the host, so the attempts end."""
+    """Searches for a partition. Each failed attempt moves a call or a state to the host."""
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class _Cutter:
     def _groups(
         self, calls: list[fx.Node], repeated: set[fx.Node]
     ) -> Iterator[tuple[list[fx.Node], str]]:
-        """A value that cannot cross ties the call that makes it to those that use it."""
+        """Yields the calls that must stay together: the maker and users of what cannot cross."""
         results = set(self._capture.outputs.values())
         wide = self._wide_integers()
         for node in self._nodes.values():
@@ -153,7 +153,7 @@ class _Cutter:
         return wide
 
     def _spread(self, groups: list[tuple[list[fx.Node], str]]) -> None:
-        """A group with one call on the CPU is there whole."""
+        """Moves each group that has a call on the CPU there whole."""
         groups_of = defaultdict(list)
         for group, reason in groups:
             for call in group:
@@ -195,7 +195,7 @@ class _Cutter:
         return Gap(calls, [n for n in read if n not in inside and n not in repeated], outputs)
 
     def _segment(self, step: Step, states: list[State], constants: set[fx.Node]) -> Segment | None:
-        """None if it cannot be, in which case something has been moved."""
+        """Lowers a step. If it cannot, moves a call or a state to the host and returns None."""
         if not step.outputs:
             self._host_states.update(state.name for state in states)
             self.reasons |= {} if states else dict.fromkeys(step.calls, _TOO_SMALL)

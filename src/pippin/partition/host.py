@@ -8,7 +8,7 @@ from pippin.capture.program import State
 
 
 class Host:
-    """As it stands, a package's plan. ExecuTorch is stricter, and overrides what differs."""
+    """What runs the gaps: by default a package's plan. ExecuTorch overrides what is stricter."""
 
     takes_graph_as_is = False
     """If not, unused calls are dropped, and each step works out the constants that it needs."""

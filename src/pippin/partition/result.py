@@ -19,12 +19,12 @@ class Step:
 
 @dataclass
 class Gap(Step):
-    """Runs on the CPU."""
+    """A step that runs on the CPU."""
 
 
 @dataclass
 class Segment(Step):
-    """Runs in Core ML."""
+    """A step that runs in Core ML."""
 
     states: list[State]
     lowered: Lowered
@@ -49,6 +49,6 @@ class Partition:
 
     @property
     def host_states(self) -> list[State]:
-        """Those that no segment holds."""
+        """The states that no segment holds."""
         held = {state.name for segment in self.segments for state in segment.states}
         return [state for state in self.capture.states if state.name not in held]

@@ -49,7 +49,7 @@ def planned_name(call: fx.Node) -> str | None:
 
 
 class RouteWriter:
-    """Raises `Refused` for calls that a plan cannot hold either."""
+    """Writes a partition as a route of the plan. Refuses calls that a plan cannot hold."""
 
     def __init__(
         self, cut: Partition, functions: list[str], sizes: Mapping[sympy.Symbol, int]

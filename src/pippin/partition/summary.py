@@ -95,7 +95,7 @@ def computes(call: fx.Node) -> bool:
 
 
 def _percent(share: float) -> str:
-    """Only the whole is 100%."""
+    """Formats a share. Only the whole is 100%."""
     return f"{share if share == 1 else min(share, 0.99):.0%}"
 
 
@@ -114,7 +114,7 @@ def _steps(entry: str, cut: Partition) -> Iterable[StepSummary]:
 
 
 def _arithmetic(call: fx.Node) -> int:
-    """Of a call with no lowering: an op for each element, or for each element and matrix column."""
+    """Estimates the work of a CPU call: an op for each element, or each element and column."""
     if getattr(call.target, "is_view", False):
         return 0
     largest = max([call, *call.all_input_nodes], key=values.elements)

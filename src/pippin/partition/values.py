@@ -14,7 +14,7 @@ from pippin.partition.sizes import is_number
 
 
 def elements(*nodes: fx.Node) -> int:
-    """A flexible size counts as 1, as it does in the checker's arithmetic."""
+    """Counts the nodes' elements. A flexible size counts as 1, as in the checker."""
     return sum(math.prod(shape_at(node, {})) for node in nodes if "val" in node.meta)
 
 

@@ -28,7 +28,7 @@ class Flexible:
 
     @property
     def traced(self) -> int:
-        """PyTorch builds a size of 0 or 1 into the graph, so a trace uses 2 for it."""
+        """The value to trace with: 2 for a size of 0 or 1, which PyTorch would build in."""
         return (
             2 if self.example in (0, 1) and (self.upper > 1 or not self.is_number) else self.example
         )
@@ -63,7 +63,7 @@ def between(lower: float, upper: float) -> ValueRanges:
 
 
 def read_dims(arguments: Mapping[str, Any], dynamic_shapes: Any) -> Dims:
-    """`arguments` are by parameter, as `inspect.Signature.bind` gives them."""
+    """Pairs `dynamic_shapes` with the arguments, as `inspect.Signature.bind` gives them."""
     dims = Dims()
     for path, leaf, spec in _paired(dict(arguments), dynamic_shapes, ""):
         if isinstance(leaf, Tensor):
@@ -106,7 +106,7 @@ def _paired(item: Any, spec: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
 
 
 def _with_keywords_nested(arguments: dict[str, Any], specs: dict[Any, Any]) -> dict[Any, Any]:
-    """What `**kwargs` collects may be named directly, like any other argument."""
+    """Moves the specs of what `**kwargs` collects under that parameter's name."""
     name, last = next(reversed(arguments.items()), ("", None))
     if not isinstance(last, dict) or name in specs:
         return specs

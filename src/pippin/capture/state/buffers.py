@@ -86,8 +86,8 @@ def _is_shared(tensor: Tensor, trace: Trace, objects: ObjectSnapshot, used: set[
     return any(other is not tensor and other.untyped_storage() is memory for other in used)
 
 
-class Holder(Protocol):
-    """As much of a trace as shows how its buffers change."""
+class BufferUses(Protocol):
+    """The part of a trace that shows how its buffers change."""
 
     module: fx.GraphModule
     held: dict[fx.Node, Tensor]
@@ -95,7 +95,7 @@ class Holder(Protocol):
 
 
 def updates_of(
-    tensor: Tensor, traces: Sequence[Holder], states: dict[Tensor, None]
+    tensor: Tensor, traces: Sequence[BufferUses], states: dict[Tensor, None]
 ) -> Iterator[Update]:
     for trace in traces:
         if (after := trace.updates.get(tensor)) is None:
@@ -111,7 +111,7 @@ def updates_of(
 
 
 def _computed_from_state(
-    trace: Holder, states: dict[Tensor, None], past_attention: bool
+    trace: BufferUses, states: dict[Tensor, None], past_attention: bool
 ) -> set[fx.Node]:
     """The nodes that hold the result of arithmetic on a state, where rounding would build up.
 

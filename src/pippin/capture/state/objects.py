@@ -29,6 +29,8 @@ GENERATORS: dict[str, Callable[[], Any]] = {
 
 
 class ObjectSnapshot:
+    """The Python objects and tensors that a model can reach, as they were before a call."""
+
     def __init__(self, roots: Mapping[str, Any]) -> None:
         """`roots` are modules or functions, each by the prefix of its names."""
         self.modules: dict[nn.Module, str] = {}
@@ -73,7 +75,7 @@ class ObjectSnapshot:
             self._visit(type(item), "", depth)
 
     def _visit_module(self, root: nn.Module, prefix: str) -> None:
-        """Registered names come first, whatever else refers to the same tensors."""
+        """Records a module tree. Registered names win over any others for the same tensors."""
         found = [(p, m) for p, m in root.named_modules(prefix=prefix) if id(m) not in self._seen]
         self._seen.update(id(module) for _, module in found)
         for path, module in found:

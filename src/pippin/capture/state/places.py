@@ -77,7 +77,7 @@ class Items(Place):
 
 
 class _Attributes(Place):
-    """Those that are in no plain dict: a class's own, or an object's slots."""
+    """Attributes that are in no plain dict: a class's own, or an object's slots."""
 
     def read(self) -> dict[Any, Any]:
         owner = self.container

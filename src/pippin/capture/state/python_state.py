@@ -24,7 +24,7 @@ _AS_INPUT = "Draw random numbers outside the model, and pass them as an input."
 
 
 def require_no_python_state(tracer: Tracer, trace: Trace) -> None:
-    """Compares the first call with the second, and with one long after."""
+    """Refuses a model whose second call, or one long after, traces otherwise than its first."""
     if not trace.changes:
         return
     suspects, effect = trace.changes, "the next call then computes something else"
@@ -61,7 +61,7 @@ def _drifting(first: list[Change], second: list[Change]) -> list[Change]:
 
 
 def _value(item: Any) -> Any:
-    """What tells one call's object from the next call's, without asking a tensor or a size."""
+    """A form of an object that can be compared between calls, with no tensor or size tested."""
     if isinstance(item, set | frozenset | deque):
         item = list(item)
     if (held := nesting.children(item)) is not None:
@@ -88,7 +88,7 @@ def _age(drifting: list[Change], changes: list[Change]) -> None:
 
 
 class _AnyNumber:
-    """It can be counted on from and printed. Any other use fails."""
+    """An unknown value. It can be counted on from and printed, and any other use fails."""
 
     def _stay(self, _: object) -> "_AnyNumber":
         return self

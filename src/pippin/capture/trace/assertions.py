@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 
 def assertions_of(trace: Trace, numbers: Mapping[sympy.Symbol, ValueRanges]) -> list[Assertion]:
-    """`numbers` are the integer inputs. Core ML holds a shape to its range, but not a number."""
+    """Collects a trace's assertions, and one for the range of each integer input in `numbers`."""
     found = [Assertion(_within(symbol, allowed), {}) for symbol, allowed in numbers.items()]
     read: dict[sympy.Symbol, fx.Node] = {}
     for node in trace.module.graph.nodes:

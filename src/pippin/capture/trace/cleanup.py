@@ -17,7 +17,7 @@ _MODES = (set_grad_enabled, enter_autocast, exit_autocast)
 
 
 def clean_up(module: fx.GraphModule, inputs: list[fx.Node], held: dict[fx.Node, Tensor]) -> None:
-    """Tensors that the tracer made attributes are added to `held`."""
+    """Drops mode switches, and makes placeholders of constants, which are added to `held`."""
     _drop_modes(module)
     _lift_constants(module, held)
     _read_sizes_from_inputs(module.graph, inputs)
@@ -53,7 +53,7 @@ def _lift_constants(module: fx.GraphModule, held: dict[fx.Node, Tensor]) -> None
 
 
 def _read_sizes_from_inputs(graph: fx.Graph, inputs: list[fx.Node]) -> None:
-    """A size that is read from a result would keep that result alive for its shape alone."""
+    """Reads each size from an input that has it, so that no result is kept for its shape alone."""
     axes = {
         size.node.expr: (node, axis)
         for node in reversed(inputs)

@@ -55,7 +55,7 @@ def _form(trace: Trace) -> Any:
 
 
 def _results(trace: Trace, values: Values, numbers: dict[Hashable, int]) -> Any:
-    """Calls that compute the same from the same get the same number."""
+    """Numbers a trace's results, so that calls which compute the same get the same number."""
     given = {node: ("input", at) for at, node in enumerate(trace.inputs)}
     held = {node: _identity(tensor) for node, tensor in trace.held.items()}
     found = _number_nodes(trace.module, given | held, values, numbers)
@@ -74,7 +74,7 @@ def _number_nodes(
         return item.node.expr.xreplace(values) if isinstance(item, SYMBOLIC) else item
 
     def operand(source: fx.Node) -> Any:
-        """A size that is fixed in one trace is a plain number there."""
+        """A key for an operand. A size that is fixed in one trace is a plain number there."""
         example = source.meta.get("val")
         is_size = isinstance(example, SYMBOLIC) and not source.meta.get("unbacked_bindings")
         return size(example) if is_size else [found[source]]
@@ -105,7 +105,7 @@ def _number_nodes(
 
 
 def _identity(tensor: Tensor) -> Hashable:
-    """A literal is a new tensor in each trace, so small ones are told by their values."""
+    """A key for a held tensor: its values if small, as a literal is new in each trace."""
     is_small = tensor.numel() <= 1 << 12 and not tensor.is_meta
     is_literal = is_small and not isinstance(tensor, torch.nn.Parameter)
     return (tensor.dtype, repr(tensor.tolist())) if is_literal else id(tensor)
@@ -118,7 +118,7 @@ def _run(trace: Trace, inputs: list[Any], scale: float | None) -> list[Tensor]:
     values: dict[fx.Node, Any] = {}
 
     def fetch(node: fx.Node) -> Any:
-        """Weights are widened as they are used, and not kept."""
+        """A node's value. Weights are widened as they are used, and not kept."""
         if node in values:
             return values[node]
         item = given[node] if node in given else plain(trace.held[node])

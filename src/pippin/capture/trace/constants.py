@@ -12,7 +12,7 @@ from pippin.capture.nodes import mutates, nodes_after
 from pippin.capture.quantized import plain
 from pippin.capture.trace.internals import OpOverload, disable_proxy_modes_tracing, no_dispatch
 from pippin.capture.trace.mutation import written_by
-from pippin.capture.trace.views import Editor
+from pippin.capture.trace.views import GraphEditor
 
 
 class ConstantEvaluator:
@@ -20,7 +20,7 @@ class ConstantEvaluator:
         self, tracer: Any, held: Mapping[fx.Node, Tensor], changing: Container[Tensor]
     ) -> None:
         self._tracer, self._held, self._changing = tracer, held, changing
-        self._editor = Editor()
+        self._editor = GraphEditor()
         self._last = tracer.graph._root
         self._varying: set[fx.Node] = set()
         self._writes: dict[fx.Node, list[fx.Node]] = defaultdict(list)

@@ -49,7 +49,7 @@ def traceable(
 
 @contextmanager
 def flexible_builtins(len_callers: Iterable[dict[str, Any]]) -> Iterator[None]:
-    """Python's own `len`, `max`, `min`, `pow` and `sqrt` would fix a flexible size, or test it.
+    """Patches `len`, `max`, `min`, `pow` and `sqrt` so that flexible sizes stay symbolic.
 
     All code calls `len`, so only the globals in `len_callers` get another.
     """
@@ -111,7 +111,7 @@ def _is_placed_by_data(index: Any) -> bool:
 
 
 def _assign_to_view(tensor: Tensor, index: Any, value: Any) -> None:
-    """PyTorch can trace reading at such an index, but not assigning there."""
+    """`tensor[index] = value`, for an index that PyTorch can trace only for reading."""
     view = tensor[index]
     if not isinstance(value, Tensor):
         view.fill_(value)
@@ -122,7 +122,7 @@ def _assign_to_view(tensor: Tensor, index: Any, value: Any) -> None:
 
 
 def _truth(assumptions: Assumptions, tensor: Tensor) -> bool:
-    """An `assert`, or an `if` that only raises, is taken to pass, and becomes a check."""
+    """`bool(tensor)`. A test that only raises is taken to pass, and becomes an assertion."""
     try:
         return bool(tensor)
     except GuardOnDataDependentSymNode:
@@ -155,7 +155,7 @@ def _fill_diagonal(tensor: Tensor, fill_value: Any, wrap: bool = False) -> Tenso
 
 
 def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None, **out: Any) -> Tensor:
-    """PyTorch's own would fix the flexible sizes."""
+    """`torch.take_along_dim` that keeps sizes flexible."""
     if dim is None or out or all(type(size) is int for size in (*input.shape, *indices.shape)):
         return torch.take_along_dim(input, indices, dim, **out)
     return refs.take_along_dim(input, indices, dim)

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from pippin.capture.nodes import arguments_of, mutates, operator_of
 from pippin.capture.origins import refusal_of
 from pippin.capture.trace.internals import OpOverload
-from pippin.capture.trace.views import Editor, repeats_elements
+from pippin.capture.trace.views import GraphEditor, repeats_elements
 from pippin.errors import Refused
 
 aten = torch.ops.aten
@@ -25,7 +25,7 @@ _LEARNS = {aten.batch_norm: "training", aten.instance_norm: "use_input_stats"}
 
 
 def remove_mutation(module: fx.GraphModule) -> dict[fx.Node, fx.Node]:
-    """Returns the last value of each placeholder that is written to."""
+    """Makes a graph functional. Returns the last value of each placeholder that is written to."""
     for body in module.children():
         if isinstance(body, fx.GraphModule) and (written := remove_mutation(body)):
             _refuse(
@@ -46,7 +46,7 @@ def remove_mutation(module: fx.GraphModule) -> dict[fx.Node, fx.Node]:
 class _Rewriter:
     def __init__(self, graph: fx.Graph) -> None:
         self._graph = graph
-        self._editor = Editor()
+        self._editor = GraphEditor()
         self._parent = functools.cache(self._find_parent)
         self._writes = {node: written_by(node) for node in graph.nodes if mutates(node)}
         self._root: dict[fx.Node, fx.Node] = {}
@@ -181,7 +181,7 @@ def _functional_variant(op: OpOverload) -> OpOverload | None:
 
 
 def _takes(op: OpOverload, wanted: list[torch.Argument]) -> bool:
-    """It may have further keywords, such as the dtype that `out` would have given."""
+    """Whether an op takes these arguments. It may have more keywords, such as a dtype."""
     names = {item.name for item in wanted}
     own = [item for item in op._schema.arguments if item.name in names or not item.kwarg_only]
     return [str(item.type) for item in own] == [str(item.type) for item in wanted]

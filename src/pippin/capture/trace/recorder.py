@@ -54,7 +54,7 @@ _OF_MEMORY = {
 
 
 class _FailedCheck(AssertionError, RuntimeError):
-    """`torch._assert` raises the one, and `torch._assert_async` the other."""
+    """Stands for the errors of both `torch._assert` and `torch._assert_async`."""
 
 
 # What each op raises for some data, where a package would just go on.
@@ -175,7 +175,7 @@ class Recorder(TorchFunctionMode):
         return self.stand_ins[item]
 
     def forget(self) -> None:
-        """The next call starts from the real tensors again."""
+        """Drops the stand-ins, so that the next call starts from the real tensors again."""
         self.stand_ins.clear()
         self.rebound.clear()
 
@@ -190,7 +190,7 @@ class Recorder(TorchFunctionMode):
         return None if unknown else values
 
     def _set_data(self, tensor: Tensor, data: Tensor) -> None:
-        """The tensor stands for other memory from now on. Its views keep the old."""
+        """Follows `tensor.data = data`. Earlier views keep the old memory."""
         old, new = self.substitute((tensor, data))
         if old is new:
             return

@@ -114,7 +114,7 @@ class Replayer:
         return all(self._form(tensor) == form for tensor, form in known)
 
     def _is_variable(self, item: Any) -> bool:
-        """The tracer computes with the values of small constants, so calls on them differ."""
+        """Whether it is a traced tensor and no small constant, whose value the tracer would use."""
         tracked = self._tracked.get(item) if type(item) is FakeTensor else None
         return tracked is not None and tracked.constant is None and item.constant is None
 
@@ -181,7 +181,7 @@ def _settings() -> Hashable:
 
 
 def _is_pytorch(func: Any) -> bool:
-    """Only PyTorch's own functions are known to depend on nothing but their arguments."""
+    """Whether a function is PyTorch's own, and so depends on nothing but its arguments."""
     if isinstance(func, OpOverload | OpOverloadPacket):
         return True
     if isinstance(func, FunctionType):
@@ -195,7 +195,7 @@ def _is_pytorch(func: Any) -> bool:
 
 
 def _can_copy(node: fx.Node, inside: set[fx.Node]) -> bool:
-    """A size that depends on the data is another number in each copy."""
+    """Whether a node can be replayed. A size from the data would differ in each copy."""
     sources = node.all_input_nodes
     return (
         (isinstance(node.target, OpOverload) or node.target is operator.getitem)

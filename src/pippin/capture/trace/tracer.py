@@ -303,7 +303,7 @@ def has_same_form(old: Tensor, new: Tensor) -> bool:
 
 
 def _uncast(node: fx.Node) -> fx.Node:
-    """A tensor that is only moved or recast, as by `self.to(x)`, has not changed."""
+    """Looks through copies and a cast: `self.to(x)` changes no buffer."""
     node = original(node)
     return original(node.all_input_nodes[0]) if operator_of(node) in CASTS else node
 

@@ -27,7 +27,7 @@ _SCATTERS = {aten.slice: aten.slice_scatter.default, aten.select: aten.select_sc
 _CONJUGATES = {aten.conj, aten._conj, aten.mH, aten.matrix_H, aten.adjoint, aten._neg_view}
 
 
-class Editor:
+class GraphEditor:
     """Adds calls to a graph, before the node `at` and with its origin."""
 
     at: fx.Node
@@ -111,7 +111,7 @@ class Editor:
         return self.write_by_position(views, whole, part)
 
     def write_by_position(self, views: list[fx.Node], whole: fx.Node, part: fx.Node) -> fx.Node:
-        """The same view of a tensor of positions tells where each element belongs."""
+        """Writes through any views, by applying them to a tensor of positions."""
         for view in views:
             self._require_followable(view, whole.meta["val"], part.meta["val"])
         count = whole.meta["val"].numel()

@@ -48,7 +48,7 @@ def to(b: Builder, x: Value, *_: Any) -> Value:
 
 
 def _is_logarithm(x: Value) -> bool:
-    """Or one that is scaled and shifted."""
+    """Whether a value is a logarithm, or one that is scaled and shifted."""
     while inputs := x.made_by("mul", "real_div", "add", "sub"):
         x = inputs["x"]
     return x.made_by("log") is not None
@@ -60,7 +60,7 @@ def _holds_bfloat16(graph: fx.Graph) -> bool:
 
 
 def _round_to_bfloat16(x: Value) -> Value:
-    """To a multiple of the last place. An exponent off by one near a power of 2 changes nothing."""
+    """Rounds to a multiple of the last place. An exponent off by one there changes nothing."""
     b = x.builder
     with b.exact():
         exponent = b.unary("floor", b.unary("log", abs(x)) / math.log(2))

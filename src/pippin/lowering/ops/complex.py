@@ -55,7 +55,7 @@ def imaginary_part(b: Builder, z: Value) -> Value:
 
 
 def parts(z: Any) -> tuple[Any, Any]:
-    """Of a tensor or a number, complex or not."""
+    """The real and imaginary parts of a tensor or a number, complex or not."""
     if isinstance(z, Tensor):
         return (prims.real(z), prims.imag(z)) if z.is_complex() else (z, torch.zeros_like(z))
     return (z.real, z.imag) if isinstance(z, complex) else (z, 0)

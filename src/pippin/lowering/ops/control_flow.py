@@ -48,7 +48,7 @@ def _carried(shape: Shape) -> Shape:
 
 
 def _close(b: Builder, block: Block, results: Sequence[Value]) -> None:
-    """Each output of a block is made inside it, by an op of its own."""
+    """Sets a block's outputs. Each is made inside it, by an op of its own."""
     made = {output for operation in block.operations for output in operation.outputs}
     for result in results:
         if result.operand not in made or result.operand in block.outputs:
@@ -124,7 +124,7 @@ def loop(
 
 
 def _call_with_numbers(b: Interpreter, graph: fx.GraphModule, arguments: list[Any]) -> Any:
-    """A carried integer is a symbol inside the graph, which now stands for the loop variable."""
+    """Lowers a loop's graph, with the symbol of each carried integer bound to its variable."""
     for index, node in enumerate(graph.graph.find_nodes(op="placeholder")):
         symbol = b.sizes.resolve(node.meta.get("val"))
         if isinstance(symbol, sympy.Symbol) and isinstance(arguments[index], Value):

@@ -17,7 +17,7 @@ aten = ops.aten
 
 
 def per_axis(option: int | list[int], axes: int) -> list[int]:
-    """PyTorch lets one number stand for every spatial axis."""
+    """One number for each spatial axis. PyTorch lets a single one stand for all."""
     given = list(option) if isinstance(option, list | tuple) else [option]
     if not is_static(*given):
         raise Unsupported(

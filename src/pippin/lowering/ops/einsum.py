@@ -107,7 +107,7 @@ def _pair(x: Term, y: Term, kept: list[Label]) -> Term:
 def _matrices(
     term: Term, leading: list[list[Label]], rows: list[Label], columns: list[Label]
 ) -> Value:
-    """If they are stored the other way round, the transpose comes last: `matmul` absorbs it."""
+    """An operand as a batch of matrices. Any transpose comes last, for `matmul` to absorb."""
     if term.labels[len(term.labels) - len(rows + columns) :] == columns + rows:
         return shapes.transpose(_grouped(term, [*leading, columns, rows]), -2, -1)
     return _grouped(term, [*leading, rows, columns])

@@ -62,7 +62,7 @@ def _over_axes(z: Parts, dims: list[int], norm: int, sign: int) -> Parts:
 
 
 def _along(z: Parts, dim: int, length: Size, bins: Size, norm: int, sign: int) -> Parts:
-    """PyTorch's `norm` is 0, 1 or 2: the result is divided by length ** (norm / 2)."""
+    """Transforms one axis. PyTorch's `norm` of 0, 1 or 2 divides by length ** (norm / 2)."""
     spectrum = _transform([shapes.transpose(part, dim, -1) for part in z], length, bins, sign)
     scale = length ** (-norm / 2) if is_static(length) else _flexible_scale(z[0], length, norm)
     return [shapes.transpose(part * scale, dim, -1) for part in spectrum]

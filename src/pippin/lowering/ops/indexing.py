@@ -179,7 +179,7 @@ def _unselected(value: Value, places: Value) -> Value | None:
 def _put_beside_masks(
     b: Builder, rows: Value, subscript: Subscript, values: Value, mode: str
 ) -> Value:
-    """A mask stands for the list of its true positions, which pairs up with the other indices."""
+    """`index_put` with masks among the indices. Each stands for its true positions."""
     axis = subscript.place
     integers = [part for part in subscript.parts if part.dtype is not DType.BOOL]
     last = axis + max(part.rank for part in subscript.parts) - 1

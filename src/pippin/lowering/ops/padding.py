@@ -67,7 +67,7 @@ def _emit_pad(x: Value, margins: Sequence[Sequence[Size]], **options: Any) -> Va
 
 
 def _fits_op(x: Value, margins: Margins) -> bool:
-    """Devices reflect and replicate only the last two axes, and by no more than their size."""
+    """Whether `pad` will do: devices reflect and replicate the last two axes, up to their size."""
     return x.dtype is DType.FP32 and all(
         is_static(amount) and amount >= 0 and x.builder.sizes.is_at_most(amount, x.shape[axis])
         for axis, pair in enumerate(margins, -len(margins))

@@ -22,7 +22,7 @@ def linear(b: Ops, x: Value, weight: Value, bias: Value | None = None) -> Value:
 
 
 def _is_weight(x: Value) -> bool:
-    """Core ML's `linear` wants a constant matrix, and does not load with integers."""
+    """Whether `linear` takes it: a constant float matrix. With integers it does not load."""
     return x.is_constant and x.rank == 2 and x.dtype is DType.FP32 and 0 not in x.shape
 
 

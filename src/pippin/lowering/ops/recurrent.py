@@ -23,7 +23,7 @@ _LONGEST_UNROLLED = 4
 
 
 class Weights(NamedTuple):
-    """Of one direction of one layer."""
+    """The weights of one direction of one layer."""
 
     input: Value
     hidden: Value
@@ -85,7 +85,7 @@ for _kind in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
 
 
 def _has_op(kind: str, weights: Weights) -> bool:
-    """Core ML's `gru` is another function: it resets the state before the product and its bias."""
+    """Whether a Core ML op computes this layer. Its `gru` resets the state before the product."""
     is_constant = all(weight is None or weight.is_constant for weight in weights)
     return kind != "gru" and weights.projection is None and is_constant
 

@@ -35,7 +35,7 @@ _REDUCTIONS = {
 
 
 def axes_of(x: Value, dims: Dims) -> list[int]:
-    """No dims stand for all of them."""
+    """The axes to reduce. No dims stand for all of them."""
     listed = [dims] if isinstance(dims, int) else dims or range(x.rank)
     return sorted(map(x.axis, listed)) if x.rank else []
 
@@ -104,7 +104,7 @@ def isin(
 
 
 def first_extreme(x: Value, op_type: str, dim: int, keepdim: bool) -> tuple[Value, Value]:
-    """With its index. PyTorch promises the first of equal extremes; Core ML's argmax does not."""
+    """An extreme and its index. PyTorch promises the first of equals; Core ML's argmax does not."""
     extreme = reduce(x, op_type, dim, keepdim=True)
     is_extreme = formulas.equal(x, extreme) | formulas.isnan(x)
     places = x.builder.where(is_extreme, positions(x, dim), plain(x.shape[dim] - 1))

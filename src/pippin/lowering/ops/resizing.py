@@ -137,7 +137,7 @@ def _require_float(x: Value) -> None:
 
 
 def _stretches(b: Builder, x: Value, scales: tuple[Any, ...]) -> list[Stretch]:
-    """One overload takes a scale for each axis, and the other one optional list of them."""
+    """How each axis changes. Overloads take a scale for each, or one optional list of them."""
     axes = x.rank - 2
     if str(b.node.target).endswith(".vec"):
         scales = scales[0] or (None,) * axes
@@ -174,7 +174,7 @@ def _separable(
 
 
 def _taps(b: Builder, kind: Filter, align_corners: bool, stretch: Stretch) -> tuple[Value, Value]:
-    """Taps beyond an edge repeat it."""
+    """The places and weights that each sample reads. Taps beyond an edge repeat it."""
     index = windows.column(b, stretch.length)
     step = (
         stretch.step(b, align_corners) if kind is CUBIC else stretch.copying_step(b, align_corners)
@@ -187,7 +187,7 @@ def _taps(b: Builder, kind: Filter, align_corners: bool, stretch: Stretch) -> tu
 
 
 def _widened_taps(b: Builder, kind: Filter, align: bool, stretch: Stretch) -> tuple[Value, Value]:
-    """To shrink, the filter widens by the step. Taps beyond an edge are left out."""
+    """As `_taps`, with the filter widened to shrink. Taps beyond an edge are left out."""
     step = stretch.copying_step(b, align)
     width = formulas.clamp(step, 1, None)
     centre = (windows.column(b, stretch.length) + 0.5) * step

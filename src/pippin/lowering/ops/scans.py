@@ -51,7 +51,7 @@ def logcumsumexp(b: Builder, x: Value, dim: int) -> Value:
 
 
 def _running_extreme(op_type: str, b: Builder, x: Value, dim: int) -> tuple[Value, Value]:
-    """The index is that of the latest entry to reach the extreme."""
+    """The running extreme, and the index of the latest entry to reach it."""
     if not x.rank:
         return x, b.value(0)
     (x,) = b.promote(x, at_least=DType.INT32)

@@ -30,7 +30,7 @@ def slice_bound(b: Builder, bound: Size | None, size: Size, default: Size) -> Si
 def _span(
     b: Builder, size: Size, start: Size | None, end: Size | None, step: Size, length: Size
 ) -> Span:
-    """`length` is PyTorch's, which has often proved it simpler than clamping would give."""
+    """A slice's span. `length` is PyTorch's, which is often simpler than clamping would give."""
     if not isinstance(step, int):
         raise Unsupported("the step of the slice depends on a flexible size", "Use a fixed step.")
     if length == size and step == 1:
@@ -50,7 +50,7 @@ def _span(
 
 
 def _position(b: Builder, index: Size, size: Size) -> Size:
-    """An index is in range, so that unlike a bound it needs no clamping."""
+    """An index counted from the front. It is in range, so unlike a bound it needs no clamping."""
     least, most = b.sizes.bounds(index)
     if least >= 0:
         return index

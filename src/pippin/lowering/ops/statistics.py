@@ -115,7 +115,7 @@ def logsumexp(b: Builder, x: Value, dims: Dims, keepdim: bool) -> Value:
 
 
 def _log_sum_exp(shifted: Value, dims: Dims) -> Value:
-    """No term is above 1, so in fp16 only their number can overflow."""
+    """log(sum(exp(x))) where no term is above 1, so that only their number can overflow fp16."""
     b = shifted.builder
     fits = b.sizes.is_at_most(_count(shifted, dims), int(np.finfo(np.float16).max))
     precision: Any = contextlib.nullcontext() if fits else b.exact()
