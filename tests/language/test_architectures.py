@@ -128,6 +128,14 @@ def test_the_text_half_of_a_vision_language_checkpoint(tmp_path):
     assert_matches(converted(tmp_path / "checkpoint", tmp_path), model)
 
 
+@pytest.mark.parametrize("layout", ["gpu", "ane"])
+def test_a_mask_that_reads_a_table_of_image_tokens(layout, tmp_path):
+    text = DECODER | LOCAL_GLOBAL | {"head_dim": 8, "global_head_dim": 8}
+    config = tf.AutoConfig.for_model("gemma4_unified", text_config=text)
+    model = tf.AutoModelForCausalLM.from_config(config).eval()
+    assert_matches(converted(model, tmp_path, layout=layout), model)
+
+
 def test_long_rope_converts_up_to_where_it_switches(tmp_path):
     model = tiny("phi3", rope_parameters=dict(LONGROPE), original_max_position_embeddings=32)
     model(torch.ones(1, 40, dtype=torch.long))  # Leaves the long frequencies in place.
@@ -190,7 +198,7 @@ def attend(x, steps):
         lambda x: attend(x, lambda scores, far: scores / 3 - far / 4),
     ],
 )
-def test_attention_is_found_wherever_it_is_spelled_out(change, tmp_path):
+def test_attention_is_found_wherever_a_model_computes_it(change, tmp_path):
     model = tiny(num_hidden_layers=1)
     model.model.layers[0].mlp.register_forward_hook(lambda _module, _args, output: change(output))
     assert_matches(converted(model, tmp_path, verify=False), model)

@@ -132,12 +132,11 @@ def _shrunk(settings):
     return small
 
 
-def tiny_of(model_type):
+def tiny_of(model_type, **changes):
     settings = _shrunk(tf.AutoConfig.for_model(model_type).to_dict())
-    for name, value in SETTINGS.get(model_type, {}).items():
+    for name, value in (SETTINGS.get(model_type, {}) | changes).items():
         is_nested = isinstance(value, dict) and name.endswith("_config")
         settings[name] = settings.get(name, {}) | value if is_nested else value
-    settings = {name: value for name, value in settings.items() if value is not ...}
     config = tf.AutoConfig.for_model(model_type, **settings)
     with torch.device("meta"):
         assert tf.AutoModelForCausalLM.from_config(config).num_parameters() < 3e7, "not tiny"

@@ -5,7 +5,6 @@ from typing import Any
 from pippin.errors import PippinError, require_choice
 from pippin.graph.decoder import EXACT, Decoder
 from pippin.graph.ops.recurrence import SCANS
-from pippin.graph.ops.tokenwise import expert_linear
 from pippin.layouts.fixed import FixedStep
 from pippin.layouts.flexible import FlexibleStep
 from pippin.layouts.layout import BLOCK, LAYOUTS, Layout
@@ -75,19 +74,15 @@ def steps(decoder: Decoder, part: Part, layout: Layout) -> dict[str, Step]:
     block = min(BLOCK, decoder.context)
     if layout.has_fixed_shapes:
         lengths = {PREFILL: range(block, block + 1), DECODE: range(1, 2)}
-    else:
-        longest = block if decoder.calls_of(*SCANS) else decoder.context
-        lengths = {MAIN: range(1, longest + 1)}
-        if layout.has_one_function and longest < decoder.context:
-            raise PippinError(
-                f"This model's recurrent layers take at most {longest} tokens in a call, and"
-                " swift-transformers sends a prompt whole. Use the gpu layout."
-            )
-        # For one token, these have much cheaper forms.
-        if decoder.calls_of(expert_linear, *SCANS) and not layout.has_one_function:
-            lengths[DECODE] = range(1, 2)
-    kind = FixedStep if layout.has_fixed_shapes else FlexibleStep
-    return {name: kind(decoder, part, layout, each) for name, each in lengths.items()}
+        return {name: FixedStep(decoder, part, layout, each) for name, each in lengths.items()}
+    longest = block if decoder.calls_of(*SCANS) else decoder.context
+    if layout.takes_whole_prompts and longest < decoder.context:
+        raise PippinError(
+            f"This model's recurrent layers take at most {longest} tokens in a call, and"
+            " swift-transformers sends a prompt whole. Use the gpu layout."
+        )
+    # Packages with several flexible functions have failed to load.
+    return {MAIN: FlexibleStep(decoder, part, layout, range(1, longest + 1))}
 
 
 def _lower_part(
@@ -107,8 +102,7 @@ def _lower_part(
         logits=[name for name in part.outputs if name.startswith(LOGITS)],
         states={state.name: StateInfo(kind="recurrent") for state in held} | prefill.states,
     )
-    default = MAIN if MAIN in functions else DECODE
-    return LoweredModel(functions, Model(target, {}, default_function=default)), contract
+    return LoweredModel(functions, Model(target, {}, default_function=last)), contract
 
 
 def _lower(step: Step, target: Target) -> Lowered:

@@ -27,8 +27,7 @@ class Layout:
     has_fixed_shapes: bool = False
     """If so, blocks are padded, all caches share one state, and recurrent state is I/O."""
     has_parts: bool = False
-    has_one_function: bool = False
-    """Whether its caller knows only one function, and gives that a whole prompt."""
+    takes_whole_prompts: bool = False
     longest_context: int = LONGEST_CONTEXT
 
 
@@ -51,7 +50,7 @@ def _use_neural_engine_forms(decoder: Decoder) -> None:
 _GPU = Layout("cpu_and_gpu", (widen_residual_stream, _widen_scans))
 LAYOUTS = {
     "gpu": _GPU,
-    "swift": replace(_GPU, mask="length_mask", has_one_function=True),
+    "swift": replace(_GPU, mask="length_mask", takes_whole_prompts=True),
     "ane": Layout(
         "cpu_and_ne",
         (scale_residual_stream, split_head, _use_neural_engine_forms),

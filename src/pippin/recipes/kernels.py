@@ -45,9 +45,9 @@ def _dispatch(ours: Callable[..., Any], original: Callable[..., Any], *args: Any
 
 
 def _by_head(x: Tensor, heads: int) -> Tensor:
-    """From (1, tokens, groups, width) to (heads, tokens, width)."""
-    x = x[0].transpose(0, 1)
-    return x if x.shape[0] == heads else x.repeat_interleave(heads // x.shape[0], 0)
+    """From (1, tokens, groups, width) to (1, heads, tokens, width)."""
+    x = x.transpose(1, 2)
+    return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
 
 
 def _delta_rule(
@@ -68,7 +68,7 @@ def _delta_rule(
         query, key = (F.rms_norm(x / scale, [width], eps=_L2_EPSILON) * scale for x in (query, key))
     operands = query * scale, key, value, g if g.ndim == 4 else g[..., None], beta[..., None]
     result, _state = linear_attention(*(_by_head(x, heads) for x in operands), None, None)
-    return result.transpose(0, 1)[None], None
+    return result.transpose(1, 2), None
 
 
 def _state_space_duality(
@@ -93,7 +93,7 @@ def _state_space_duality(
     result, _state = linear_attention(
         *(_by_head(t, x.shape[2]) for t in operands), None, None, None
     )
-    result = result.transpose(0, 1)[None]
+    result = result.transpose(1, 2)
     return result if D is None else result + x * D[:, None]
 
 

@@ -29,22 +29,22 @@ def _linear_attention(
 ) -> tuple[Tensor, Tensor]:
     """Gated linear attention, as in Mamba-2; or with `beta` the gated delta rule.
 
-    Operands are (heads, tokens, width). `log_decay` is as wide as the keys or 1, and `beta` is 1.
+    Operands are (1, heads, tokens, width). `log_decay` is 1 wide or like the keys, and `beta` 1.
     """
-    heads, tokens, width = key.shape
-    state = key.new_zeros(heads, width, value.shape[-1]) if state is None else state
+    _, heads, tokens, width = key.shape
+    state = key.new_zeros(1, heads, width, value.shape[-1]) if state is None else state
     result = value.new_zeros(value.shape)
     for token in range(_real(count, tokens)):
-        q, k, v, g = (x[:, token, None] for x in (query, key, value, log_decay))
+        q, k, v, g = (x[:, :, token, None] for x in (query, key, value, log_decay))
         state = state * g.exp().mT
-        state = state + k.mT @ (v if beta is None else beta[:, token, None] * (v - k @ state))
-        result[:, token, None] = q @ state
+        state = state + k.mT @ (v if beta is None else beta[:, :, token, None] * (v - k @ state))
+        result[:, :, token, None] = q @ state
     return result, state
 
 
 @_linear_attention.register_fake
 def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Pair:
-    return value.new_empty(value.shape), key.new_empty(key.shape[0], key.shape[2], value.shape[2])
+    return value.new_empty(value.shape), key.new_empty(*key.shape[:2], key.shape[3], value.shape[3])
 
 
 @torch.library.custom_op("pippin::linear_recurrence", mutates_args=())

@@ -10,7 +10,7 @@ from pippin.lowering.builder import Builder
 from pippin.lowering.ops.products import matmul
 from pippin.lowering.ops.sorting import search
 from pippin.lowering.registry import lowers
-from pippin.lowering.value import Value
+from pippin.lowering.value import Size, Value, plain
 from pippin.package.types import DType
 
 aten = ops.aten
@@ -18,24 +18,33 @@ aten = ops.aten
 
 @lowers(tokenwise.expert_linear)
 def expert_linear(b: Builder, x: Value, weights: Value, chosen: Value, gathers: bool) -> Value:
-    """Both ways read the same weights, so that functions for different lengths share them."""
-    (tokens, each), (experts, width, _) = chosen.shape, weights.shape
-    if gathers and b.sizes.is_at_most(tokens * each, experts):
+    """Runs every token through every expert, or through as many as the tokens can have chosen."""
+    choices, experts = plain(shapes.volume(chosen.shape)), weights.shape[0]
+    if gathers and b.sizes.is_at_most(choices, experts):
         own = b.emit("gather", x=weights, indices=chosen, axis=0)
-        product = b.emit("matmul", x=shapes.unsqueeze(x, 2), y=own, transpose_y=True)
-        return shapes.squeeze(product, 2)
-    # A copy of its experts' weights for each token would outgrow the model, so all experts run.
-    hits = b.cast(b.elementwise("equal", shapes.unsqueeze(chosen, 2), b.iota(experts)), DType.FP32)
+        return shapes.squeeze(
+            b.emit("matmul", x=shapes.unsqueeze(x, 2), y=own, transpose_y=True), 2
+        )
+
+    def one_hot(numbers: Value, count: Size) -> Value:
+        is_hit = b.elementwise("equal", shapes.unsqueeze(numbers, 2), b.iota(count))
+        return b.cast(is_hit, DType.FP32)
+
+    hits = one_hot(chosen, experts)
+    if gathers and not b.sizes.is_at_most(experts, choices):
+        # The length sets how many run, so one function serves prompts and tokens with no branch.
+        count = b.sizes.minimum(choices, experts)
+        is_used = b.emit("reduce_max", x=hits, axes=[0, 1], keep_dims=False)
+        ranks = b.emit("cumsum", x=b.cast(is_used, DType.INT32), axis=0) - 1
+        running = b.elementwise("minimum", search(ranks, b.iota(count), right=False), experts - 1)
+        weights = b.emit("gather", x=weights, indices=running, axis=0)
+        hits = one_hot(b.emit("gather", x=ranks, indices=chosen, axis=0), count)
     if x.shape[1] != 1:
         # An expert that a token chose twice has the same input both times.
         times = b.elementwise("maximum", b.emit("reduce_sum", x=hits, axes=[1], keep_dims=True), 1)
         x = matmul(b, shapes.transpose(hits / times, 1, 2), x)
     products = b.emit("matmul", x=shapes.transpose(x, 0, 1), y=weights, transpose_y=True)
-    if not gathers:
-        return matmul(b, hits, shapes.transpose(products, 0, 1))
-    places = chosen * tokens + shapes.unsqueeze(b.iota(tokens), 1)
-    flat = shapes.reshape(products, (experts * tokens, width))
-    return b.emit("gather", x=flat, indices=places, axis=0)
+    return matmul(b, hits, shapes.transpose(products, 0, 1))
 
 
 # transformers defines its own op only once a model with experts is imported, hence the name.

@@ -29,7 +29,7 @@ def linear_attention(
     result = (q kT * D) u + (q * decay from the start) S, where u is the values, or for the delta
     rule the solution of (1 + beta k kT * D) u = beta (v - (k * decay from the start) S).
     """
-    tokens = key.shape[1]
+    tokens = key.shape[2]
     if tokens == 1:
         state = state * _transposed(b.unary("exp", log_decay))
         update = value if beta is None else beta * (value - matmul(b, key, state))
@@ -44,22 +44,24 @@ def linear_attention(
     later = _transposed(b.cast(columns > rows, DType.FP32) * real)
     log_decay = b.elementwise("maximum", log_decay, _LEAST_LOG_DECAY)
     # Each span is summed by itself: a difference of two running sums would lose its digits.
-    spans = matmul(b, shapes.unsqueeze(_transposed(log_decay), 2) * up_to, later)
+    is_by_channel = log_decay.shape[3] != 1
+    steps = _by_channel(log_decay) if is_by_channel else log_decay
+    spans = matmul(b, _transposed(steps) * up_to, later)
     between = b.unary("exp", spans) * up_to
     so_far = b.unary("exp", matmul(b, up_to, log_decay))
     to_end = b.unary("exp", matmul(b, _transposed(later), log_decay))
 
     def scores(x: Value) -> Value:
-        if log_decay.shape[2] == 1:
-            return matmul(b, x, _transposed(key)) * shapes.squeeze(between, 1)
-        products = shapes.unsqueeze(_transposed(x), 3) * shapes.unsqueeze(_transposed(key), 2)
-        return b.emit("reduce_sum", x=products * between, axes=[1], keep_dims=False)
+        if not is_by_channel:
+            return matmul(b, x, _transposed(key)) * between
+        products = _by_channel(x) * _transposed(_by_channel(key)) * between
+        return shapes.unsqueeze(b.emit("reduce_sum", x=products, axes=[1], keep_dims=False), 0)
 
     if beta is not None:
         inverse = _unit_lower_inverse(scores(key * beta), rows, columns)
         value = matmul(b, inverse, beta * (value - matmul(b, key * so_far, state)))
     result = matmul(b, scores(query), value) + matmul(b, query * so_far, state)
-    kept = state * _transposed(shapes.narrow(so_far, 1, plain(tokens - 1), tokens))
+    kept = state * _transposed(shapes.narrow(so_far, 2, plain(tokens - 1), tokens))
     return [result, kept + matmul(b, _transposed(key * to_end) * real, value)]
 
 
@@ -125,6 +127,11 @@ def _last(x: Value, axis: int, length: int, before: int, count: Value | None) ->
 def _doublings(b: Ops, length: Size) -> list[int]:
     """1, 2, 4 and so on, below the greatest value of `length`."""
     return [1 << power for power in range(int(b.sizes.bounds(length)[1] - 1).bit_length())]
+
+
+def _by_channel(x: Value) -> Value:
+    """From (1, heads, tokens, width) to (heads, width, tokens, 1)."""
+    return shapes.permute(x, [1, 3, 2, 0])
 
 
 def _transposed(x: Value) -> Value:
