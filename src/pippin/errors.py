@@ -18,6 +18,7 @@ RefusalCode = Literal[
     "state",
     "python-state",
     "device-fault",
+    "uncacheable",
 ]
 """The kinds of refusal. Programs may rely on them: docs/converting.md has their meanings."""
 

@@ -35,7 +35,7 @@ SIZES = {
     r"mamba_d_ssm": 64,
     r"attention_hidden_size": 64,
     r".*hidden_size|.*embed_dim|d_model|n_embd|emb_dim|.*embedding_(size|dim)": 32,
-    r"word_embed_proj_dim|lru_width|adapter_in(_dim|put_size)": 32,
+    r"word_embed_proj_dim|lru_width|adapter_(in_dim|out_dim|input_size)": 32,
     r"first_k_dense_replace|num_dense_layers|depth": 1,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
 }

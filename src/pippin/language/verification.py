@@ -14,12 +14,12 @@ from pippin.capture.quantized import plain
 from pippin.errors import Mismatch, PippinError
 from pippin.generation import Generator
 from pippin.language.routing import SameRouting
-from pippin.language.source import Source
 from pippin.layouts.layout import BLOCK as PREFILL_BLOCK
 from pippin.package.constant import CHUNK_ELEMENTS, Constant
 from pippin.package.program import Operand, Operation, Origin
 from pippin.quiet import quietly
 from pippin.recipes.causal import private_copy
+from pippin.recipes.source import Source
 from pippin.runtime import NonFinite, Observer
 from pippin.runtime.debugging import stop_at_non_finite
 from pippin.sources.mapping import InFloat32

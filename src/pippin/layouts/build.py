@@ -1,7 +1,5 @@
 """Lowers each function of each part, and writes the contract."""
 
-from typing import Any
-
 from pippin.errors import PippinError, require_choice
 from pippin.graph.decoder import EXACT, Decoder
 from pippin.graph.ops.recurrence import SCANS
@@ -28,10 +26,11 @@ from pippin.package.metadata import Loading
 from pippin.package.program import Model
 from pippin.package.types import Target
 from pippin.recipes import causal
+from pippin.recipes.source import Source
 
 
 def build(
-    source: Any,
+    source: Source,
     layout: LayoutName = "gpu",
     context: int | None = None,
     *,

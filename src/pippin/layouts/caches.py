@@ -39,6 +39,11 @@ class Allocation(NamedTuple):
     shapes: dict[str, tuple[int, ...]]
     """Of the states, by name."""
 
+    def window(self, state: str) -> int | None:
+        """The shortest window among a state's ring buffers, if it has any."""
+        rings = ((c.window, place.state) for c in self.caches.values() for place in c.places)
+        return min((window for window, name in rings if window and name == state), default=None)
+
 
 def pair_of(attention: fx.Node) -> Pair:
     return attention.args[1:3]

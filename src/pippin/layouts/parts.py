@@ -64,11 +64,19 @@ def _between_layers(decoder: Decoder, nodes: list[fx.Node]) -> list[int]:
     layers = [place[call] for call in decoder.stateful_calls()]
     head = min(_head_of(output, place) for output in decoder.outputs)
     anchors = [0, *layers, max(head, layers[-1])]
-    return [
+    cuts = [
         stop - int(crossing[start + 1 : stop + 1][::-1].argmin())
         for start, stop in itertools.pairwise(anchors)
         if stop > start and crossing[start + 1 : stop + 1].min() < len(nodes)
     ]
+    # Between a layer's convolution and its scan, more cross than on either side of the layer.
+    while inner := [
+        b
+        for a, b, c in zip(cuts, cuts[1:], cuts[2:], strict=False)
+        if crossing[b] > max(crossing[a], crossing[c])
+    ]:
+        cuts = [each for each in cuts if each not in inner]
+    return cuts
 
 
 def _head_of(node: fx.Node, place: dict[fx.Node, int]) -> int:

@@ -40,6 +40,7 @@ from pippin.recipes.interfaces import (
     recording,
 )
 from pippin.recipes.kernels import swapped_kernels
+from pippin.recipes.source import Source
 
 # Where swift-transformers looks for the Hub id of the tokenizer.
 _HUB_ID_KEY = "co.huggingface.exporters.name"
@@ -47,7 +48,7 @@ _EXAMPLE_TOKENS = 3
 _NO_KNOWN_LAYERS = "it is recurrent, or attends, in a way that Pippin has no state for"
 
 
-def bundle(source: Any, context: int) -> Bundle:
+def bundle(source: Source, context: int) -> Bundle:
     decoder = trace(source.model, context)
     vocabulary = Vocabulary(
         vocabulary=shape_of(decoder.outputs[0])[-1],
@@ -97,7 +98,7 @@ def _trace(model: transformers.PreTrainedModel, context: int, attention: str) ->
 
 
 def _refused(model: Any, reason: str, cure: str = "") -> Refused:
-    refusal = Refusal(type(model).__name__, reason, cure=cure)
+    refusal = Refusal(type(model).__name__, reason, cure=cure, code="uncacheable")
     return Refused([refusal], "" if cure else WITHOUT_CACHE)
 
 
@@ -136,7 +137,9 @@ def _attach_masks(decoder: Decoder, masks: list[Mask | None]) -> None:
             node.args = arguments
     decoder.prune()
     if users := [user for mask in decoder.calls_of(numbered_mask) for user in mask.users]:
-        raise Refused([refusal_of(user, OWN_MASK, "") for user in users], WITHOUT_CACHE)
+        raise Refused(
+            [refusal_of(user, OWN_MASK, "", "uncacheable") for user in users], WITHOUT_CACHE
+        )
 
 
 def private_copy(model: Any, weights: Mapping[Any, Tensor], attention: str, experts: str) -> Any:

@@ -41,7 +41,7 @@ def require_tokenwise(decoder: Decoder) -> None:
     tainted: set[fx.Node] = set()
     for node in from_tokens:
         if node.target is attend:
-            refusals.append(refusal_of(node, OWN_MASK, ""))
+            refusals.append(refusal_of(node, OWN_MASK, "", "uncacheable"))
         elif not tainted.isdisjoint(node.all_input_nodes):
             tainted.add(node)
         elif _slides(node) and node.args[0] in with_earlier:
@@ -51,7 +51,7 @@ def require_tokenwise(decoder: Decoder) -> None:
             _mixes(node, from_tokens) or not with_earlier.isdisjoint(data_inputs(node))
         ):
             reason = "this carries information between tokens outside attention, with no cache"
-            refusals.append(refusal_of(node, reason, ""))
+            refusals.append(refusal_of(node, reason, "", "uncacheable"))
             tainted.add(node)
     if refusals:
         raise Refused(refusals, WITHOUT_CACHE)

@@ -57,7 +57,7 @@ def _require_constant_buffers(decoder: Decoder) -> None:
     for state in decoder.capture.states:
         if state.before not in updates:
             reason = f"it changes the buffer {state.name} at each call, which a cache cannot rewind"
-            raise Refused([refusal_of(state.after, reason, "")])
+            raise Refused([refusal_of(state.after, reason, "", "state")])
         decoder.capture.weights[state.before] = Weight(state.name, state.initial)
     decoder.graph.output_node().args = ((logits,),)
 

@@ -37,14 +37,16 @@ def tabulate_positions(decoder: Decoder) -> None:
         axes = flexible_axes(node)
         if [shape_of(node)[axis] for axis in axes] not in ([], [decoder.length]):
             reason = "this relates positions to each other outside attention"
-            refusals.append(refusal_of(node, reason, ""))
+            refusals.append(refusal_of(node, reason, "", "uncacheable"))
             continue
         table = _whole_table(whole, node)
         if not all(_starts_with(table, prefix.value(node)) for prefix in prefixes):
             reason = (
                 "this changes for earlier tokens as the text grows, which a cache cannot follow"
             )
-            refusals.append(refusal_of(node, reason, "A shorter context may avoid that."))
+            refusals.append(
+                refusal_of(node, reason, "A shorter context may avoid that.", "uncacheable")
+            )
         tables[node] = table
     if refusals:
         raise Refused(refusals)

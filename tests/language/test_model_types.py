@@ -1,0 +1,35 @@
+"""Each type in transformers' causal-LM mapping is right, or is refused with its true cause."""
+
+import numpy as np
+import pytest
+
+import pippin
+from tests.language.model_types import CONVERTED, NOT_BUILT, PAGE, REFUSED, context_of
+from tests.support.causal_types import TYPES, tiny_of
+from tests.support.language import conversation_errors, converted
+
+
+def test_the_page_lists_every_type_and_nine_in_ten_convert():
+    page = PAGE.read_text("utf-8")
+    assert [name for name in TYPES if f"`{name}`" not in page] == []
+    assert f"{len(CONVERTED)} convert, {len(REFUSED)} are refused" in " ".join(page.split())
+    assert len(CONVERTED) >= 0.9 * (len(TYPES) - len(NOT_BUILT))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("model_type", CONVERTED)
+def test_converts(model_type, tmp_path):
+    model = tiny_of(model_type)
+    options = {"context": context_of(model), "verify": False}
+    package = converted(model, tmp_path, precision="float32", **options)
+    # The cache is still float16, which in some texts tips a near-tie between experts.
+    assert any(conversation_errors(package, model, seed=seed).max() < 0.01 for seed in range(1, 4))
+    errors = conversation_errors(converted(model, tmp_path, layout="ane", **options), model)
+    assert max(map(np.median, np.split(errors, [70, 80]))) < 0.02
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("model_type", REFUSED)
+def test_is_refused(model_type, tmp_path):
+    with pytest.raises(pippin.Refused, match=REFUSED[model_type][1]):
+        converted(tiny_of(model_type), tmp_path, context=224, verify=False)
