@@ -8,10 +8,12 @@ import pytest
 import pippin
 from pippin.checker import check_report
 from pippin.generation import from_models
+from pippin.package.constant import Constant
 from pippin.package.language_model import LanguageModel
 from pippin.package.reader import read
 from tests.support.causal_types import tiny_of
 from tests.support.language import (
+    byte_tokenizer,
     conversation_errors,
     converted,
     random_tokens,
@@ -157,6 +159,14 @@ def test_a_short_convolution_holds_its_taps(layout, tmp_path):
     assert state_sizes(model, tmp_path, layout, 512)["recurrentState0"] == ("recurrent", None, 64)
 
 
+def test_the_taps_of_a_short_convolution_are_not_compressed(tmp_path):
+    model = tiny("lfm2", layer_types=["conv", "full_attention"], hidden_size=384)
+    converted(model, tmp_path, layout="ane", compress="palette8", verify=False)
+    operations = read(tmp_path / "model.mlpackage").functions["decode"].block.operations
+    (convolution,) = (operation for operation in operations if operation.type == "conv")
+    assert isinstance(convolution.operand("weight"), Constant)
+
+
 def test_recurrent_state_does_not_drift_on_the_gpu(tmp_path):
     model = tiny_of("mamba2")
     for layer in model.backbone.layers:
@@ -198,6 +208,20 @@ def test_sparse_attention_converts_as_far_as_it_sees_every_token(tmp_path):
     assert np.median(conversation_errors(package, model, prompt=30)) < 0.002
     with pytest.raises(pippin.Refused, match="context of at most 40"):
         converted(model, tmp_path, context=41)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_chat_with_a_hybrid_checkpoint_in_bfloat16(layout, tmp_path):
+    remembering(tiny_of("falcon_h1", vocab_size=259)).bfloat16().save_pretrained(
+        tmp_path / "source"
+    )
+    byte_tokenizer().save_pretrained(tmp_path / "source")
+    package = converted(tmp_path / "source", tmp_path, layout=layout, context=CONTEXT)
+    chat = package.chat()
+    chat.send("Hello", 8)
+    reply = chat.stream("And more", 8)
+    assert "".join(reply) == package.generate(chat.messages[:-1], 8)
+    assert reply.cached_tokens > 0
 
 
 def test_a_damaged_contract_is_named(tmp_path):

@@ -17,6 +17,8 @@ from pippin.runtime.features import abridged, closest
 
 # With so few inputs, as in a first or depthwise convolution, errors do not average out.
 _NARROWEST = 8
+# A short convolution's taps take no room, and a palette on them has failed on the Neural Engine.
+_SHORT_KERNEL = 4
 
 
 @dataclass
@@ -56,6 +58,8 @@ def make_plan(
 
 def suited(format: Format, weight: Weight, strictly: bool = False) -> Format | None:
     """The format as it fits a weight, if that saves room."""
+    if weight.columns <= _SHORT_KERNEL and not strictly:
+        return None
     if format.bits < 8 and weight.inputs < _NARROWEST and not strictly:
         format = Uniform(8)
     format = format.sized_for(weight)

@@ -92,6 +92,14 @@ class JoinOnDisk(TorchFunctionMode):
 class InFloat32(TorchDispatchMode):
     """Runs a model as if it had been cast to float32, widening one weight at a time."""
 
+    def __enter__(self) -> Any:
+        self._convolutions = _WideConvolutions().__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)
+        self._convolutions.__exit__(*details)
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence = (), kwargs: dict | None = None
     ) -> Any:
@@ -106,6 +114,15 @@ class InFloat32(TorchDispatchMode):
             if isinstance(argument, torch.Tensor):
                 release(argument)
         return result
+
+
+class _WideConvolutions(TorchFunctionMode):
+    """A convolution compares the dtypes of its input and bias before a dispatch mode sees it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.conv1d, torch.conv2d, torch.conv3d):
+            args, kwargs = tree_map(_widen, (args, kwargs))
+        return func(*args, **kwargs or {})
 
 
 def _widen(value: Any) -> Any:
