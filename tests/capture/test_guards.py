@@ -50,6 +50,7 @@ def cured(declared, refusal):
         (lambda h, w: h * w == 3001 * 4001, (64, 48), dims(h=(2, 4096), w=(2, 4096))),
         (lambda n: n * 7 % 100_003 == 12_345, (4,), dims(n=(2, 100_000))),
         (lambda n: n % 8 != 0, (16,), dims(n=(8, 64))),
+        (lambda h, w: h % 16 or w % 4, (32, 8), dims(h=(2, 128), w=(2, 128))),
         (lambda h, w: max(h, w, 9) == 77, (4, 5), dims(h=(2, 90), w=(2, 90))),
         (lambda h, w: 1.33 < w / h < 1.34, (100, 100), dims(h=(100, 400), w=(100, 400))),
         (lambda n: math.sqrt(n) == 150, (4,), dims(n=(2, 30_000))),
@@ -74,8 +75,8 @@ def after_an_op_that_tests_for_one(x):
 
 
 def where_ops_take_no_size_for_one(x):
-    y = torch.nn.functional.interpolate(x.t()[None], scale_factor=2)[0].t()[: x.shape[0]] + x
-    return -y if x.shape[0] == 1 else y
+    """The broadcast is traced only if `x` has at least two rows."""
+    return -x if x.shape[0] == 1 else x[1:2] * x
 
 
 @pytest.mark.parametrize(
@@ -90,7 +91,7 @@ def where_ops_take_no_size_for_one(x):
     ],
 )
 def test_branches_that_pytorch_keeps_no_guard_for(model):
-    (refusal,) = pippin.explain(model, rand(4, 2), dynamic_shapes=({0: Dim("n", max=8)},))
+    refusal, *_ = pippin.explain(model, rand(4, 2), dynamic_shapes=({0: Dim("n", max=8)},))
     assert "does something else" in refusal.reason
 
 

@@ -195,7 +195,15 @@ def keeps_statistics(self, x):
     return x + 1
 
 
-@pytest.mark.parametrize("step", [moves_itself, extends_a_table, keeps_statistics])
+def installs_a_hook_once(self, x):
+    if not self.linear._forward_hooks:
+        self.linear.register_forward_hook(lambda module, args, result: -result)
+    return self.linear(x)
+
+
+@pytest.mark.parametrize(
+    "step", [moves_itself, extends_a_table, keeps_statistics, installs_a_hook_once]
+)
 def test_housekeeping_is_no_state(step):
     buffers = {"gain": torch.arange(4)}
     model = keeps(step, buffers, linear=nn.Linear(4, 4), length=0, log=[])

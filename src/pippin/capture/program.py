@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch import fx
 
+from pippin.capture.sizes.prover import holds_at
 from pippin.capture.trace.internals import ValueRanges
 from pippin.errors import Refusal
 from pippin.package.signature import Signature
@@ -96,8 +97,7 @@ class Capture:
 
     def unmet(self, sizes: Mapping[sympy.Symbol, int]) -> list[Refusal]:
         """The refusals of the conditions that these fixed sizes do not satisfy."""
-        values = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
-        unmet = (why for test, why in self.conditions if test.xreplace(values) != sympy.true)
+        unmet = (why for test, why in self.conditions if not holds_at(test, dict(sizes)))
         return list(dict.fromkeys(unmet))
 
 

@@ -6,6 +6,7 @@ region. This goes on until every size is in a region that is harmless, or one is
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterator
 
 import sympy
@@ -15,7 +16,14 @@ from pippin.capture.nodes import arguments_of, operator_of
 from pippin.capture.origins import refusal_at, refusal_of
 from pippin.capture.program import Assertion, Condition
 from pippin.capture.sizes.dims import between
-from pippin.capture.sizes.prover import Point, Undecided, counterexample, is_proved, widest_ranges
+from pippin.capture.sizes.prover import (
+    Point,
+    Undecided,
+    counterexample,
+    holds_at,
+    is_proved,
+    widest_ranges,
+)
 from pippin.capture.trace.assumptions import Guard
 from pippin.capture.trace.comparison import are_equivalent, differ_when_run
 from pippin.capture.trace.failures import eager_failure, summary
@@ -206,8 +214,8 @@ class SizeCheck:
         values = {symbol: other.shape_env.replace(symbol) for symbol in self._dims} | ones
         if not are_equivalent(self._trace, other, values):
             # A shortcut for a size of 1 is another graph by design, so the two are run.
-            usual = {s: sympy.Integer(size) for s, size in (self._traced | ones).items()}
-            points = [point, usual] if path.xreplace(usual) == sympy.true else [point]
+            usual = self._traced | ones
+            points = [point, usual] if holds_at(path, usual) else [point]
             inputs = (self._tracer.source.inputs_at(self._by_name(at)) for at in points)
             if not ones or any(differ_when_run(self._trace, other, each) for each in inputs):
                 return False
@@ -228,8 +236,15 @@ class SizeCheck:
         """Dims over which `required` is proved."""
         if not required.free_symbols <= self._dims.keys():
             return "Fix those sizes"
-        if required.xreplace(self._ties) == sympy.true:
-            return f"Give {' and '.join(self._names_in(required))} one Dim"
+        alike = defaultdict(list)
+        for symbol in filter(required.has, self._dims):
+            alike[self._dims[symbol].example].append(symbol)
+        tied = {symbol: first for first, *others in alike.values() for symbol in others}
+        if tied and required.has(sympy.Eq) and self._is_proved(required.xreplace(tied)):
+            groups = (
+                map(self._names.__getitem__, group) for group in alike.values() if len(group) > 1
+            )
+            return "Give " + ", and ".join(f"{' and '.join(names)} one Dim" for names in groups)
         cures, ranges = [], widest_ranges(required, self.ranges, self._traced)
         for symbol, found in ranges.items():
             name, whole = self._names[symbol], self.ranges[symbol]
@@ -238,6 +253,7 @@ class SizeCheck:
                 most = f", max={whole.upper // step}" if whole.upper.is_Integer else ""
                 least = f", min={-(-whole.lower // step)}" if whole.lower > step else ""
                 cures.append(f'{step} * Dim("{name}"{least}{most})')
+                required, ranges[symbol] = required | sympy.Ne(sympy.Mod(symbol, step), 0), whole
             elif found.is_singleton():
                 cures.append(f"no Dim for {name}")
             elif found != whole:

@@ -99,6 +99,10 @@ def is_proved(condition: sympy.Basic, ranges: Ranges, most_boxes: int = _MOST_BO
         return False
 
 
+def holds_at(condition: sympy.Basic, point: Point) -> bool:
+    return is_proved(condition, {symbol: between(size, size) for symbol, size in point.items()})
+
+
 def widest_ranges(
     condition: sympy.Basic, ranges: Ranges, start: Point
 ) -> dict[sympy.Symbol, ValueRanges]:

@@ -29,9 +29,10 @@ def require_no_python_state(tracer: Tracer, trace: Trace) -> None:
         return
     suspects, effect = trace.changes, "the next call then computes something else"
     try:
-        second = tracer.trace(again=lambda _: None)
+        first: list[Change] = []
+        second = tracer.trace(again=first.extend)
         if are_equivalent(trace, second):
-            suspects, effect = _drifting(trace.changes, second.changes), "later calls depend on it"
+            suspects, effect = _drifting(first, second.changes), "later calls depend on it"
             age = functools.partial(_age, suspects)
             # What is known only by its value, such as an array, cannot be aged.
             can_age = not any(isinstance(change.place, ByValue) for change in suspects)

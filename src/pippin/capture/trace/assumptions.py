@@ -12,7 +12,7 @@ from torch import nn
 
 from pippin.capture.origins import calling_frame, model_frames, place_of
 from pippin.capture.trace.handlers import catching_sites
-from pippin.capture.trace.internals import ShapeEnv, uninteresting_files
+from pippin.capture.trace.internals import Mod, PythonMod, ShapeEnv, uninteresting_files
 from pippin.package.program import Origin
 
 _SDPA = "/transformers/integrations/sdpa_attention.py"
@@ -110,6 +110,8 @@ class Assumptions(ShapeEnv):
     def _note(self, condition: sympy.Basic, is_own: bool) -> None:
         is_in_sdpa = is_own and calling_frame().f_code.co_filename.endswith(_SDPA)
         if (key := (condition, is_own, is_in_sdpa)) not in self.tested:
+            # `Mod` is for operands that earlier guards keep positive, which others may not be.
+            condition = condition.replace(Mod, PythonMod)
             self.tested[key] = Guard(condition, self.place(), is_own, is_in_sdpa)
 
     def _make_data_dependent_error(self, *args: Any, **kwargs: Any) -> Any:

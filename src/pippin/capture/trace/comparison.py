@@ -26,19 +26,21 @@ _TOLERANCE = 1e-3
 def are_equivalent(first: Trace, second: Trace, values: Values | None = None) -> bool:
     """Whether they make the same calls, once `values` are put in for some of the sizes."""
     numbers: dict[Hashable, int] = {}
-    return _results(first, values or {}, numbers) == _results(second, values or {}, numbers)
+    try:
+        return _results(first, values or {}, numbers) == _results(second, values or {}, numbers)
+    except (AssertionError, ZeroDivisionError):  # A size of the first has no value there.
+        return False
 
 
 def differ_when_run(first: Trace, second: Trace, inputs: list[Any]) -> bool:
-    """Runs both on the example, and on noise of several scales. What cannot run shows nothing."""
+    """Runs both on the example, and on noise of several scales. `second` is the one to trust."""
     if _form(first) != _form(second):
         return True
     for scale in (None, *_SCALES):
-        try:
-            got, wanted = (_run(trace, inputs, scale) for trace in (first, second))
-        except (IndexError, RuntimeError):
+        if (wanted := _run(second, inputs, scale)) is None:
             continue
-        if len(got) != len(wanted) or not all(map(_is_close, got, wanted)):
+        got = _run(first, inputs, scale)
+        if got is None or len(got) != len(wanted) or not all(map(_is_close, got, wanted)):
             return True
     return False
 
@@ -111,8 +113,8 @@ def _identity(tensor: Tensor) -> Hashable:
     return (tensor.dtype, repr(tensor.tolist())) if is_literal else id(tensor)
 
 
-def _run(trace: Trace, inputs: list[Any], scale: float | None) -> list[Tensor]:
-    """Returns a graph's outputs and new state. With `scale`, float inputs and state are noise."""
+def _run(trace: Trace, inputs: list[Any], scale: float | None) -> list[Tensor] | None:
+    """Returns the outputs and new state, unless an op fails. With `scale`, floats are noise."""
     given = dict(zip(trace.inputs, inputs, strict=True))
     updates = [trace.updates[tensor] for tensor in sorted(trace.updates, key=id)]
     values: dict[fx.Node, Any] = {}
@@ -135,7 +137,10 @@ def _run(trace: Trace, inputs: list[Any], scale: float | None) -> list[Tensor]:
             values[node] = operator.attrgetter(str(node.target))(trace.module)
         elif callable(node.target):
             args, kwargs = fx.map_arg((node.args, node.kwargs), fetch)
-            values[node] = node.target(*args, **kwargs)
+            try:
+                values[node] = node.target(*args, **kwargs)
+            except (ArithmeticError, IndexError, RuntimeError):
+                return None
     return [torch.as_tensor(fetch(node)) for node in (*trace.outputs, *updates)]
 
 

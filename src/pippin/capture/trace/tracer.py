@@ -106,7 +106,7 @@ class Tracer:
     replays: bool = True
     """Whether a repeated call is copied, rather than worked out again."""
     is_size_oblivious: bool = True
-    """Whether ops may take no flexible size to differ from 1. Some cannot be traced so."""
+    """Whether ops are traced without asking if a flexible size is 1. Some broadcasts cannot be."""
     keeps_composites: bool = True
     len_callers: dict[int, dict[str, Any]] = field(default_factory=dict)
 
@@ -133,8 +133,8 @@ class Tracer:
         if run.is_replay_unsafe():
             return replace(self, replays=False).trace(sizes, again)
         try:
-            for site, place in run.assumptions.raise_sites.items():
-                if not _Run(self, sizes or {}, again, site).lets_error_out(site):
+            for site, place in () if again else run.assumptions.raise_sites.items():
+                if not _Run(self, sizes or {}, None, site).lets_error_out(site):
                     raise Refused([refusal_at(place, *_CAUGHT, "data-dependent")])
             return run.finish(module)
         except Refused as refused:
