@@ -1,5 +1,6 @@
 """A test of flexible sizes is proved over their ranges, or refused with a cure that works."""
 
+import contextlib
 import itertools
 import math
 import random
@@ -95,6 +96,39 @@ def test_branches_that_pytorch_keeps_no_guard_for(model):
     assert "does something else" in refusal.reason
 
 
+def falls_back(attempt):
+    def model(x):
+        try:
+            return attempt(x)
+        except (IndexError, RuntimeError):
+            return -x
+
+    return model
+
+
+def suppresses(attempt):
+    def model(x):
+        with contextlib.suppress(RuntimeError):
+            return attempt(x)
+        return -x
+
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "size"),
+    [
+        (falls_back(lambda x: x.view(-1, 4).flatten()), 8),
+        (falls_back(lambda x: x.view(-1, 4).flatten()), 7),
+        (suppresses(lambda x: x.view(-1, 4).flatten()), 7),
+        (falls_back(lambda x: x + x[1]), 4),
+    ],
+)
+def test_a_branch_by_catching_what_an_op_raises_for_some_sizes(model, size):
+    refusal, *_ = pippin.explain(model, rand(size), dynamic_shapes=(dims(n=(1, 16)),))
+    assert "does something else" in refusal.reason
+
+
 def test_each_code_of_a_refusal_is_documented():
     page = (Path(__file__).parents[2] / "docs" / "converting.md").read_text()
     assert [code for code in get_args(RefusalCode) if f"| `{code}` |" not in page] == []
@@ -145,9 +179,22 @@ def test_sizes_that_the_model_rejects_together_give_nan(path):
     assert pippin.load(path)(torch.zeros(3, 7)).isnan().all()
 
 
+def test_sizes_that_the_model_rejects_raise_in_a_partitioned_package(path):
+    def model(x):
+        if x.shape[0] > x.shape[1] or x.shape[0] == 1:
+            raise ValueError
+        return torch.special.bessel_j0(x + 1) * 2
+
+    flexible = (dims(h=(1, 9), w=(2, 9)),)
+    pippin.convert(model, rand(3, 4), path=path, dynamic_shapes=flexible, fallback=True)
+    torch.testing.assert_close(pippin.load(path)(x := rand(2, 9)), model(x), rtol=0.02, atol=0.02)
+    with pytest.raises(pippin.PippinError, match="assertion"):
+        pippin.load(path)(rand(5, 4))
+
+
 def test_what_cannot_be_proved_is_refused():
     never = branching(lambda a, b, c: (a * a + b * b + 4 * c) % 4 == 3)
-    small, large = (dims(**dict.fromkeys("abc", (2, most))) for most in (100, 20_000))
+    small, large = (dims(**dict.fromkeys("abc", (2, most))) for most in (100, 2000))
     assert not pippin.explain(never, rand(2, 3, 4), dynamic_shapes=(small,))
     (refusal,) = pippin.explain(never, rand(2, 3, 4), dynamic_shapes=(large,))
     assert "too large to prove" in refusal.reason

@@ -24,7 +24,7 @@ class Guard(NamedTuple):
     condition: sympy.Basic
     place: Origin
     is_own: bool
-    """Whether the model's own Python tested it, and not one of PyTorch's ops."""
+    """Whether the model's own Python tested it, or can catch the error of an op that did."""
     is_in_sdpa: bool = False
 
 
@@ -57,9 +57,14 @@ class Assumptions(ShapeEnv):
     @contextmanager
     def running(self, is_own: bool | None) -> Iterator[None]:
         """Says what runs: the model's own Python (True), an op (False) or neither (None)."""
-        outer, self._is_own = self._is_own, is_own
+        outer, self._is_own, count = self._is_own, is_own, len(self.tested)
         try:
             yield
+        except Exception:
+            # The tests that made an op raise choose the model's way, if it catches the error.
+            for key in list(self.tested)[count:] if outer else ():
+                self.tested[key] = self.tested[key]._replace(is_own=True)
+            raise
         finally:
             self._is_own = outer
 
@@ -112,6 +117,7 @@ class Assumptions(ShapeEnv):
         if (key := (condition, is_own, is_in_sdpa)) not in self.tested:
             # `Mod` is for operands that earlier guards keep positive, which others may not be.
             condition = condition.replace(Mod, PythonMod)
+            is_own |= bool(catching_sites(model_frames(traceback.walk_stack(None)), by_with=False))
             self.tested[key] = Guard(condition, self.place(), is_own, is_in_sdpa)
 
     def _make_data_dependent_error(self, *args: Any, **kwargs: Any) -> Any:

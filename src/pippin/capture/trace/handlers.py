@@ -9,6 +9,7 @@ from types import CodeType, FrameType
 from pippin.capture.origins import is_pytorch_or_pippin
 
 _TURNS = re.compile("JUMP|RETURN|RAISE|YIELD")
+_EXITS = "WITH_EXCEPT_START"
 _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD")
 
 
@@ -23,15 +24,17 @@ def passing_truth(frame: FrameType) -> bool | None:
     return jump.opname.endswith("IF_TRUE") if raises else None
 
 
-def catching_sites(frames: Iterable[tuple[FrameType, int]]) -> tuple[Hashable, ...]:
+def catching_sites(
+    frames: Iterable[tuple[FrameType, int]], by_with: bool = True
+) -> tuple[Hashable, ...]:
     """The places in a stack that might go on after an exception."""
     sites = ((frame.f_code, frame.f_lasti) for frame, _ in frames)
-    return tuple(site for site in sites if _may_catch(*site))
+    return tuple(site for site in sites if _may_catch(*site, by_with))
 
 
 @functools.lru_cache(maxsize=4096)
-def _may_catch(code: CodeType, offset: int) -> bool:
-    """Whether a handler of this instruction can reach a `return`. That of any `with` can."""
+def _may_catch(code: CodeType, offset: int, by_with: bool) -> bool:
+    """Whether a handler of this instruction can reach a `return`. With `by_with`, a `with` can."""
     if not code.co_exceptiontable or is_pytorch_or_pippin(code.co_filename):
         return False
     bytecode = dis.Bytecode(code)
@@ -50,7 +53,7 @@ def _may_catch(code: CodeType, offset: int) -> bool:
         step = steps[at]
         if step.opname.startswith(("RETURN", "YIELD")):
             return True
-        if step.opname in ("RERAISE", "RAISE_VARARGS"):
+        if step.opname in ("RERAISE", "RAISE_VARARGS") or (step.opname == _EXITS and not by_with):
             pending += handlers(step.offset)
             continue
         pending += [index[step.argval]] if step.opcode in dis.hasjrel else []
