@@ -49,11 +49,18 @@ def delay(self, x):
     return before
 
 
-def test_a_stored_value_is_one_state_under_its_name(path):
-    model = nn.Sequential(Keeps(delay, last=torch.zeros(3))).eval()
+def test_a_value_stored_for_a_layer_is_one_state_under_its_name(path):
+    model = nn.Sequential(Keeps(delay, last=torch.zeros(3)), nn.Linear(3, 3)).eval()
     got, expected = run_both(model, path, rand(4, 3))
-    assert torch.equal(got, expected)
+    torch.testing.assert_close(got, expected, atol=2e-3, rtol=2e-3)
     assert states(path) == ["var_0_last"]
+
+
+def test_a_value_stored_outside_the_layers_keeps_its_digits(path):
+    model = nn.Sequential(Keeps(delay, last=torch.zeros(3))).eval()
+    got, expected = run_both(model, path, torch.tensor([[0.1, 0.2, 0.3], [20617, 1e-9, 1e9]] * 2))
+    torch.testing.assert_close(got, expected, rtol=1e-6, atol=0)
+    assert states(path) == ["var_0_last", "var_0_last_rest"]
 
 
 def test_float32_keeps_every_bit_of_a_stored_value(path):

@@ -40,7 +40,7 @@ def test_convert_takes_an_exported_program(cli, model, source, tmp_path):
     outcome = cli("convert", source, "-o", tmp_path / "out.mlpackage", "--json")
 
     assert outcome.status == 0
-    assert outcome.json["verification"]["calls"] == 4
+    assert outcome.json["verification"]["calls"] > 4
     x = rand(8, 4)
     assert_same(pippin.load(outcome.json["path"])(x), model(x), 1e-2)
 
@@ -86,7 +86,7 @@ def test_explain_lists_every_refusal(cli, source, tmp_path):
 def test_verify_takes_the_users_inputs(cli, package, source, tmp_path):
     np.save(tmp_path / "x.npy", np.random.default_rng(0).normal(size=(5, 4)))
 
-    assert cli("verify", package, source, "--json").json["verification"]["calls"] == 2
+    assert cli("verify", package, source, "--json").json["verification"]["calls"] > 2
     assert cli("verify", package, source, tmp_path / "x.npy").status == 0
 
 

@@ -81,9 +81,18 @@ def test_known_traps_are_avoided_without_running_anything(function, scale):
     assert_converts(function, rand(8, 8, scale=scale), precision="auto", verify=False)
 
 
+class Attends(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scores, self.values = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x, mask):
+        scores = self.scores(x).masked_fill(mask == 0, torch.finfo(x.dtype).min)
+        return self.values(scores.softmax(-1))
+
+
 def test_a_mask_that_feeds_a_softmax_stays_in_float16(path):
-    model = Fn(lambda x, keep: x.masked_fill(keep == 0, torch.finfo(x.dtype).min).softmax(-1))
-    pippin.convert(model.eval(), (rand(2, 4), torch.tensor([1, 1, 0, 0])), path=path)
+    pippin.convert(Attends().eval(), (rand(2, 4), torch.tensor([1, 1, 0, 0])), path=path)
 
     assert ops_in(path, DType.FP32) == []
 

@@ -321,3 +321,19 @@ def test_a_missing_weight_may_feed_a_result_that_is_dropped(tmp_path, path):
     pixels = ZOO["vit"].build()[1]["pixel_values"][:1]
     call = {"pixel_values": pixels, "decoder_input_ids": torch.tensor([[1, 2]]), "use_cache": False}
     assert pippin.convert(folder, kwargs=call, path=path).verification.matches
+
+
+def test_verify_fails_swapped_labels_and_other_image_scaling(cli, tmp_path, path):
+    def checkpoint(name, labels, mean):
+        model, _ = ZOO["vit"].build()
+        model.config.id2label = dict(enumerate(labels))
+        size = dict.fromkeys(("height", "width"), model.config.image_size)
+        return saved(tmp_path / name, model, tf.ViTImageProcessorPil(size=size, image_mean=mean))
+
+    source = checkpoint("source", "abcdefghij", 0.5)
+    pippin.convert(source, path=path)
+    assert "black" in pippin.verify(path, source).inputs
+    with pytest.raises(pippin.Mismatch, match="Class 0 is 'a' in the package, and 'b'"):
+        pippin.verify(path, checkpoint("swapped", "bacdefghij", 0.5))
+    with pytest.raises(pippin.Mismatch, match="scales the pixels"):
+        pippin.verify(path, checkpoint("darker", "abcdefghij", 0.4))

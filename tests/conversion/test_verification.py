@@ -1,10 +1,11 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.export import Dim
 
 import pippin
-from tests.support.compare import Fn, rand
+from tests.support.compare import Fn, assert_same, rand
 
 
 @torch.library.custom_op("pippin_tests::triple", mutates_args=())
@@ -147,3 +148,136 @@ def test_a_mask_of_ones_is_also_tried_with_padding(path):
 def test_an_output_of_nothing_but_nan_is_reported_as_not_tried(path):
     report = pippin.convert(Fn(torch.log).eval(), (-1 - rand(4).abs(),), path=path)
     assert "not tried: output on the example, where PyTorch gives only NaN" in str(report)
+
+
+def test_a_comparison_of_nothing_is_no_pass(path):
+    x = torch.rand(4)
+    pippin.convert(nn.Tanh().eval(), (x,), path=path)
+    with pytest.raises(pippin.Mismatch, match="Nothing could be compared"):
+        pippin.verify(path, Fn(lambda input: (input - 5).log()).eval(), (x,))
+
+    detector = Fn(lambda scores: scores[scores > 100]).eval()
+    with pytest.raises(pippin.Mismatch, match=r"Nothing could be compared.*samples"):
+        pippin.convert(detector, (x,), path=path)
+    assert pippin.convert(detector, (x,), path=path, samples=[x * 1000]).verification.matches
+
+
+class Head(nn.Module):
+    def __init__(self, join):
+        super().__init__()
+        self.box, self.score, self.join = nn.Conv1d(16, 4, 1), nn.Conv1d(16, 8, 1), join
+
+    def forward(self, x):
+        return self.join(self.box(x).sigmoid(), self.score(x).sigmoid())
+
+
+JOINS = {
+    "concatenated": lambda boxes, scores: torch.cat([boxes * 640, scores], 1),
+    "transposed": lambda boxes, scores: torch.cat([boxes * 640, scores], 1).mT,
+    "scaled by channel": lambda boxes, scores: (
+        torch.cat([boxes, scores], 1) * torch.tensor([640.0] * 4 + [1] * 8)[:, None]
+    ),
+    "one detection": lambda boxes, scores: torch.cat([boxes[0, :, 0] * 640, scores[0, :, 0]]),
+}
+
+
+@pytest.mark.parametrize("join", JOINS)
+def test_scores_beside_boxes_have_their_own_scale(path, join):
+    model, x = Head(JOINS[join]).eval().requires_grad_(False), rand(1, 16, 100)
+    pippin.convert(model, (x,), path=path)
+    assert pippin.verify(path, model, (x,)).matches
+    model.score.weight.neg_()
+    with pytest.raises(pippin.Mismatch):
+        pippin.verify(path, model, (x,))
+
+
+def test_a_class_that_travels_as_a_float_must_be_exact(path):
+    def detect(offset):
+        return Fn(lambda x: torch.stack([x.amax(1), x.argmax(1) + offset], 1)).eval()
+
+    x = rand(3, 900)
+    pippin.convert(detect(1000.0), (x,), path=path)
+    with pytest.raises(pippin.Mismatch):
+        pippin.verify(path, detect(1001.0), (x,))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.topk(3).indices,
+        lambda x: x.median(-1).indices,
+        lambda x: x.kthvalue(2).indices,
+        lambda x: x.gather(1, x.abs().argsort(-1)),
+        lambda x: (x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + 1e-12),
+    ],
+)
+def test_ties_in_made_up_inputs_are_no_mismatch(path, function):
+    shapes = ({0: Dim("rows", max=64)},)
+    x = torch.randn(2, 23)
+    report = pippin.convert(Fn(function).eval(), (x,), path=path, dynamic_shapes=shapes)
+    assert "zeros" in report.verification.inputs
+
+
+def test_all_sizes_are_tried_at_their_largest_together(path):
+    def function(x):
+        return x * (3 if not torch.compiler.is_exporting() and x.shape == (90, 70) else 2)
+
+    shapes = ({0: Dim("h", max=90), 1: Dim("w", max=70)},)
+    with pytest.raises(pippin.Mismatch, match=r"x \[90, 70\]"):
+        pippin.convert(Fn(function).eval(), (rand(4, 5),), path=path, dynamic_shapes=shapes)
+
+
+def test_samples_show_what_the_example_does_not(path, tmp_path):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)).eval(), rand(2, 8)
+    np.save(file := tmp_path / "loud.npy", (x * 1e6).numpy())
+    for samples in ([x * 1e6], x * 1e6, [(x * 1e6,)], [{"input": x * 1e6}], [file]):
+        report = pippin.convert(model, (x,), path=path, samples=samples)
+        assert "the samples" in str(report)
+        assert_same(pippin.load(path)(x * 1e6), model(x * 1e6), 1e-2)
+    with pytest.raises(pippin.PippinError, match=r"Sample 2 does not fit.*shape"):
+        pippin.convert(model, (x,), path=path, samples=[x, rand(3, 8)])
+
+
+def test_the_tolerance_is_the_users(path):
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)).eval(), rand(4, 64)
+    assert "(limit 0.01)" in str(pippin.convert(model, (x,), path=path))
+    assert "(limit 1e-05)" in str(pippin.convert(model, (x,), path=path, tolerance=1e-5))
+    assert_same(pippin.load(path)(x), model(x), 1e-5)
+    for options in (
+        {"precision": "float16", "tolerance": 1e-5},
+        {"compress": "int4", "tolerance": 0.01},
+    ):
+        with pytest.raises(pippin.Mismatch, match="the limit is"):
+            pippin.convert(model, (x,), path=path, **options)
+    assert pippin.convert(model, (x,), path=path, compress="int4", tolerance=0.3).compression
+    for wrong in (0, -1, "1%", float("nan")):
+        with pytest.raises(pippin.PippinError, match="tolerance must be"):
+            pippin.convert(model, (x,), path=path, tolerance=wrong)
+
+
+@pytest.mark.parametrize(
+    "probabilities",
+    [
+        lambda x: (x.softmax(-1) + (2 * x).softmax(-1)) / 2,
+        lambda x: x.log_softmax(-1).exp(),
+        lambda x: x.square() / x.square().sum(-1, keepdim=True),
+        lambda x: x.sigmoid() * (x / 2).sigmoid(),
+    ],
+)
+def test_probabilities_get_no_second_softmax(path, probabilities):
+    x = torch.tensor([[0.5, 6.0, 1.0]])
+    pippin.convert(Fn(probabilities).eval(), (x,), path=path, labels={0: "a", 1: "b", 2: "c"})
+    found = pippin.load(path).predict({"x": x})["classLabel_probs"]
+    assert list(found) == ["a", "b", "c"]
+    assert list(found.values()) == pytest.approx(probabilities(x)[0].tolist(), abs=1e-3)
+
+
+def test_the_op_whose_nan_reaches_an_output_is_named(path):
+    def function(x):
+        hidden = torch.where(x > 0, x, -torch.inf).softmax(-1)
+        return hidden + (x * x).tanh() + (x - 5).sqrt()
+
+    pippin.convert(Fn(function).eval(), (rand(4) + 9,), path=path, precision="float32")
+    package = pippin.load(path, backend="portable")
+    assert package.first_non_finite({"x": [1e30, -1, 6, 7]}).operation.type == "sqrt"
+    assert package.first_non_finite({"x": [5, 6, 7, 8]}) is None

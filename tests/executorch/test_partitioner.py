@@ -322,11 +322,12 @@ def test_convert_in_one_step(path, caplog):
         pippin.convert(model, rand(3, 16), path=path, fallback=False)
 
 
-def test_the_command_falls_back_to_float32(cli, path, tmp_path):
+def test_the_command_keeps_in_float32_only_what_needs_it(cli, path, tmp_path):
     model = Layers(lambda m, x: m.fc[0](x * 300) * 600 / 9e3, (16, 16))
     torch.export.save(torch.export.export(model, (rand(3, 16),)), tmp_path / "model.pt2")
     done = cli("convert", tmp_path / "model.pt2", "-o", path, "--json")
-    assert (done.status, done.json["kept_in_float32"]) == (0, ["everything"])
+    (kept,) = done.json["kept_in_float32"]
+    assert (done.status, "mul" in kept) == (0, True)
 
 
 def test_a_custom_op_needs_the_apps_kernel(path, caplog):

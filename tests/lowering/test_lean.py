@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from pippin.capture.api import capture
-from pippin.lowering import finish, lower
+from pippin.lowering import Plan, finish, lower
 from pippin.lowering.passes.masks import MASKED
 from pippin.package.constant import Constant
 from pippin.package.types import Target
@@ -185,8 +185,8 @@ def test_a_mask_is_made_finite_if_it_ever_reaches_float16(wide):
         return (scores + torch.where(keep, 0.0, -1e9)).softmax(-1)
 
     lowered = lower(capture(function, (rand(3), rand(3) > 0)), Target.IOS18)
-    keep = [op for op in lowered.function.block.walk() if op.type in wide]
-    ops = finish(lowered, half=True, keep=keep).block.walk()
+    keep = frozenset(op for op in lowered.function.block.walk() if op.type in wide)
+    ops = finish(lowered, Plan(keep)).block.walk()
     constants = (x for op in ops if op.type == "select" for x in op.operands())
     least = min(x.array().min() for x in constants if isinstance(x, Constant))
     assert least == (-1e9 if "softmax" in wide else MASKED)

@@ -137,3 +137,11 @@ def test_ordinary_ops_are_allowed(name):
 def test_a_bad_plan_gets_a_clear_error(path, edit, message):
     with pytest.raises(pippin.PippinError, match=message):
         run_edited(path, edit)
+
+
+def test_a_call_that_asks_for_too_much_memory_is_refused_before_it_runs(path):
+    def edit(route):
+        call(route).update(op="aten.ones.default", args=[[1 << 20, 1 << 20]], kwargs={})
+
+    with pytest.raises(pippin.PippinError, match="past the limit"):
+        run_edited(path, edit)

@@ -28,7 +28,9 @@ class Update(IntEnum):
     REPLACED = 0
     IN_PARTS = 1
     """Parts are overwritten, as in a cache."""
-    ACCUMULATED = 2
+    EXACT = 2
+    """It is only stored, but between pieces of arithmetic that rounding it would spoil."""
+    ACCUMULATED = 3
     """It is computed from the old value, so that rounding would build up."""
 
 

@@ -2,7 +2,15 @@
 
 from pippin.checker.eligibility import Eligibility
 from pippin.checker.findings import Finding
-from pippin.checker.report import Report, check, check_model, check_report, checked, neural_engine
+from pippin.checker.report import (
+    Report,
+    check,
+    check_model,
+    check_report,
+    checked,
+    neural_engine,
+    state_avoids_neural_engine,
+)
 
 __all__ = [
     "Eligibility",
@@ -13,4 +21,5 @@ __all__ = [
     "check_report",
     "checked",
     "neural_engine",
+    "state_avoids_neural_engine",
 ]

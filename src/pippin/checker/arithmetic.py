@@ -4,8 +4,6 @@ import math
 
 from pippin.checker.graph import (
     ATTENTION,
-    GATHERS,
-    VIEWS,
     is_constexpr,
     operand_type,
     result_type,
@@ -13,14 +11,14 @@ from pippin.checker.graph import (
     tensor,
     word,
 )
+from pippin.package.flow import MOVES
 from pippin.package.program import Operation
 from pippin.package.types import TensorType
 
-_MOVES = (
-    {*VIEWS, *GATHERS, "cast", "concat", "pad", "reverse", "slice_update", "stack"}
-    | {"fill", "fill_like", "range_1d", "shape"}
-    | {"read_state", "write_state", "cond", "while_loop"}
-)
+_FREE = {
+    *MOVES, "cast", "pad", "fill", "fill_like", "range_1d", "shape", "read_state", "write_state",
+    "cond", "while_loop",
+}  # fmt: skip
 
 
 def arithmetic(op: Operation) -> int:
@@ -28,7 +26,7 @@ def arithmetic(op: Operation) -> int:
 
     A multiply-add counts as two, moving data as nothing, and a run-time size as 1.
     """
-    if op.type in _MOVES or is_constexpr(op):
+    if op.type in _FREE or is_constexpr(op):
         return 0
     results = _elements(result_type(op))
     match op.type:

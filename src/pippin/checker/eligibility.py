@@ -8,8 +8,6 @@ from weakref import WeakKeyDictionary
 from pippin.checker.arithmetic import arithmetic
 from pippin.checker.graph import (
     ATTENTION,
-    GATHERS,
-    SCATTERS,
     Graph,
     is_constexpr,
     operand_type,
@@ -17,6 +15,7 @@ from pippin.checker.graph import (
     tensor,
     variables,
 )
+from pippin.package.flow import GATHERS, SCATTERS
 from pippin.package.program import Operand, Operation
 from pippin.package.types import DType
 

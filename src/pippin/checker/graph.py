@@ -8,6 +8,7 @@ import numpy as np
 
 from pippin.checker.declarations import declaration
 from pippin.package.constant import ArrayConstant, Constant
+from pippin.package.flow import VIEWS, Flow
 from pippin.package.interface import Feature
 from pippin.package.metadata import ComputeUnits
 from pippin.package.program import Model, Operand, Operation, Variable
@@ -15,12 +16,6 @@ from pippin.package.types import DType, StateType, Target, TensorType
 from pippin.package.weights import AbsentConstant
 
 ATTENTION = "scaled_dot_product_attention"
-GATHERS = ("gather", "gather_along_axis", "gather_nd")
-SCATTERS = ("scatter", "scatter_along_axis", "scatter_nd")
-RESHAPES = ("expand_dims", "flatten2d", "identity", "reshape", "reshape_like", "squeeze")
-SLICES = ("slice_by_index", "slice_by_size", "split")
-VIEWS = (*RESHAPES, *SLICES, "tile", "transpose")
-"""Ops that only move the elements of their `x`."""
 
 _PARAMETER_ELEMENTS = 10
 _INLINE_ELEMENTS = 1 << 16
@@ -28,7 +23,7 @@ _TARGETS = {target.opset: target for target in Target}
 _NO_TENSOR = TensorType(DType.STRING, (), ranked=False)
 
 
-class Graph:
+class Graph(Flow):
     def __init__(self, model: Model, name: str, units: ComputeUnits, part: str = "") -> None:
         self.model = model
         self.name = name
@@ -38,46 +33,37 @@ class Graph:
         self.interface = self.function.interface
         self.target = _TARGETS.get(self.function.opset, model.target)
         self.states = [each for each in self.function.inputs if isinstance(each.type, StateType)]
-        self.ops = list(self.function.block.walk())
+        super().__init__(self.function.block)
         self.blocks = [self.function.block, *(block for op in self.ops for block in op.blocks)]
-        self.returned = {output for block in self.blocks for output in block.outputs}
-        self.readers: defaultdict[Operand, list[Operation]] = defaultdict(list)
         self.complete: list[Operation] = []
         """The known ops that have all that they require. Rules about meaning see only these."""
         self._by_type: defaultdict[str, list[Operation]] = defaultdict(list)
-        self._producers: dict[Operand, Operation] = {}
         for op in self.ops:
-            self._index(op)
+            if self._is_complete(op):
+                self.complete.append(op)
+                self._by_type[op.type].append(op)
+            else:
+                for output in op.outputs:
+                    self.producers.pop(output, None)
 
-    def _index(self, op: Operation) -> None:
-        for operand in op.operands():
-            self.readers[operand].append(op)
+    def _is_complete(self, op: Operation) -> bool:
         declared = declaration(op.type, self.target)
         if declared is None or not (op.outputs or op.type == "write_state"):
-            return
-        if all(name in op.inputs or not each.required for name, each in declared.items()):
-            self.complete.append(op)
-            self._by_type[op.type].append(op)
-            for output in op.outputs:
-                self._producers[output] = op
+            return False
+        return all(name in op.inputs or not each.required for name, each in declared.items())
 
     def of(self, *types: str) -> Iterator[Operation]:
         for op_type in types:
             yield from self._by_type.get(op_type, ())
 
-    def producer(self, operand: Operand, *types: str) -> Operation | None:
-        """The op that computes an operand, if it is of one of the types, or none are given."""
-        op = self._producers.get(operand)
-        return op if op and (not types or op.type in types) else None
-
     def behind(self, operand: Operand, types: Collection[str] = (*VIEWS, "cast")) -> Operand:
         """What an operand was before any run of ops of these types."""
-        while (op := self._producers.get(operand)) and op.type in types:
+        while (op := self.producers.get(operand)) and op.type in types:
             operand = op.operand("x")
         return operand
 
     def is_constant(self, operand: Operand) -> bool:
-        op = self._producers.get(operand)
+        op = self.producers.get(operand)
         return isinstance(operand, Constant) or (op is not None and is_constexpr(op))
 
     @property

@@ -101,3 +101,9 @@ def _sightings(
     for graph in graphs:
         for found in in_function.run(graph, units):
             yield Sighting(*found, graph.part, graph.name)
+
+
+def state_avoids_neural_engine(model: Model) -> bool:
+    """Whether it has a form of state that is known to fail wherever that unit is allowed."""
+    has_state = any(function.interface.states for function in model.functions.values())
+    return has_state and any(each.rule.startswith("H-STATE-ANE") for each in check_model(model))

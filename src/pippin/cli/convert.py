@@ -32,6 +32,8 @@ def convert(
         typer.Option(help="Run on the CPU what Core ML cannot. The default only for a .pte."),
     ] = None,
     verify: Annotated[bool, typer.Option(help="Run the saved package against PyTorch.")] = True,
+    samples: options.Samples = None,
+    tolerance: options.Tolerance = None,
     compress: options.Compress = None,
     rules: options.Rules = None,
     method: options.Method = None,
@@ -56,6 +58,8 @@ def convert(
         target=target,
         fallback=fallback,
         verify=verify,
+        samples=samples or None,
+        tolerance=tolerance,
         compress=options.compression(
             compress, rules, method, block_size, group_size, max_size, calibration
         ),

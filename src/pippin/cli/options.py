@@ -27,6 +27,19 @@ Layout = Annotated[
 Context = Annotated[
     int | None, typer.Option(help="The most tokens in a language model's cache.  [default: 2048]")
 ]
+Samples = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--samples",
+        "--sample",
+        metavar="FILE",
+        help="A text, or one call's inputs, to verify with too. Repeatable.",
+    ),
+]
+Tolerance = Annotated[
+    float | None,
+    typer.Option(help="The relative error allowed, or the mean KL.  [default: 0.01, or 0.005]"),
+]
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run the checkpoint's own Python code.")
 ]

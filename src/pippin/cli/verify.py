@@ -19,10 +19,8 @@ def verify(
             metavar="[NAME=]FILE...", help="Your own inputs, as `pippin run` takes them."
         ),
     ] = None,
-    tolerance: Annotated[
-        float | None,
-        typer.Option(min=0, help="The relative error allowed.  [default: 0.01; compressed, 0.5]"),
-    ] = None,
+    samples: options.Samples = None,
+    tolerance: options.Tolerance = None,
     trust_remote_code: options.TrustRemoteCode = False,
     allow_pickle: options.AllowPickle = False,
     as_json: JsonFlag = False,
@@ -40,6 +38,7 @@ def verify(
             package,
             source,
             inputs=given,
+            samples=samples or None,
             tolerance=tolerance,
             trust_remote_code=trust_remote_code,
             allow_pickle=allow_pickle,

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import cycle, islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +16,9 @@ from pippin.errors import PippinError
 from pippin.package.interface import Feature
 from pippin.package.program import Model
 from pippin.progress import Steps
-from pippin.runtime import features, files
+from pippin.runtime import features
 from pippin.runtime.model import entry_of
+from pippin.runtime.samples import listed, read_call
 
 _FEWEST_CALLS, _MOST_CALLS = 2, 64
 _STEADY_VALUES = 4096
@@ -50,7 +50,7 @@ class CallWorkload(Workload):
         self.calibrated_on = ""
         self.measured_on = "the examples and random inputs like them"
         if given is not None:
-            self._split([_call(loaded, item) for item in _items(given)])
+            self._split([_call(loaded, item) for item in listed(given)])
         elif not self._examples:
             entries = dict.fromkeys(map(entry_of, models[0].functions))
             self._examples = [_made_up(loaded.entry(entry), entry) for entry in entries]
@@ -130,42 +130,13 @@ def _run(
         yield {name: each for name, each in tensors.items() if each.is_floating_point()} or tensors
 
 
-def _items(given: Any) -> Iterable[Any]:
-    is_one = (
-        isinstance(given, Mapping) or not isinstance(given, Iterable) or hasattr(given, "shape")
-    )
-    return [given] if is_one else given
-
-
 def _call(loaded: runtime.LoadedModel, item: Any) -> Call:
-    """Takes arguments in order, arguments or features by name, one argument, or a file."""
-    problems = []
-    entries = [*map(entry_of, [loaded.functions[0], *loaded.package.functions])]
-    if isinstance(item, Call):
-        entries, item = [item.entry], item.inputs
-    for entry in dict.fromkeys(entries):
-        model = loaded.entry(entry)
-        takes = model.interface.inputs
-        try:
-            if isinstance(item, Path):
-                named = files.read_inputs([str(item)], takes)
-            elif not isinstance(item, Mapping):
-                named = (
-                    model.inputs(*item) if isinstance(item, tuple | list) else model.inputs(item)
-                )
-            elif item.keys() == {feature.name for feature in takes}:
-                named = dict(item)
-            else:
-                named = model.inputs(**item)
-            inputs = features.to_tensors(named, takes)
-            model.function_for(inputs)
-            if spoiled := [name for name, value in inputs.items() if value.isnan().any()]:
-                raise PippinError(f"{spoiled[0]} holds NaN.")
-        except PippinError as error:
-            problems.append(error)
-        else:
-            return Call(entry, inputs)
-    raise PippinError(f"A calibration input does not fit the model. {problems[0]}")
+    try:
+        given = (item.inputs, [item.entry]) if isinstance(item, Call) else (item,)
+        entry, inputs = read_call(loaded, *given)
+        return Call(entry, features.to_tensors(inputs, loaded.entry(entry).interface.inputs))
+    except PippinError as error:
+        raise PippinError(f"A calibration input does not fit the model. {error}") from None
 
 
 def _made_up(model: runtime.LoadedModel, entry: str) -> Call:

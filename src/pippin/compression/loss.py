@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
+from pippin.verification.metrics import COLLAPSED_KL, kl_divergences
+
 Outputs = Sequence[Mapping[str, torch.Tensor]]
 """By name, for each call."""
 
-COLLAPSED_KL = 1.5
 COLLAPSED_DB = 3.0
 
 
@@ -73,7 +74,7 @@ def language_loss(
         following = torch.tensor(text[1:])[:, None]
         wanted, got = (logits[:-1].float().log_softmax(-1) for logits in (wanted, got))
         terms = [
-            torch.linalg.vecdot(wanted.exp(), (wanted - got).masked_fill_(wanted.isneginf(), 0)),
+            kl_divergences(got, wanted),
             wanted.argmax(-1) == got.argmax(-1),
             -got.gather(1, following),
             -wanted.gather(1, following),

@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +18,8 @@ from pippin.generation.sampling import Sampler
 from pippin.package.language_model import CAUSAL_MASK, INPUT_IDS, LOGITS, LanguageModel
 from pippin.package.program import Model, tensor_type
 from pippin.progress import Steps
+from pippin.runtime.samples import listed
+from pippin.verification.texts import passage, read_text
 
 _SAMPLE_TOKENS = 128
 _WINDOW_TOKENS = 192
@@ -90,7 +90,7 @@ class TextWorkload(Workload):
     def _passage(self) -> list[list[int]]:
         if not self._about.text.has_tokenizer:
             return []
-        windows = self._windows(files(__package__).joinpath("passage.txt").read_text("utf-8"))
+        windows = self._windows(passage())
         return windows if all(max(each) < self._about.vocabulary for each in windows) else []
 
     @cached_property
@@ -104,20 +104,13 @@ class TextWorkload(Workload):
         return encoding.ids[: marks.index(0)][: self._about.context - 1]
 
     def _given_windows(self, texts: str | Iterable[Any]) -> list[list[int]]:
-        listed = texts if isinstance(texts, Iterable) and not isinstance(texts, str) else [texts]
-        windows = [window for text in listed for window in self._windows(text)]
+        windows = [window for text in listed(texts) for window in self._windows(text)]
         if not windows:
             raise PippinError("The calibration text is empty. Give some, or leave the option out.")
         return windows[:: math.ceil(sum(map(len, windows)) / MOST_ROWS)]
 
     def _windows(self, text: Any) -> list[list[int]]:
-        if isinstance(text, Path):
-            try:
-                text = text.expanduser().read_text("utf-8-sig")
-            except OSError as error:
-                raise PippinError(f"Cannot read {text}: {error.strerror}.") from None
-            except UnicodeDecodeError:
-                raise PippinError(f"Cannot read {text} as text. Save it as UTF-8.") from None
+        text = read_text(text)
         if isinstance(text, str):
             opening, tokens = self._opening, self._about.text.encode(text, add_special_tokens=False)
         else:

@@ -1,26 +1,27 @@
 """`convert` and `explain`."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from pippin.checker import checked
 from pippin.compression import Compression
-from pippin.conversion.compressing import Request, save_compressed
+from pippin.conversion.compressing import Request, save_compressed, verify_compressed
 from pippin.conversion.images import Image
-from pippin.conversion.options import Options, Precision, SizeChoices
-from pippin.conversion.report import Report, folder_size
-from pippin.conversion.saving import save
-from pippin.conversion.sources import job_for, local_paths
+from pippin.conversion.options import Labels, Options, Precision, SizeChoices
+from pippin.conversion.report import Report, size_on_disk
+from pippin.conversion.saving import planner_for, save
+from pippin.conversion.sources import draft_for, local_paths
 from pippin.errors import Refusal, Refused
 from pippin.isolation import isolated
 from pippin.package.atomic import output_path, staged
 from pippin.package.language_model import Layout
 from pippin.package.layout import PathLike
 from pippin.package.types import TargetName
-from pippin.partition import Split, log_refusals
+from pippin.partition import Split
 from pippin.progress import Steps
 
 
@@ -37,6 +38,8 @@ def convert(
     target: TargetName = "ios18",
     fallback: bool | None = None,
     verify: bool = True,
+    samples: Any = None,
+    tolerance: float | None = None,
     compress: Request = None,
     max_size: int | str | None = None,
     calibration: Any = None,
@@ -45,7 +48,7 @@ def convert(
     parts: int | None = None,
     tokenizer: Any = None,
     images: Mapping[str, Image] | None = None,
-    labels: Sequence[str] | Sequence[int] | None = None,
+    labels: Labels | None = None,
     author: str = "",
     license: str = "",
     description: str = "",
@@ -67,6 +70,9 @@ def convert(
         fallback: Whether calls that Core ML cannot run go to the CPU. By default they do only for
             a `path` that ends in .pte, which gets an ExecuTorch program.
         verify: Whether to run the saved package against PyTorch.
+        samples: More real calls to verify with, in the forms that `calibration` takes.
+        tolerance: The relative error allowed, by default 0.01; for a language model the mean KL
+            divergence, by default 0.005. If it is given, a compressed package is held to it too.
         compress: A weight format such as "int4", or a `Compression` for rules and more.
         max_size: The most that the package may take, such as "80MB". Formats are chosen to fit.
         calibration: For compression, texts for a language model, or the inputs of some calls.
@@ -93,6 +99,8 @@ def convert(
         target=target,
         fallback=fallback,
         verify=verify,
+        samples=samples,
+        tolerance=tolerance,
         compress=compress,
         max_size=max_size,
         calibration=calibration,
@@ -108,36 +116,34 @@ def convert(
         version=version,
         trust_remote_code=trust_remote_code,
         allow_pickle=allow_pickle,
+        for_executorch=Path(path).suffix == ".pte",
     )
-    if Path(path).suffix == ".pte":
+    if options.for_executorch:
         import_module("pippin.executorch")  # It says how to install the extra, if need be.
-        from pippin.conversion import pte
-
-        return pte.convert(model, args, kwargs, path, options, steps)
-    destination = output_path(path)
-    with staged(destination, local_paths(model)) as folder:
+    destination = output_path(path, ".pte" if options.for_executorch else ".mlpackage")
+    with staged(destination, local_paths(model)) as file:
         with steps.step("Capturing and lowering"):
-            job = job_for(model, args, kwargs, options)
-        if split := job.split():
-            log_refusals(split.refusals)
+            draft, options = draft_for(model, args, kwargs, options)
+        draft.log()
         compression = None
-        request = options.compression or (Compression("none") if job.quantized_weights() else None)
-        models, verification = save(job, None if request else folder, options, steps)
-        if request:
-            models, compression = save_compressed(models, request, folder, verify, steps, job)
+        if draft.quantized and not options.compression:
+            options = replace(options, compression=Compression("none"))
+        saved = save(draft, None if options.compression else file, options, steps)
+        models = saved.models
+        if request := options.compression:
+            models, compression = save_compressed(models, request, file, verify, steps, draft)
+            if saved.verifier:
+                verify_compressed(saved.verifier, file, options, steps)
         findings = checked(models)
-        size = folder_size(folder)
-    return Report.of(
-        models,
-        destination,
-        size,
-        started,
-        compression=compression,
-        verification=verification,
-        split=split,
-        kept_in_float32=job.kept_in_float32(),
-        findings=findings,
-    )
+        size = size_on_disk(file)
+    results = {
+        "compression": compression,
+        "verification": saved.agreement,
+        "split": draft.split,
+        "kept_in_float32": saved.kept_in_float32,
+        "findings": findings,
+    }
+    return Report.of(models, destination, size, started, **results, **draft.reported)
 
 
 @isolated()
@@ -147,7 +153,7 @@ def explain(
     """Every call that `convert` would refuse, given the same options. Nothing is written."""
     options["fallback"] = False
     try:
-        checked(job_for(model, args, kwargs, Options.of(**options)).models())
+        checked(planner_for(*draft_for(model, args, kwargs, Options.of(**options))).models())
     except Refused as refused:
         return refused.refusals
     return []
@@ -159,4 +165,4 @@ def split(
 ) -> Split | None:
     """How `fallback=True` would share a model with the CPU. None if it converts whole."""
     options["fallback"] = True
-    return job_for(model, args, kwargs, Options.of(**options)).split()
+    return draft_for(model, args, kwargs, Options.of(**options))[0].split

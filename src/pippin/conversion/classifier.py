@@ -1,22 +1,25 @@
 """Makes a function a Core ML classifier, which Vision can run and read labels from."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 from numbers import Integral
 
 import numpy as np
 
 from pippin.conversion.edits import Chain
+from pippin.conversion.options import Labels
 from pippin.errors import PippinError
+from pippin.lowering.bounds import Bounds
 from pippin.package.constant import ArrayConstant
+from pippin.package.flow import Flow
 from pippin.package.interface import Feature
-from pippin.package.program import Function, Operand, Operation, Variable
+from pippin.package.program import Function, Operation, Variable
 from pippin.package.types import DictType, DType, TensorType
 
 
-def add_classifier(function: Function, labels: Sequence[str] | Sequence[int]) -> None:
+def add_classifier(function: Function, labels: Labels, *, needs_softmax: bool) -> None:
     """Adds the outputs `classLabel` and `classLabel_probs`. The first output stays as it is."""
-    scores, classes = function.block.outputs[0], _classes(labels)
+    scores, classes = function.block.outputs[0], class_names(labels)
     assert isinstance(scores, Variable)
     if scores.tensor.size != classes.size or not scores.tensor.dtype.is_float:
         raise PippinError(
@@ -24,7 +27,7 @@ def add_classifier(function: Function, labels: Sequence[str] | Sequence[int]) ->
             " first output must hold one score for each label, for a batch of one."
         )
     chain = Chain(function, scores)
-    if not _holds_probabilities(function, scores):
+    if needs_softmax:
         chain.apply("softmax", axis=np.int32(scores.tensor.shape.index(classes.size)))
     chain.cast(DType.FP32)
 
@@ -46,7 +49,12 @@ def add_classifier(function: Function, labels: Sequence[str] | Sequence[int]) ->
     interface.predicted_label, interface.predicted_probabilities = label.name, probabilities.name
 
 
-def _classes(labels: Sequence[str] | Sequence[int]) -> ArrayConstant:
+def class_names(labels: Labels) -> ArrayConstant:
+    if isinstance(labels, Mapping):
+        by_number = {str(number): label for number, label in labels.items()}
+        if by_number.keys() != set(map(str, range(len(labels)))):
+            raise PippinError(f"A dict of labels must have the keys 0 to {len(labels) - 1}.")
+        labels = [by_number[str(number)] for number in range(len(labels))]
     if (
         len(labels)
         and all(isinstance(label, Integral) for label in labels)
@@ -64,10 +72,8 @@ def _classes(labels: Sequence[str] | Sequence[int]) -> ArrayConstant:
     return ArrayConstant(distinct, DType.STRING)
 
 
-def _holds_probabilities(function: Function, scores: Operand) -> bool:
-    for operation in reversed(function.block.operations):
-        if scores in operation.outputs:
-            if operation.type not in ("reshape", "squeeze", "expand_dims", "cast", "identity"):
-                return operation.type in ("softmax", "sigmoid")
-            scores = operation.operand("x")
-    return False
+def is_bounded_as_probabilities(function: Function) -> bool:
+    """Whether the first output is from 0 to 1 for every input."""
+    low, high, _ = Bounds(function, Flow(function.block), {})[function.block.outputs[0]]
+    # Weights that sum to one may not quite do so once rounded.
+    return low >= 0 and high <= 1.01

@@ -7,15 +7,17 @@ from typing import Any
 
 from pippin.checker import check_model
 from pippin.compression import Compressed, Compression, CompressionReport
-from pippin.conversion.job import Job
-from pippin.conversion.report import Report, folder_size
-from pippin.conversion.saving import read_with_origins, write_parts
+from pippin.conversion.draft import Draft, read_with_origins, write_parts
+from pippin.conversion.options import Options
+from pippin.conversion.report import Report, size_on_disk
 from pippin.errors import PippinError
 from pippin.isolation import isolated
 from pippin.package.atomic import output_path, staged
 from pippin.package.layout import PathLike
 from pippin.package.program import Model
 from pippin.progress import Steps
+from pippin.verification.agreement import Kind
+from pippin.verification.verifier import Verifier
 
 Request = str | Compression | Mapping[str, str] | None
 
@@ -57,7 +59,7 @@ def compress(
                 f"{source} has no weight to compress: they are all small, tables, left out by rules"
                 " or compressed already. Start from the float package."
             )
-        size = folder_size(folder)
+        size = size_on_disk(folder)
     findings = [finding for model in models for finding in check_model(model)]
     return Report.of(models, destination, size, started, compression=compression, findings=findings)
 
@@ -68,9 +70,9 @@ def save_compressed(
     folder: Path,
     verify: bool,
     steps: Steps,
-    job: Job | None = None,
+    draft: Draft | None = None,
 ) -> tuple[list[Model], CompressionReport]:
-    examples, quantized = (job.examples(), job.quantized_weights()) if job else ([], {})
+    examples, quantized = (draft.examples(), draft.quantized) if draft else ([], {})
     compressed = Compressed(floats, options, examples, quantized, steps)
     if verify:
         compressed.measure()
@@ -78,3 +80,15 @@ def save_compressed(
     if verify:
         compressed.verify(read_with_origins(folder))
     return compressed.models, compressed.report
+
+
+def verify_compressed(verifier: Verifier, folder: Path, options: Options, steps: Steps) -> None:
+    """Holds a compressed package to the user's own limit, or on their samples to no collapse."""
+    if options.tolerance is None:
+        if options.samples is None:
+            return
+        verifier.tolerance = verifier.collapse
+    given = [trial for trial in verifier.trials if trial.kind is Kind.GIVEN]
+    with steps.step("Verifying the compressed package"):
+        advice = "It matched before compression. Use more bits, or allow a larger tolerance."
+        verifier.verify(read_with_origins(folder), advice, given)

@@ -1,102 +1,71 @@
-"""A job whose functions are lowered, and whose precision verification settles."""
+"""What every kind of source becomes: lowered functions, and how to check and store them."""
 
-import functools
-from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-from pippin.conversion.classifier import add_classifier
-from pippin.conversion.images import add_images
-from pippin.conversion.job import Job
+from pippin.compression.calls import Call
 from pippin.conversion.options import Options
-from pippin.conversion.precision import calls_to_keep
 from pippin.errors import PippinError
-from pippin.lowering import Lowered, finish
-from pippin.package.program import Model, Origin
+from pippin.lowering import Caution, Lowered
+from pippin.lowering.lowered import LoweredModel
+from pippin.package import layout, origins
+from pippin.package.layout import PathLike
+from pippin.package.program import Model
+from pippin.package.reader import read_parts
 from pippin.package.types import Target
-from pippin.runtime import LoadedModel, from_model
-from pippin.verification.agreement import FULL_TOLERANCE, HALF_TOLERANCE, Agreement
-from pippin.verification.reference import Reference
+from pippin.package.writer import write
+from pippin.partition import Split
+from pippin.progress import Steps
+from pippin.verification.verifier import Verifier
 
 
-class Draft(Job):
-    computes_in_half = False
-    """Whether the source itself rounds to 16 bits, so that even fp32 matches it only loosely."""
+def write_parts(models: Sequence[Model], folder: Path, steps: Steps) -> None:
+    for number, model in enumerate(models, 1):
+        origins.attach(model)
+        with steps.step("Writing weights") as advance:
+            write(model, folder if len(models) == 1 else layout.part_path(folder, number), advance)
 
-    def __init__(self, functions: dict[str, Lowered], options: Options) -> None:
-        if len(functions) > 1 and options.target < Target.IOS18:
-            raise PippinError(
-                "Several entry points or varying sizes need several functions in the package, which"
-                ' Core ML has only from ios18. Pass target="ios18".'
-            )
-        self._functions = functions
-        self._options = options
-        self._kept: Collection[Origin] | None = None if options.precision == "float32" else ()
-        self._failed = Agreement(HALF_TOLERANCE)
 
-    @abstractmethod
-    def make_reference(self) -> Reference: ...
+def read_with_origins(folder: PathLike) -> list[Model]:
+    models = list(read_parts(folder).values())
+    for model in models:
+        origins.restore(model)
+    return models
 
-    def describe(self, model: Model) -> None:
-        """Adds metadata to the finished model."""
 
-    @functools.cached_property
-    def reference(self) -> Reference:
-        return self.make_reference()
+@dataclass
+class Draft:
+    parts: list[LoweredModel]
+    verifier: Callable[[Sequence[Model]], Verifier]
+    """Makes the verifier, from the models in any precision."""
+    caution: Caution = Caution.OUTSIDE_LAYERS
+    """What `precision="auto"` starts from. At `CERTAIN`, it adds nothing to that."""
+    decorate: Callable[[Model], None] = lambda _: None
+    """Adds to each finished model."""
+    write: Callable[[Sequence[Model], Path, Steps], None] = write_parts
+    read: Callable[[Path], list[Model]] = read_with_origins
+    needs_verifying: bool = False
+    """Whether only a run can show that the package is right, so that it cannot be skipped."""
+    examples: Callable[[], list[Call]] = list
+    """A call of each entry point, for compression to make its inputs like."""
+    quantized: Mapping[str, Any] = field(default_factory=dict)
+    """The weights that torchao has quantized, by path."""
+    split: Split | None = None
+    """How the model is shared with the CPU, if it is."""
+    log: Callable[[], None] = lambda: None
+    """Warns of what is left to the CPU."""
+    reported: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of the report that the models do not show."""
 
-    def models(self) -> list[Model]:
-        return [self._build(self._kept)]
 
-    def verify(self, models: list[Model]) -> Agreement:
-        return self.judge(from_model(models[0], ops=self.reference.ops))
-
-    def judge(self, package: LoadedModel) -> Agreement:
-        is_loose = self._options.precision != "float32" or self.computes_in_half
-        agreement = self.reference.judge(package, HALF_TOLERANCE if is_loose else FULL_TOLERANCE)
-        if agreement.matches:
-            return agreement
-        self._failed = agreement
-        if self._options.precision == "float16":
-            advice = 'With precision="auto", what float16 cannot hold stays in float32.'
-        else:
-            advice = (
-                "It differs in float32 too. Look there for code that torch.export cannot see, such"
-                " as randomness or Python state; if there is none, this is a fault in Pippin."
-            )
-        raise self.reference.mismatch(package, agreement, advice)
-
-    def mend(self) -> bool:
-        if self._options.precision != "auto":
-            return False
-        full = from_model(self._build(None), ops=self.reference.ops)
-        is_sound = self.reference.judge(full, HALF_TOLERANCE).matches
-        self._kept = calls_to_keep(self._build, self.reference, self._failed) if is_sound else None
-        return True
-
-    def kept_in_float32(self) -> list[str]:
-        if self._options.precision != "auto":
-            return []
-        if self._kept is None:
-            return ["everything"]
-        origins = (
-            op.origin for each in self._functions.values() for op in each.function.block.walk()
+def one_package(functions: dict[str, Lowered], options: Options) -> LoweredModel:
+    if len(functions) > 1 and options.target < Target.IOS18:
+        raise PippinError(
+            "Several entry points or varying sizes need several functions in the package, which"
+            ' Core ML has only from ios18. Pass target="ios18".'
         )
-        kept = dict.fromkeys(origin for origin in origins if origin in self._kept and origin.call)
-        return [
-            " ".join(
-                filter(None, (o.call, o.module and f"in {o.module}", o.source and f"({o.source})"))
-            )
-            for o in kept
-        ]
-
-    def _build(self, kept: Collection[Origin] | None) -> Model:
-        wide, functions = set(kept or ()), {}
-        for name, lowered in self._functions.items():
-            keep = (op for op in lowered.function.block.walk() if op.origin in wide)
-            functions[name] = finish(lowered, half=kept is not None, keep=keep)
-            add_images(functions[name], self._options.images or {})
-            if self._options.labels is not None:
-                add_classifier(functions[name], self._options.labels)
-        model = Model(self._options.target, functions, next(iter(functions)))
-        model.attachments.update(self._options.attachments or {})
-        self.describe(model)
-        return model
+    shell = Model(options.target, {}, next(iter(functions)))
+    shell.attachments.update(options.attachments or {})
+    return LoweredModel(functions, shell)

@@ -9,15 +9,16 @@ from pippin.capture.api import trace_input
 from pippin.capture.entries import Entry
 from pippin.capture.sizes.dims import Multiple
 from pippin.capture.trace.failures import FailsInPyTorch
-from pippin.conversion.modules import ModuleJob
+from pippin.conversion.draft import Draft
+from pippin.conversion.modules import module_draft
 from pippin.conversion.options import Options
 from pippin.conversion.sizes import Combination, combinations, restricted, variant_name
 from pippin.errors import Refused
 
 
-def module_job(entries: Mapping[str, Entry], options: Options) -> ModuleJob:
+def draft_at_any_sizes(entries: Mapping[str, Entry], options: Options) -> Draft:
     try:
-        return ModuleJob(entries, options)
+        return module_draft(entries, options)
     except Refused as refused:
         is_about_sizes = any(refusal.code == "flexible-size" for refusal in refused.refusals)
         if options.sizes is None or not is_about_sizes:
@@ -25,7 +26,7 @@ def module_job(entries: Mapping[str, Entry], options: Options) -> ModuleJob:
         if (fixed := _at_each_size(entries, combinations(options.sizes))) is None:
             raise
         try:
-            return ModuleJob(fixed, replace(options, sizes=None))
+            return module_draft(fixed, replace(options, sizes=None))
         except FailsInPyTorch:
             # The first refusal names the size that the model does not take.
             raise refused from None

@@ -9,22 +9,22 @@ import torch
 from torch import fx, nn
 
 from pippin.capture.api import capture
+from pippin.capture.entries import Entry
 from pippin.capture.program import Capture
 from pippin.conversion import sizes as named_sizes
-from pippin.conversion.modules import ModuleJob
+from pippin.conversion.draft import Draft
+from pippin.conversion.modules import Captured
 from pippin.conversion.options import Options
 from pippin.errors import PippinError, Refused
 from pippin.lowering import Lowered, lower
 from pippin.package.names import Names
 from pippin.package.plan import Plan, Route
-from pippin.package.program import Model
 from pippin.package.types import Target
-from pippin.partition import Partition, Split, partition
+from pippin.partition import Partition, Split, log_refusals, partition
 from pippin.partition.assertions import with_assertions_as_calls
 from pippin.partition.routes import PlanHost, RouteWriter
 from pippin.runtime.model import VARIANT_MARK
 from pippin.runtime.pure_ops import is_built_in
-from pippin.verification.reference import Reference
 
 
 class _Variant(NamedTuple):
@@ -35,70 +35,57 @@ class _Variant(NamedTuple):
     checks: Mapping[fx.Node, str]
 
 
-class FallbackJob(ModuleJob):
+def fallback_draft(entries: Mapping[str, Entry], options: Options) -> Draft:
     """A model that converts whole still gives an ordinary package."""
+    captured = Captured(entries, options)
+    try:
+        return captured.draft(captured.lower())
+    except Refused:
+        options.forbid(("images", "labels"), "a partitioned package takes and gives only arrays")
+    if options.target < Target.IOS18:
+        raise PippinError(
+            "Segments are functions of the package, which Core ML has only from ios18. Pass"
+            ' target="ios18", or write a .pte file.'
+        )
+    variants = dict(_variants(captured))
+    cuts = _partition_all(variants, options, ())
+    if shared := _held_unalike(cuts.values()):
+        cuts = _partition_all(variants, options, shared)
 
-    def _lower(self, options: Options) -> dict[str, Lowered]:
-        self._routes: dict[str, Route] = {}
-        self._split: Split | None = None
-        self._attachments: dict[str, bytes] = {}
-        try:
-            return super()._lower(options)
-        except Refused:
-            options.forbid(
-                ("images", "labels"), "a partitioned package takes and gives only arrays"
-            )
-        if options.target < Target.IOS18:
-            raise PippinError(
-                "Segments are functions of the package, which Core ML has only from ios18. Pass"
-                ' target="ios18", or write a .pte file.'
-            )
-        variants = dict(self._variants())
-        cuts = _partition_all(variants, options, ())
-        if shared := _held_unalike(cuts.values()):
-            cuts = _partition_all(variants, options, shared)
+    functions: dict[str, Lowered] = {}
+    routes: dict[str, Route] = {}
+    attachments: dict[str, bytes] = {}
+    names = Names(variants)
+    for name, cut in cuts.items():
+        stem = name.replace(VARIANT_MARK, "_")
+        own = {
+            names.claim(f"{stem}_segment{number}"): segment.lowered
+            for number, segment in enumerate(cut.segments, 1)
+        }
+        writer = RouteWriter(cut, list(own), variants[name].sizes)
+        routes[name] = writer.route
+        attachments |= writer.attachments
+        functions |= own
+    planned = (call.op for route in routes.values() for call in route.calls())
+    if options.compression and options.verify and not all(map(is_built_in, planned)):
+        raise PippinError("Compression cannot be measured across a custom op. Pass verify=False.")
+    functions = functions or {"unused": _placeholder(options.target)}
+    draft = captured.draft(functions, custom_ops(captured.captures.values()))
+    shell = draft.parts[0].shell
+    Plan(routes=routes).store(shell)
+    shell.attachments.update(attachments)
+    draft.split = split = Split.of(cuts)
+    draft.log = lambda: log_refusals(split.refusals)
+    return draft
 
-        functions: dict[str, Lowered] = {}
-        names = Names(variants)
-        for name, cut in cuts.items():
-            stem = name.replace(VARIANT_MARK, "_")
-            own = {
-                names.claim(f"{stem}_segment{number}"): segment.lowered
-                for number, segment in enumerate(cut.segments, 1)
-            }
-            writer = RouteWriter(cut, list(own), variants[name].sizes)
-            self._routes[name] = writer.route
-            self._attachments |= writer.attachments
-            functions |= own
-        planned = (call.op for route in self._routes.values() for call in route.calls())
-        if options.compression and options.verify and not all(map(is_built_in, planned)):
-            raise PippinError(
-                "Compression cannot be measured across a custom op. Pass verify=False."
-            )
-        self._split = Split.of(cuts)
-        return functions or {"unused": _placeholder(options.target)}
 
-    def split(self) -> Split | None:
-        return self._split
-
-    def describe(self, model: Model) -> None:
-        super().describe(model)
-        if self._routes:
-            Plan(routes=self._routes).store(model)
-            model.attachments.update(self._attachments)
-
-    def make_reference(self) -> Reference:
-        reference = super().make_reference()
-        reference.ops = custom_ops(self.captures.values())
-        return reference
-
-    def _variants(self) -> Iterator[tuple[str, _Variant]]:
-        for name, each in self.captures.items():
-            checked, checks = with_assertions_as_calls(each)
-            rows = self._rows.get(name) or [{}]
-            for row in rows:
-                variant = named_sizes.variant_name(name, row) if len(rows) > 1 else name
-                yield variant, _Variant(checked, named_sizes.by_symbol(row, each), checks)
+def _variants(captured: Captured) -> Iterator[tuple[str, _Variant]]:
+    for name, each in captured.captures.items():
+        checked, checks = with_assertions_as_calls(each)
+        rows = captured.rows.get(name) or [{}]
+        for row in rows:
+            variant = named_sizes.variant_name(name, row) if len(rows) > 1 else name
+            yield variant, _Variant(checked, named_sizes.by_symbol(row, each), checks)
 
 
 def custom_ops(captures: Iterable[Capture]) -> dict[str, Any]:

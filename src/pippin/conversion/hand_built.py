@@ -7,61 +7,81 @@ from torch import Tensor, nn
 
 from pippin.apple import mil
 from pippin.conversion import sizes as named_sizes
-from pippin.conversion.draft import Draft
+from pippin.conversion.classifier import add_classifier, is_bounded_as_probabilities
+from pippin.conversion.draft import Draft, one_package
 from pippin.conversion.options import LANGUAGE_OPTIONS, Options
 from pippin.errors import PippinError
-from pippin.lowering import Lowered
+from pippin.lowering import Lowered, Plan, finish
 from pippin.lowering.hand_built import translate
+from pippin.lowering.lowered import LoweredModel
 from pippin.package.interface import Feature
+from pippin.package.program import Model
 from pippin.package.signature import Branch, Leaf, Signature, Tree
 from pippin.runtime import LoadedModel, from_model
-from pippin.verification.calls import given_call
-from pippin.verification.reference import Reference
+from pippin.verification.agreement import FULL_TOLERANCE, HALF_TOLERANCE
+from pippin.verification.calls import Call, sample_calls
+from pippin.verification.reference import CallVerifier
+from pippin.verification.runs import given_runs
+from pippin.verification.samples import Input, Role, stressed
 
 
-class HandBuiltJob(Draft):
+def hand_built_draft(program: Any, options: Options) -> Draft:
     """It has no PyTorch model, so the package is verified against the program in float32."""
+    unused = (*LANGUAGE_OPTIONS, "dynamic_shapes", "images")
+    options.forbid(unused, "a MIL program declares its own inputs")
+    rows = [{}] if options.sizes is None else named_sizes.combinations(options.sizes)
+    known = {name for function in program.functions.values() for name in _symbols(function)}
+    if known != rows[0].keys():
+        raise PippinError(
+            f"The symbolic sizes are {sorted(known)}, and sizes lists {list(rows[0])}."
+            " Give the values of each, and of no others."
+        )
+    functions: dict[str, Lowered] = {}
+    for entry, function in program.functions.items():
+        own = named_sizes.restricted(rows, _symbols(function))
+        has_state = any(mil.types.is_state(var.sym_type) for var in function.inputs.values())
+        functions |= _lower(
+            entry, function, own, options, len(program.functions) == 1 and not has_state
+        )
+    part = one_package(functions, options)
 
-    def __init__(self, program: Any, options: Options) -> None:
-        unused = (*LANGUAGE_OPTIONS, "dynamic_shapes", "images")
-        options.forbid(unused, "a MIL program declares its own inputs")
-        rows = [{}] if options.sizes is None else named_sizes.combinations(options.sizes)
-        known = {name for function in program.functions.values() for name in _symbols(function)}
-        if known != rows[0].keys():
-            raise PippinError(
-                f"The symbolic sizes are {sorted(known)}, and sizes lists {list(rows[0])}."
-                " Give the values of each, and of no others."
-            )
-        functions: dict[str, Lowered] = {}
-        for entry, function in program.functions.items():
-            own = named_sizes.restricted(rows, _symbols(function))
-            has_state = any(mil.types.is_state(var.sym_type) for var in function.inputs.values())
-            functions |= _lower(
-                entry, function, own, options, len(program.functions) == 1 and not has_state
-            )
-        super().__init__(functions, options)
+    def decorate(model: Model) -> None:
+        for function in model.functions.values() if options.labels is not None else ():
+            needs_softmax = not is_bounded_as_probabilities(function)
+            add_classifier(function, options.labels or (), needs_softmax=needs_softmax)
 
-    def make_reference(self) -> Reference:
-        full = from_model(self._build(None))
-        generator = torch.Generator().manual_seed(0)
-        calls = []
-        for name, function in full.package.functions.items():
-            inputs = function.interface.inputs
-            for row in range(max(len(feature.enumerated or [()]) for feature in inputs)):
-                example = {feature.name: _sample(feature, row, generator) for feature in inputs}
-                result = full.entry(name).run(example, full.make_state())
-                signature = Signature(
-                    parameters=[],
-                    arguments=_leaves(example),
-                    result=Branch(
-                        kind="dict", keys=list(result), children=[*_leaves(result).values()]
-                    ),
+    return Draft([part], lambda _: _verifier(part, options), decorate=decorate)
+
+
+def _verifier(part: LoweredModel, options: Options) -> CallVerifier:
+    finished = {name: finish(each, Plan(is_full=True)) for name, each in part.functions.items()}
+    full, random = from_model(part.assemble(finished)), torch.Generator().manual_seed(0)
+    calls: list[Call] = []
+    for name, function in finished.items():
+        features, module = function.interface.inputs, _Program(full.entry(name))
+        for row in range(max(len(feature.enumerated or [()]) for feature in features)):
+            example = {feature.name: _sample(feature, row, random) for feature in features}
+            result = module(**example)
+            outputs = Branch(kind="dict", keys=list(result), children=[*_leaves(result).values()])
+            signature = Signature(parameters=[], arguments=_leaves(example), result=outputs)
+            label = f"{name}, sample {row + 1}"
+            calls.append(Call(name, module, signature, ((), example), "noise", label))
+            floats = (item for item in example.items() if item[1].is_floating_point())
+            inputs = {key: Input(value, Role.SIGNAL) for key, value in floats}
+            calls += [
+                calls[-1].with_features(
+                    values, title=stress.title, label=f"{label}: {stress.title}", kind=stress.kind
                 )
-                label = f"{name}, sample {row + 1}"
-                calls.append(
-                    given_call(name, _Program(full.entry(name)), signature, ((), example), label)
-                )
-        return Reference(calls, name="the program in float32")
+                for stress, values in (() if row else stressed(inputs, is_cheap=False))
+            ]
+    calls += sample_calls(options.samples, full, [call for call in calls if call.title == "noise"])
+    usual = FULL_TOLERANCE if options.precision == "float32" else HALF_TOLERANCE
+    return CallVerifier(
+        given_runs(calls, has_state=False),
+        lambda models: from_model(models[0]),
+        options.tolerance or usual,
+        against="the program in float32",
+    )
 
 
 class _Program(nn.Module):
@@ -70,7 +90,7 @@ class _Program(nn.Module):
         self.loaded = model
 
     def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
-        return self.loaded.run(inputs, self.loaded.state)
+        return self.loaded.run(inputs, self.loaded.make_state())
 
 
 def _symbols(function: Any) -> set[str]:

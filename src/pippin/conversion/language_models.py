@@ -1,73 +1,54 @@
 """Converts causal language models."""
 
-from collections.abc import Container
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import Any
 
-from pippin import language
-from pippin.capture.quantized import quantized_weights
-from pippin.conversion.job import Job
+from torch import nn
+
+from pippin.capture.quantized import plain, quantized_weights
+from pippin.conversion.draft import Draft
 from pippin.conversion.options import Options
-from pippin.errors import Mismatch, PippinError
+from pippin.errors import PippinError
 from pippin.generation import from_models
-from pippin.lowering import Lowered, finish
-from pippin.package.program import Function, Model, Origin
+from pippin.layouts.build import build
+from pippin.lowering import Caution
+from pippin.package.program import Model
+from pippin.recipes.causal import private_copy
+from pippin.recipes.source import Source
+from pippin.verification.texts import MOST_KL, TextVerifier, sample_texts
 
 
-class LanguageJob(Job):
-    def __init__(self, source: language.Source, options: Options) -> None:
-        options.forbid(
-            ("dynamic_shapes", "sizes", "images", "labels"),
-            "a language model's layout sets its interface",
-        )
-        if options.layout == "ane" and options.precision == "float32":
-            raise PippinError("The Neural Engine computes only in float16. Use the gpu layout.")
-        self._source = source
-        self._options = options
-        self._kept: list[str] = []
-        self._models = self._build(half=options.precision != "float32")
+def language_draft(source: Source, options: Options) -> Draft:
+    options.forbid(
+        ("dynamic_shapes", "sizes", "images", "labels"),
+        "a language model's layout sets its interface",
+    )
+    if options.fallback:
+        raise PippinError("Leave out fallback: a causal language model converts only whole.")
+    if options.layout == "ane" and options.precision == "float32":
+        raise PippinError("The Neural Engine computes only in float16. Use the gpu layout.")
+    parts = build(
+        source,
+        options.layout or "gpu",
+        options.context,
+        target=options.target,
+        parts=options.parts,
+        weight_bits=options.compression.most_bits if options.compression else 16,
+    )
+    return Draft(
+        parts,
+        lambda models: text_verifier(source, models, options.tolerance or MOST_KL, options.samples),
+        Caution.CERTAIN if options.layout == "ane" else Caution.UNPROVEN,
+        quantized=quantized_weights(source.model),
+    )
 
-    def models(self) -> list[Model]:
-        return self._models
 
-    def verify(self, models: list[Model]) -> language.Agreement:
-        return language.verify(self._source, from_models(models))
-
-    def mend(self) -> bool:
-        if self._options.precision != "auto" or self._options.layout == "ane":
-            return False
-        exact = self._build(half=False)
-        if calls := language.overflowing_calls(self._source, from_models(exact)):
-            mixed = self._build(half=True, keep=calls)
-            with suppress(Mismatch):
-                self.verify(mixed)
-                self._models, self._kept = mixed, sorted({call.module for call in calls} - {""})
-                return True
-        self._models, self._kept = exact, ["everything"]
-        return True
-
-    def quantized_weights(self) -> dict[str, Any]:
-        return quantized_weights(self._source.model)
-
-    def kept_in_float32(self) -> list[str]:
-        return self._kept
-
-    def _build(self, *, half: bool, keep: Container[Origin] = ()) -> list[Model]:
-        options = self._options
-        parts = language.build(
-            self._source,
-            options.layout or "gpu",
-            options.context,
-            target=options.target,
-            parts=options.parts,
-            weight_bits=options.compression.most_bits if options.compression else 16,
-        )
-
-        def finished(lowered: Lowered) -> Function:
-            kept = [op for op in lowered.function.block.walk() if op.origin in keep]
-            return finish(lowered, half=half, keep=kept)
-
-        return [
-            part.assemble({name: finished(lowered) for name, lowered in part.functions.items()})
-            for part in parts
-        ]
+def text_verifier(
+    source: Source, models: Sequence[Model], tolerance: float, samples: Any = None
+) -> TextVerifier:
+    weights = {
+        weight: nn.Parameter(plain(weight.detach()).cpu(), False)
+        for weight in source.model.parameters()
+    }
+    reference, package = private_copy(source.model, weights, "eager", "eager"), from_models(models)
+    return TextVerifier(reference, package, tolerance, sample_texts(samples, package))

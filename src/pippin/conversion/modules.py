@@ -1,6 +1,7 @@
 """Converts PyTorch modules and exported programs."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,69 +9,107 @@ import torch
 from pippin.capture.entries import Entry, capture_entries
 from pippin.capture.program import Update
 from pippin.capture.quantized import quantized_weights
-from pippin.checker import check_model
-from pippin.compression.calls import Call
+from pippin.capture.state.unchanged import unchanged
+from pippin.checker import state_avoids_neural_engine
+from pippin.compression import calls as compression
 from pippin.conversion import sizes as named_sizes
-from pippin.conversion.draft import Draft
-from pippin.conversion.images import mark_images
+from pippin.conversion.classifier import add_classifier, is_bounded_as_probabilities
+from pippin.conversion.draft import Draft, one_package
+from pippin.conversion.images import add_images, mark_images
 from pippin.conversion.options import LANGUAGE_OPTIONS, Options
 from pippin.errors import PippinError, Refusal, Refused
 from pippin.lowering import Lowered, lower
+from pippin.lowering.bounds import Interval
 from pippin.package.metadata import Loading
 from pippin.package.program import Model
 from pippin.package.signature import Signature, Signatures
+from pippin.runtime import LoadedModel, from_model
 from pippin.runtime.model import entry_of
-from pippin.verification import reference
-from pippin.verification.calls import CallMaker, range_ends
-from pippin.verification.reference import Reference
+from pippin.verification.agreement import FULL_TOLERANCE, HALF_TOLERANCE
+from pippin.verification.calls import CallMaker, Sizes, example_call, sample_calls
+from pippin.verification.labels import is_distribution
+from pippin.verification.reference import CallVerifier
+from pippin.verification.runs import all_runs
 
 FALLBACK_ADVICE = "Or pass fallback=True (--fallback) to run these calls on the CPU."
 
+Loader = Callable[[Sequence[Model]], LoadedModel]
 
-class ModuleJob(Draft):
+
+class Captured:
+    """The entry points of a package, each captured, with the sizes that are listed for it."""
+
     def __init__(self, entries: Mapping[str, Entry], options: Options) -> None:
         options.forbid(
             LANGUAGE_OPTIONS, "only a causal language model, given with no example, takes that"
         )
         rows = None if options.sizes is None else named_sizes.combinations(options.sizes)
-        self._entries = entries
+        self.entries, self.options = entries, options
         self.captures = capture_entries(entries)
         mark_images([capture.signature for capture in self.captures.values()], options.images or {})
-        self._rows: dict[str, list[named_sizes.Combination]] = {}
+        self.rows: dict[str, list[named_sizes.Combination]] = {}
         if rows:
             named_sizes.require_known(rows, list(self.captures.values()))
             for name, capture in self.captures.items():
-                self._rows[name] = named_sizes.own_combinations(rows, capture)
-        super().__init__(self._lower(options), options)
-        self.computes_in_half = any(
-            any(state.update is Update.IN_PARTS for state in capture.states)
-            or any(
-                getattr(node.meta.get("val"), "dtype", None) in (torch.float16, torch.bfloat16)
-                for node in capture.graph.nodes
-            )
-            for capture in self.captures.values()
-        )
+                self.rows[name] = named_sizes.own_combinations(rows, capture)
+        self._makers = {}
+        for name, capture in self.captures.items():
+            entry = entries[name]
+            example = example_call(name, entry.runnable(), capture.signature, entry.example())
+            self._makers[name] = CallMaker(example, capture)
 
-    def _lower(self, options: Options) -> dict[str, Lowered]:
+    def lower(self) -> dict[str, Lowered]:
         functions: dict[str, Lowered] = {}
         refusals: list[Refusal] = []
-        precise = options.precision == "float32"
+        target, precise = self.options.target, self.options.precision == "float32"
         for name, capture in self.captures.items():
             try:
-                if rows := self._rows.get(name):
+                if rows := self.rows.get(name):
                     is_alone = len(self.captures) == 1
-                    functions |= named_sizes.lower_combinations(
-                        name, capture, rows, options.target, is_alone, precise
+                    own = named_sizes.lower_combinations(
+                        name, capture, rows, target, is_alone, precise
                     )
                 else:
-                    functions[name] = lower(capture, options.target, precise=precise)
+                    own = {name: lower(capture, target, precise=precise)}
             except Refused as refused:
                 refusals += refused.refusals
+            else:
+                bounds = self._input_bounds(name)
+                functions |= {key: each._replace(bounds=bounds) for key, each in own.items()}
         if refusals:
             raise Refused(refusals, FALLBACK_ADVICE)
         return functions
 
-    def describe(self, model: Model) -> None:
+    def draft(self, functions: dict[str, Lowered], ops: Mapping[str, Any] | None = None) -> Draft:
+        """`ops` are the custom ops that a partitioned package leaves to its caller."""
+        part = one_package(functions, self.options)
+        self.signatures().store(part.shell)
+        sources = (getattr(each.model, "__self__", each.model) for each in self.entries.values())
+        gives_probabilities = functools.cache(self._gives_probabilities)
+
+        def decorate(model: Model) -> None:
+            for name, function in model.functions.items():
+                add_images(function, self.options.images or {})
+                if (labels := self.options.labels) is not None:
+                    is_final = is_bounded_as_probabilities(function) or gives_probabilities(name)
+                    add_classifier(function, labels, needs_softmax=not is_final)
+            if state_avoids_neural_engine(model):
+                Loading(compute_units="cpu_and_gpu").store(model)
+
+        return Draft(
+            [part],
+            functools.partial(self.verifier, lambda models: from_model(models[0], ops=ops)),
+            decorate=decorate,
+            needs_verifying=self.needs_verifying,
+            examples=self._first_calls,
+            quantized={key: x for each in sources for key, x in quantized_weights(each).items()},
+        )
+
+    @property
+    def needs_verifying(self) -> bool:
+        return any(capture.needs_verifying for capture in self.captures.values())
+
+    def signatures(self) -> Signatures:
         signatures: dict[str, Signature] = {}
         for name, capture in self.captures.items():
             entry = entry_of(name)
@@ -79,41 +118,73 @@ class ModuleJob(Draft):
                     f"The results of {entry} differ in number or type from one listed size to"
                     " another. Return the same ones at every size, such as one stacked tensor."
                 )
-        Signatures(functions=signatures).store(model)
-        if any(function.interface.states for function in model.functions.values()):
-            _recommend_units(model)
+        return Signatures(functions=signatures)
 
-    def examples(self) -> list[Call]:
-        first = {call.entry: call for call in reversed(self._calls()[0])}
-        return [Call(entry, call.inputs()) for entry, call in first.items()]
+    def verifier(self, load: Loader, models: Sequence[Model]) -> CallVerifier:
+        sizes = {maker: self._sizes(name) for name, maker in self._makers.items()}
+        examples = [maker.example for maker in sizes if maker.usual_sizes in sizes[maker]]
+        package = load(models)
+        samples = sample_calls(self.options.samples, package, [maker.example for maker in sizes])
+        has_state = any(capture.states for capture in self.captures.values())
+        runs = all_runs(sizes, examples, samples, has_state)
+        skipped = [note for maker in sizes for note in maker.skipped]
+        is_loose = self.options.precision != "float32" or self._rounds_to_half()
+        tolerance = self.options.tolerance or (HALF_TOLERANCE if is_loose else FULL_TOLERANCE)
+        verifier = CallVerifier(runs, load, tolerance, skipped)
+        verifier.require_answers(package.package)
+        return verifier
 
-    def quantized_weights(self) -> dict[str, Any]:
-        sources = (getattr(each.model, "__self__", each.model) for each in self._entries.values())
-        return {name: held for each in sources for name, held in quantized_weights(each).items()}
+    def _sizes(self, name: str) -> Sequence[Sizes]:
+        listed = [
+            named_sizes.by_symbol(row, self.captures[name]) for row in self.rows.get(name, ())
+        ]
+        return listed or self._makers[name].corners()
 
-    def needs_verifying(self) -> bool:
-        return any(capture.needs_verifying for capture in self.captures.values())
+    def _first_calls(self) -> list[compression.Call]:
+        calls = []
+        for name, maker in self._makers.items():
+            is_listed = name not in self.rows or maker.usual_sizes in self._sizes(name)
+            first = maker.example if is_listed else next(maker.similar_at(self._sizes(name)))
+            calls.append(compression.Call(name, first.inputs()))
+        return calls
 
-    def make_reference(self) -> Reference:
-        return Reference(*self._calls())
+    def _rounds_to_half(self) -> bool:
+        """Whether the source or its cache has 16-bit values, so that fp32 matches only loosely."""
+        return any(
+            any(state.update is Update.IN_PARTS for state in capture.states)
+            or any(
+                getattr(node.meta.get("val"), "dtype", None) in (torch.float16, torch.bfloat16)
+                for node in capture.graph.nodes
+            )
+            for capture in self.captures.values()
+        )
 
-    def _calls(self) -> tuple[list[reference.Call], list[str]]:
-        """Those to verify with, and a description of each that is skipped."""
-        calls, skipped = [], []
-        for name, capture in self.captures.items():
-            entry = self._entries[name]
-            maker = CallMaker(name, entry.runnable(), capture, entry.example())
-            listed = [named_sizes.by_symbol(row, capture) for row in self._rows.get(name, ())]
-            all_sizes = listed or range_ends(capture)
-            if capture.example_sizes() in all_sizes:
-                calls.append(maker.example)
-            # A further call shows that the state was carried over.
-            calls += maker.at([*all_sizes, *all_sizes[: bool(capture.states)]])
-            skipped += maker.skipped
-        return calls, skipped
+    def _gives_probabilities(self, function: str) -> bool:
+        """Whether the first output sums to one, for the example and for another input."""
+        maker = self._makers.get(function) or self._makers[entry_of(function)]
+        with unchanged(maker.example.module):
+            calls = (maker.example, *maker.similar_at([maker.usual_sizes]))
+            return all(is_distribution(next(iter(call.answer().values()))) for call in calls)
+
+    def _input_bounds(self, name: str) -> dict[str, Interval]:
+        """For images, masks and narrow integers."""
+        bounds = {}
+        for feature, each in self._makers[name].inputs.items():
+            values = each.value
+            if each.pixels:
+                scale, bias = torch.tensor([each.pixels.scale, each.pixels.bias])
+                ends = torch.cat([bias, bias + 255 * scale])
+                bounds[feature] = Interval(ends.min().item(), ends.max().item())
+            elif values.is_floating_point() or values.is_complex() or values.dtype is torch.bool:
+                continue
+            elif "mask" in feature and ((values == 0) | (values == 1)).all():
+                bounds[feature] = Interval(0, 1, is_whole=True)
+            elif values.itemsize < 4:
+                limits = torch.iinfo(values.dtype)
+                bounds[feature] = Interval(limits.min, limits.max, is_whole=True)
+        return bounds
 
 
-def _recommend_units(model: Model) -> None:
-    """Many forms of state are known to fail wherever the Neural Engine is allowed."""
-    if any(finding.rule.startswith("H-STATE-ANE") for finding in check_model(model)):
-        Loading(compute_units="cpu_and_gpu").store(model)
+def module_draft(entries: Mapping[str, Entry], options: Options) -> Draft:
+    captured = Captured(entries, options)
+    return captured.draft(captured.lower())

@@ -1,7 +1,9 @@
 """The choices that a conversion takes, checked once."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Any, Literal, get_args
 
 from pippin.compression import Compression
@@ -12,6 +14,7 @@ from pippin.package.types import Target, TargetName, parse_target
 
 Precision = Literal["auto", "float16", "float32"]
 SizeChoices = Mapping[str, Sequence[int]] | Sequence[Mapping[str, int]]
+Labels = Sequence[str] | Sequence[int] | Mapping[int, str]
 
 LANGUAGE_OPTIONS = ("layout", "context", "parts", "tokenizer")
 
@@ -25,6 +28,8 @@ class Options:
     precision: Precision = "auto"
     target: Target = Target.IOS18
     verify: bool = True
+    samples: Any = None
+    tolerance: float | None = None
     fallback: bool | None = None
     compression: Compression | None = None
     layout: Layout | None = None
@@ -32,7 +37,8 @@ class Options:
     parts: int | None = None
     tokenizer: Any = None
     images: Mapping[str, Image] | None = None
-    labels: Sequence[str] | Sequence[int] | None = None
+    labels: Labels | None = None
+    for_executorch: bool = False
     attachments: Mapping[str, bytes] | None = None
     author: str = ""
     license: str = ""
@@ -57,6 +63,11 @@ class Options:
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, get_args(Precision))
+        is_number = isinstance(self.tolerance, Real) and not isinstance(self.tolerance, bool)
+        if self.tolerance is not None and not (is_number and 0 < self.tolerance < math.inf):
+            raise PippinError(f"tolerance must be a number above 0, not {self.tolerance!r}.")
+        if not self.verify:
+            self.forbid(("samples", "tolerance"), "nothing is run with verify=False")
         if self.compression and self.layout == "ane":
             self.compression.require_neural_engine_formats()
         if self.compression and self.target < (needed := self.compression.first_target):

@@ -1,123 +1,139 @@
-"""`convert` to a .pte file: export, partition, save, and verify the whole program."""
+"""`convert` to a .pte file: ExecuTorch partitions the program, and its segments are the draft."""
 
-import time
+import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+from executorch.exir._serialize._program import deserialize_pte_binary, serialize_pte_binary
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from pippin.capture.entries import Entry
 from pippin.capture.program import Capture
 from pippin.capture.state.unchanged import unchanged
-from pippin.checker import checked
+from pippin.conversion.draft import Draft
 from pippin.conversion.fallback import custom_ops
-from pippin.conversion.modules import FALLBACK_ADVICE, ModuleJob
+from pippin.conversion.modules import FALLBACK_ADVICE, Captured
 from pippin.conversion.options import Options
-from pippin.conversion.report import Report
-from pippin.conversion.sources import local_paths, open_source
-from pippin.errors import Mismatch, PippinError
+from pippin.errors import PippinError
+from pippin.executorch.backend import deferring, pack
 from pippin.executorch.partitioner import Partitioner, localize_sizes, log_gaps
 from pippin.executorch.running import Program
-from pippin.executorch.specs import Precision, compile_specs
-from pippin.lowering import Lowered
-from pippin.package.atomic import output_path, staged
-from pippin.package.layout import PathLike
-from pippin.package.metadata import ComputeUnits
+from pippin.executorch.specs import compile_specs
+from pippin.package.interface import Feature, Interface
+from pippin.package.metadata import Loading
+from pippin.package.program import Block, Function, Model
 from pippin.package.signature import Leaf, Signature, ends
-from pippin.package.types import TargetName
-from pippin.partition import Partition, Split
+from pippin.package.types import DType, TargetName
+from pippin.partition import Split
 from pippin.progress import Steps
 from pippin.quiet import quietly
 from pippin.runtime import LoadedModel, Observer, calling
 from pippin.runtime.plan import as_feature
-from pippin.verification.agreement import Agreement
+
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
-def convert(
-    source: Any, args: Any, kwargs: Any, path: PathLike, options: Options, steps: Steps
-) -> Report:
-    started, destination = time.perf_counter(), output_path(path, ".pte")
-    with staged(destination, local_paths(source)) as file:
-        with steps.step("Capturing"), quietly():
-            entries, options = open_source(source, args, kwargs, options)
-            if not isinstance(entries, dict):
-                raise PippinError("A language model's cache needs an .mlpackage, not a .pte.")
-            job = _ProgramJob(entries, options)
-        precision: Precision = "float32" if options.precision == "float32" else "float16"
-        try:
-            cuts, program, agreement = job.save(file, precision, steps)
-        except Mismatch:
-            if options.precision != "auto":
-                raise
-            precision = "float32"
-            cuts, program, agreement = job.save(file, precision, steps)
-        size = file.stat().st_size
-    for cut in cuts.values():
-        log_gaps(cut)
-    segments = program.segments
-    return Report(
-        path=destination,
-        size_bytes=size,
-        target=str(options.target),
-        compute_units=job.compute_units,
-        functions=list(map(_method, entries)),
-        ops=sum(1 for each in segments for _ in each.functions["main"].block.walk()),
-        seconds=time.perf_counter() - started,
-        usage=f"pippin.executorch.Program({str(destination)!r})",
-        verification=agreement,
+def pte_draft(entries: Any, options: Options) -> Draft:
+    if not isinstance(entries, dict):
+        raise PippinError("A language model's cache needs an .mlpackage, not a .pte.")
+    options.forbid(("sizes", "images", "labels"), "a .pte file has no place for that")
+    options.forbid(("compression",), "for a .pte, use pippin.executorch.compile_specs")
+    captured = Captured(entries, options)
+    _forbid_shared_state(captured.captures.values())
+    specs = compile_specs(
+        target=cast(TargetName, str(options.target)),
+        precision="float32" if options.precision == "float32" else "float16",
+    )
+    partitioner = _Partitioner(compile_specs=specs, lower_full_graph=options.fallback is False)
+    with _in_executorch(), deferring() as segments:
+        programs = {_method(name): _exported(each) for name, each in entries.items()}
+        config = EdgeCompileConfig(_check_ir_validity=False)
+        manager = to_edge_transform_and_lower(
+            programs, [localize_sizes], [partitioner], compile_config=config
+        ).to_executorch()
+    file = _File(manager.buffer, captured)
+    cuts = dict(zip(programs, partitioner.partitions, strict=True))
+
+    def log() -> None:
+        for cut in cuts.values():
+            log_gaps(cut)
+
+    parts = [segments[number] for number in file.numbers]
+    units = {(Loading.read(part.shell) or Loading()).compute_units for part in parts} - {"all"}
+    return Draft(
+        parts,
+        functools.partial(captured.verifier, file.load),
+        write=file.write,
+        read=file.read,
+        needs_verifying=captured.needs_verifying,
         split=Split.of(cuts),
-        kept_in_float32=["everything"] * (options.precision == "auto" and precision == "float32"),
-        findings=checked(segments),
+        log=log,
+        reported={
+            "target": str(options.target),
+            "compute_units": min(units, default="all"),
+            "functions": list(programs),
+            "usage": "pippin.executorch.Program({path!r})",
+        },
     )
 
 
-class _ProgramJob(ModuleJob):
-    """Takes from its base the calls to verify with. ExecuTorch drives the lowering."""
+class _File:
+    """A serialized program whose segments can be replaced."""
 
-    def _lower(self, options: Options) -> dict[str, Lowered]:
-        options.forbid(("sizes", "images", "labels"), "a .pte file has no place for that")
-        options.forbid(("compression",), "for a .pte, use pippin.executorch.compile_specs")
-        _forbid_shared_state(self.captures.values())
-        with _in_executorch():
-            self._programs = {
-                _method(name): _exported(each) for name, each in self._entries.items()
-            }
-        return {}
+    def __init__(self, serialized: bytes, captured: Captured) -> None:
+        self._captured, self._ops = captured, custom_ops(captured.captures.values())
+        self._content = deserialize_pte_binary(serialized)
+        self._blobs = self._content.program.backend_delegate_data
+        self.numbers = [int(blob.data) for blob in self._blobs]
+        """Which of the deferred segments each blob stands for."""
+        self._path = Path()
+        self._read: Program | None = None
 
-    @property
-    def compute_units(self) -> ComputeUnits:
-        """Many forms of state are known to fail wherever the Neural Engine is allowed."""
-        return "cpu_and_gpu" if any(each.states for each in self.captures.values()) else "all"
+    def write(self, segments: Sequence[Model], path: Path, steps: Steps) -> None:
+        with steps.step("Writing segments"):
+            for blob, segment in zip(self._blobs, segments, strict=True):
+                blob.data = pack(segment)
+            with path.open("wb") as stream:
+                serialize_pte_binary(self._content, extract_delegate_segments=True).write_to_file(
+                    stream
+                )
 
-    def save(
-        self, file: Path, precision: Precision, steps: Steps
-    ) -> tuple[dict[str, Partition], Program, Agreement | None]:
-        options = self._options
-        specs = compile_specs(
-            target=cast(TargetName, str(options.target)),
-            precision=precision,
-            compute_units=self.compute_units,
-        )
-        partitioner = _Partitioner(compile_specs=specs, lower_full_graph=options.fallback is False)
-        with steps.step("Partitioning and lowering"), _in_executorch():
-            config = EdgeCompileConfig(_check_ir_validity=False)
-            manager = to_edge_transform_and_lower(
-                self._programs, [localize_sizes], [partitioner], compile_config=config
-            ).to_executorch()
-        with file.open("wb") as stream:
-            manager.write_to_file(stream)
-        cuts = dict(zip(self._programs, partitioner.partitions, strict=True))
-        program = Program(file, custom_ops(self.captures.values()))
-        if not options.verify and not self.needs_verifying():
-            return cuts, program, None
-        signatures = {name: capture.signature for name, capture in self.captures.items()}
-        with steps.step("Verifying against PyTorch"):
-            return cuts, program, self.judge(cast(LoadedModel, _AsPackage(program, signatures)))
+    def read(self, path: Path) -> list[Model]:
+        # Its segments are read from a folder that lasts as long as it does.
+        self._path, self._read = path, Program(path)
+        return self._read.segments
+
+    def load(self, segments: Sequence[Model]) -> LoadedModel:
+        """The program that was last read, as a package with a function for each entry point."""
+        target, signatures = self._captured.options.target, self._captured.signatures()
+        functions = {
+            name: Function(target.opset, [], Block([], []), _interface(capture))
+            for name, capture in self._captured.captures.items()
+        }
+        model = Model(target, functions, next(iter(functions)))
+        signatures.store(model)
+        program = Program(self._path, self._ops, segments)
+        return LoadedModel(model, _Engine(program, signatures.functions), None)
+
+
+def _interface(capture: Capture) -> Interface:
+    def feature(name: str, node: fx.Node) -> Feature:
+        example = node.meta.get("val")
+        is_complex = isinstance(example, Tensor) and example.is_complex()
+        shape = (*getattr(example, "shape", ()), *[2] * is_complex) or (1,)
+        ranges = tuple((n, n) if isinstance(n, int) else (0, -1) for n in shape)
+        is_real = isinstance(example, Tensor) and example.dtype not in _INTEGERS
+        dtype = DType.FP32 if is_real else DType.INT64
+        return Feature(name, dtype, tuple(low or -high for low, high in ranges), ranges)
+
+    inputs, outputs = capture.inputs.items(), capture.outputs.items()
+    return Interface([feature(*each) for each in inputs], [feature(*each) for each in outputs])
 
 
 class _Partitioner(Partitioner):
@@ -128,26 +144,23 @@ class _Partitioner(Partitioner):
         return self._whole_ops(ep), None
 
 
-class _AsPackage:
-    """As much of a loaded package as verification uses."""
+class _Engine:
+    """Runs a program's methods as a package's functions. The program keeps its own state."""
 
-    def __init__(
-        self, program: Program, signatures: Mapping[str, Signature], name: str = ""
-    ) -> None:
-        self._program, self._signatures, self._name = program, signatures, name
+    name = "executorch"
 
-    def make_state(self) -> None:
+    def __init__(self, program: Program, signatures: Mapping[str, Signature]) -> None:
+        self._program, self._signatures = program, signatures
+
+    def make_state(self, function: str, declared: Mapping[str, Feature]) -> Any:
         self._program.reset_state()
 
-    def entry(self, name: str) -> "_AsPackage":
-        return _AsPackage(self._program, self._signatures, name)
-
     def run(
-        self, inputs: Mapping[str, Any], state: None, observer: Observer | None = None
+        self, function: str, inputs: Mapping[str, Tensor], state: Any, observer: Observer | None
     ) -> dict[str, Any]:
-        signature = self._signatures[self._name]
+        signature = self._signatures[function]
         given = [calling.unflatten(end, inputs) for end in ends(*signature.arguments.values())]
-        outputs = self._program(*given, method=_method(self._name), observer=observer)
+        outputs = self._program(*given, method=_method(function), observer=observer)
         # Inputs that the model writes to come first among the outputs.
         pairs = zip(reversed(ends(signature.result)), reversed(outputs), strict=False)
         return {end.feature: as_feature(item) for end, item in pairs if isinstance(end, Leaf)}

@@ -8,12 +8,15 @@ from typing import Any
 from rich.filesize import decimal
 
 from pippin.checker import Finding
+from pippin.checker.arithmetic import arithmetic
+from pippin.checker.graph import result_type
 from pippin.compression import CompressionReport
-from pippin.conversion.job import Verification
 from pippin.package.language_model import LanguageModel
 from pippin.package.metadata import ComputeUnits, Loading
 from pippin.package.program import Model
+from pippin.package.types import DType
 from pippin.partition import Split
+from pippin.verification.agreement import Agreement
 
 _SWIFT_UNITS = {
     "all": ".all",
@@ -21,7 +24,7 @@ _SWIFT_UNITS = {
     "cpu_and_gpu": ".cpuAndGPU",
     "cpu_and_ne": ".cpuAndNeuralEngine",
 }
-_MOST_LISTED = 8
+_MOST_LISTED = 4
 _USAGE = "pippin.load({path!r})"
 _LANGUAGE_USAGE = "pippin.load_lm({path!r}).generate('Hello')"
 
@@ -38,35 +41,48 @@ class Report:
     """Not counting constants."""
     seconds: float
     usage: str
-    verification: Verification | None = None
+    verification: Agreement | None = None
     compression: CompressionReport | None = None
     split: Split | None = None
     """How the model is shared with the CPU, if it is."""
     kept_in_float32: list[str] = field(default_factory=list)
     """The calls that `precision="auto"` found unsafe in float16."""
+    float32_share: float = 0.0
+    """Of the arithmetic, with each flexible size counted as 1."""
+    float32_bytes: int = 0
+    """What constants take beyond their size in float16."""
     findings: list[Finding] = field(default_factory=list)
 
     @staticmethod
     def of(models: list[Model], path: Path, size: int, started: float, **results: Any) -> "Report":
         """`started` is by `time.perf_counter`."""
-        functions = [function for part in models for function in part.functions.values()]
-        usage = _LANGUAGE_USAGE if LanguageModel.read(models[0]) else _USAGE
-        return Report(
-            path=path,
-            size_bytes=size,
-            target=str(models[0].target),
-            compute_units=(Loading.read(models[0]) or Loading()).compute_units,
-            functions=list(models[0].functions),
-            ops=sum(1 for function in functions for _ in function.block.walk()),
-            seconds=time.perf_counter() - started,
-            usage=usage.format(path=str(path)),
-            **results,
-        )
+        ops = [
+            op for part in models for each in part.functions.values() for op in each.block.walk()
+        ]
+        work = [(arithmetic(op), result_type(op).dtype is DType.FP32) for op in ops]
+        constants = (each for part in models for each in part.constants())
+        facts: dict[str, Any] = {
+            "ops": len(ops),
+            "float32_share": sum(n for n, is_wide in work if is_wide)
+            / (sum(n for n, _ in work) or 1),
+            "float32_bytes": sum(each.nbytes for each in constants if each.dtype is DType.FP32)
+            // 2,
+        }
+        for first in models[:1]:
+            facts["target"], facts["functions"] = str(first.target), list(first.functions)
+            facts["compute_units"] = (Loading.read(first) or Loading()).compute_units
+            facts["usage"] = _LANGUAGE_USAGE if LanguageModel.read(first) else _USAGE
+        facts |= results
+        facts["usage"] = facts["usage"].format(path=str(path))
+        return Report(path=path, size_bytes=size, seconds=time.perf_counter() - started, **facts)
 
     def __str__(self) -> str:
         kept = self.kept_in_float32
         if len(kept) > _MOST_LISTED:
             kept = [*kept[:_MOST_LISTED], f"and {len(kept) - _MOST_LISTED} more"]
+        if self.float32_share:
+            cost = f"{self.float32_share:.2%} of the arithmetic"
+            kept = [f"{cost}, and {decimal(self.float32_bytes)} more of weights", *kept]
         rules = dict.fromkeys(finding.rule for finding in self.findings)
         verified = str(self.verification or "no")
         if self.compression:
@@ -88,5 +104,5 @@ class Report:
         )
 
 
-def folder_size(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+def size_on_disk(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())

@@ -1,34 +1,33 @@
 """Verifies a package that was saved earlier, whoever converted it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+import numpy as np
 
-from pippin.capture import nesting
-from pippin.capture.entries import Entry, capture_entries
-from pippin.conversion.job import Verification
+from pippin.capture.entries import capture_entries
+from pippin.capture.program import Capture
+from pippin.conversion.classifier import class_names
+from pippin.conversion.draft import read_with_origins
 from pippin.conversion.options import Options
-from pippin.conversion.saving import read_with_origins
 from pippin.conversion.sources import open_source
-from pippin.errors import PippinError
-from pippin.generation import from_models
+from pippin.errors import Mismatch, PippinError
 from pippin.isolation import isolated
-from pippin.package.interface import Interface
 from pippin.package.language_model import LanguageModel
 from pippin.package.layout import PathLike
 from pippin.package.signature import Signature, Signatures, leaves
 from pippin.quiet import quietly
-from pippin.runtime import LoadedModel, calling, features, from_model
+from pippin.runtime import LoadedModel, features, from_model
 from pippin.runtime.model import entry_of
 from pippin.runtime.plan import Ops
-from pippin.verification.agreement import HALF_TOLERANCE
-from pippin.verification.calls import Example, given_call
-from pippin.verification.reference import Call, Reference
-from pippin.verification.samples import varied
+from pippin.verification.agreement import HALF_TOLERANCE, Agreement
+from pippin.verification.calls import CallMaker, Sizes, example_call, sample_calls
+from pippin.verification.metrics import COLLAPSED_ERROR, COLLAPSED_KL
+from pippin.verification.reference import CallVerifier
+from pippin.verification.runs import all_runs, given_runs
 
-_COMPRESSED_TOLERANCE = 0.5
+_ADVICE = "If this is the right source, convert it again, with any inputs of your own as samples."
 
 
 @isolated()
@@ -39,31 +38,32 @@ def verify(
     kwargs: dict[str, Any] | None = None,
     *,
     inputs: Mapping[str, Any] | None = None,
+    samples: Any = None,
     tolerance: float | None = None,
     ops: Ops | None = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
-) -> Verification:
+) -> Agreement:
     """Runs a package beside its source, and raises `Mismatch` if they differ.
 
     Args:
         model: The source, as `convert` takes it.
-        args, kwargs: The call to try. By default, the source's own example and one like it.
+        args, kwargs: The call to try. By default, all that `convert` tries for the source.
         inputs: The call to try, as `predict` takes it.
-        tolerance: The relative error allowed in each output. By default 0.01; with compressed
-            weights, 0.5, so that their loss is measured. Language models have their own.
+        samples: More calls, or texts, as `convert` takes them.
+        tolerance: The relative error allowed, or for a language model the mean KL. By default as
+            in `convert`; with compressed weights 0.5 or 1.5, so that only a collapse fails.
         ops: The custom ops of a partitioned package, as `load` takes them.
     """
     parts = read_with_origins(path)
-    options = Options(trust_remote_code=trust_remote_code, allow_pickle=allow_pickle)
-    if LanguageModel.read(parts[0]):
+    options = Options(
+        tolerance=tolerance, trust_remote_code=trust_remote_code, allow_pickle=allow_pickle
+    )
+    if is_language_package := LanguageModel.read(parts[0]) is not None:
         from pippin.sources.tokenizer import is_the_checkpoints
 
-        options = (
-            options
-            if is_the_checkpoints(parts[0].attachments)
-            else replace(options, tokenizer=False)
-        )
+        if not is_the_checkpoints(parts[0].attachments):
+            options = replace(options, tokenizer=False)
     with quietly():
         source, options = open_source(model, args, kwargs, options)
         own_files = options.attachments if isinstance(source, dict) else source.attachments()
@@ -71,55 +71,52 @@ def verify(
         from pippin.sources.tokenizer import require_same_tokenizer
 
         require_same_tokenizer(parts[0].attachments, own_files)
-    is_language_package = LanguageModel.read(parts[0]) is not None
+    is_compressed = any(part.is_compressed for part in parts)
     if is_language_package and (isinstance(source, dict) or inputs):
         raise PippinError(f"{path} is a language model. Give its source alone, with no inputs.")
     if not isinstance(source, dict):
-        from pippin import language
+        from pippin.conversion.language_models import MOST_KL, text_verifier
 
-        return language.verify(source, from_models(parts))
+        limit = tolerance or (COLLAPSED_KL if is_compressed else MOST_KL)
+        return text_verifier(source, parts, limit, samples).verify(parts, _ADVICE)
 
     package = from_model(parts[0], ops=ops)
+    _require_same_labels(package, options)
     if len(source) == 1 and "main" in source:
         source = {entry_of(package.package.default_function): source["main"]}
+    stored = (Signatures.read(package.package) or Signatures(functions={})).functions
     is_own_call = inputs is not None or kwargs or not isinstance(args, tuple | list) or args
-    calls = []
+    with quietly():
+        captures = {} if is_own_call and source.keys() <= stored.keys() else capture_entries(source)
+    examples = []
     for name, entry in source.items():
-        signature = _signature(package, name, entry)
-        example = (
-            entry.example()
-            if inputs is None
-            else _as_call(entry, signature, package.entry(name), inputs)
-        )
-        call = given_call(
-            name,
-            entry.runnable(),
-            signature,
-            example,
-            "the given inputs" if is_own_call else "the example",
-        )
-        calls += [call] if is_own_call else [call, _like(call, example)]
-    reference = Reference(calls)
-    if tolerance is None:
-        tolerance = _COMPRESSED_TOLERANCE if parts[0].is_compressed else HALF_TOLERANCE
-    agreement = reference.judge(package, tolerance)
-    if not agreement.matches:
-        advice = "If this is the right source, convert again with these inputs as the example."
-        raise reference.mismatch(package, agreement, advice)
-    return agreement
+        signature = stored.get(name) or _paired(captures[name], package.entry(name))
+        _require_same_scaling(signature, options)
+        examples.append(example_call(name, entry.runnable(), signature, entry.example()))
+    given = sample_calls(samples, package, examples)
+    has_state = any(each.interface.states for each in package.package.functions.values())
+    if is_own_call:
+        own = examples if inputs is None else sample_calls([dict(inputs)], package, examples)
+        own = [replace(call, title="the given inputs", label="the given inputs") for call in own]
+        runs = given_runs([*own, *given], has_state)
+    else:
+        makers = [CallMaker(call, captures[call.entry]) for call in examples]
+        sizes = {each: list(_taken_sizes(each, package)) or [each.usual_sizes] for each in makers}
+        usable = [maker.example for maker in makers if maker.usual_sizes in sizes[maker]]
+        runs = all_runs(sizes, usable, given, has_state)
+    limit = tolerance or (COLLAPSED_ERROR if is_compressed else HALF_TOLERANCE)
+    verifier = CallVerifier(runs, lambda _: package, limit)
+    verifier.require_answers(package.package)
+    return verifier.verify(parts, _ADVICE)
 
 
-def _signature(package: LoadedModel, name: str, entry: Entry) -> Signature:
-    """The stored one. Without it, features are paired with the source's by position."""
-    interface: Interface = package.entry(name).interface
-    if (stored := Signatures.read(package.package)) and name in stored.functions:
-        return stored.functions[name]
-    signature = capture_entries({name: entry})[name].signature
+def _paired(capture: Capture, package: LoadedModel) -> Signature:
+    """Gives the source's arguments and results the names of the features in the same places."""
+    signature, interface = capture.signature, package.interface
     arguments = [leaf for tree in signature.arguments.values() for leaf in leaves(tree)]
-    results = list(leaves(signature.result))
     for kind, found, declared in (
         ("inputs", arguments, interface.inputs),
-        ("outputs", results, interface.outputs),
+        ("outputs", list(leaves(signature.result)), interface.outputs),
     ):
         if len(found) != len(declared):
             raise PippinError(
@@ -127,31 +124,52 @@ def _signature(package: LoadedModel, name: str, entry: Entry) -> Signature:
             )
         for leaf, feature in zip(found, declared, strict=True):
             leaf.feature = feature.name
+    names = (feature.name for feature in interface.inputs)
+    capture.inputs = dict(zip(names, capture.inputs.values(), strict=True))
     return signature
 
 
-def _as_call(
-    entry: Entry, signature: Signature, package: LoadedModel, inputs: Mapping[str, Any]
-) -> Example:
-    checked = features.to_tensors(inputs, package.interface.inputs)
-    # PyTorch gets the numbers as they were given, not as the package rounds them.
-    tensors = checked | {
-        name: features.numbers(value) for name, value in inputs.items() if hasattr(value, "shape")
-    }
-    arguments = {
-        name: calling.unflatten(tree, tensors) for name, tree in signature.arguments.items()
-    }
-    positional = list(arguments)[: len(entry.example()[0])]
-    return tuple(arguments.pop(name) for name in positional), arguments
+def _taken_sizes(maker: CallMaker, package: LoadedModel) -> Iterator[Sizes]:
+    """Of the source's corners and the package's listed shapes, those that the package takes."""
+    functions = package.entry(maker.example.entry).functions
+    taken = [package.package.functions[name].interface.inputs for name in functions]
+    listed = [
+        maker.sizes_of({x.name: x.enumerated[row] if x.enumerated else x.shape for x in inputs})
+        for inputs in taken
+        for row in range(max((len(x.enumerated or [()]) for x in inputs), default=0))
+    ]
+    tried = [*maker.corners(), *listed]
+    for at, sizes in enumerate(tried):
+        shapes = {name: shape or (1,) for name, shape in maker.shapes(sizes).items()}
+        if sizes not in tried[:at] and any(not features.misfit(shapes, each) for each in taken):
+            yield sizes
 
 
-def _like(call: Call, example: Example) -> Call:
-    items = nesting.leaves(example)
-    tensors = {str(at): item for at, item in enumerate(items) if isinstance(item, Tensor)}
-    others = varied(tensors, {name: tensor.shape for name, tensor in tensors.items()}, seed=1)
-    other = nesting.with_leaves(
-        example, (others.get(str(at), item) for at, item in enumerate(items))
-    )
-    return replace(
-        given_call(call.entry, call.module, call.signature, other, "a sample"), is_required=False
-    )
+def _require_same_labels(package: LoadedModel, options: Options) -> None:
+    if options.labels is None:
+        return
+    wanted = class_names(options.labels).array().tolist()
+    for function in package.package.functions.values():
+        for found in (
+            op.literal("classes") for op in function.block.walk() if op.type == "classify"
+        ):
+            pairs = enumerate(zip(found, wanted, strict=False))
+            if wrong := [(at, *pair) for at, pair in pairs if pair[0] != pair[1]]:
+                raise Mismatch(
+                    "Class {} is {!r} in the package, and {!r} in the source. Convert it again;"
+                    " a package with labels of your own is verified as it is made.".format(
+                        *wrong[0]
+                    )
+                )
+
+
+def _require_same_scaling(signature: Signature, options: Options) -> None:
+    for leaf in (leaf for tree in signature.arguments.values() for leaf in leaves(tree)):
+        if leaf.pixels and (image := (options.images or {}).get(leaf.feature)):
+            wanted = [image.by_channel(each).ravel() for each in (image.scale, image.bias)]
+            if not np.allclose([leaf.pixels.scale, leaf.pixels.bias], wanted, 1e-3, 1e-6):
+                raise Mismatch(
+                    f"The package scales the pixels of {leaf.feature} by {leaf.pixels.scale} and"
+                    f" adds {leaf.pixels.bias}, unlike the source's image processor. Convert it"
+                    " again."
+                )

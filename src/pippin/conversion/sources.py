@@ -9,10 +9,10 @@ from torch.export import ExportedProgram
 
 from pippin.apple import mil
 from pippin.capture.entries import Entry
-from pippin.conversion.each_size import module_job
-from pippin.conversion.fallback import FallbackJob
-from pippin.conversion.hand_built import HandBuiltJob
-from pippin.conversion.job import Job
+from pippin.conversion.draft import Draft
+from pippin.conversion.each_size import draft_at_any_sizes
+from pippin.conversion.fallback import fallback_draft
+from pippin.conversion.hand_built import hand_built_draft
 from pippin.conversion.options import Options
 from pippin.errors import PippinError
 from pippin.package.names import legal
@@ -21,7 +21,7 @@ from pippin.runtime.model import VARIANT_MARK
 from pippin.sources.exported_file import load_exported
 
 if TYPE_CHECKING:
-    from pippin.language import Source
+    from pippin.recipes.source import Source
 
 
 def local_paths(source: Any) -> list[Path]:
@@ -29,19 +29,23 @@ def local_paths(source: Any) -> list[Path]:
     return [Path(source)] if isinstance(source, str | os.PathLike) else []
 
 
-def job_for(source: Any, args: Any, kwargs: Any, options: Options) -> Job:
+def draft_for(source: Any, args: Any, kwargs: Any, options: Options) -> tuple[Draft, Options]:
+    """The draft, and the options with those that the source implies."""
     # What libraries say while they load and trace is not about the user's model.
     with quietly():
-        if isinstance(source, mil.Program):
-            return HandBuiltJob(source, options)
+        if isinstance(source, mil.Program) and not options.for_executorch:
+            return hand_built_draft(source, options), options
         opened, options = open_source(source, args, kwargs, options)
-        if isinstance(opened, dict):
-            return (FallbackJob if options.fallback else module_job)(opened, options)
-        if options.fallback:
-            raise PippinError("Leave out fallback: a causal language model converts only whole.")
-        from pippin.conversion.language_models import LanguageJob
+        if options.for_executorch:
+            from pippin.conversion.pte import pte_draft
 
-        return LanguageJob(opened, options)
+            return pte_draft(opened, options), options
+        if isinstance(opened, dict):
+            make = fallback_draft if options.fallback else draft_at_any_sizes
+            return make(opened, options), options
+        from pippin.conversion.language_models import language_draft
+
+        return language_draft(opened, options), options
 
 
 def open_source(

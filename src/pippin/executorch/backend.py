@@ -4,6 +4,9 @@ import hashlib
 import json
 import tempfile
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +20,8 @@ from pippin.compression import Compressed
 from pippin.errors import PippinError
 from pippin.executorch.edge import read_program
 from pippin.executorch.specs import Settings
-from pippin.lowering import finish, lower
+from pippin.lowering import Caution, finish, lower, static_plan
+from pippin.lowering.lowered import LoweredModel
 from pippin.package import origins
 from pippin.package.metadata import Loading
 from pippin.package.program import Model
@@ -26,6 +30,7 @@ from pippin.package.writer import write
 
 DELEGATE = "CoreMLBackend"
 _ROOT, _PACKAGE, _METADATA = "lowered_module", "model.mlpackage", "metadata.json"
+_DEFERRED: ContextVar[list[LoweredModel] | None] = ContextVar("deferred", default=None)
 
 
 class _BackendName(str):
@@ -50,7 +55,18 @@ class Backend(BackendDetails):
     def preprocess(
         edge_program: ExportedProgram, compile_specs: list[CompileSpec]
     ) -> PreprocessResult:
-        return PreprocessResult(pack(_compile(edge_program, Settings.of(compile_specs))))
+        settings = Settings.of(compile_specs)
+        segment = _lower(edge_program, settings)
+        if (deferred := _DEFERRED.get()) is not None:
+            deferred.append(segment)
+            return PreprocessResult(str(len(deferred) - 1).encode())
+        caution = Caution.OUTSIDE_LAYERS if settings.is_half else Caution.EVERYTHING
+        lowered = segment.functions["main"]
+        model = segment.assemble({"main": finish(lowered, static_plan(lowered, caution))})
+        if settings.compression:
+            (model,) = Compressed([model], settings.compression).models
+        checked([model])
+        return PreprocessResult(pack(model))
 
     @classmethod
     def copy_exported_program_for_preprocess(
@@ -63,31 +79,43 @@ class Backend(BackendDetails):
 Backend.__name__ = _BackendName(DELEGATE)
 
 
-def _compile(program: ExportedProgram, settings: Settings) -> Model:
+@contextmanager
+def deferring() -> Iterator[list[LoweredModel]]:
+    """Collects each segment unfinished, and leaves its number in the program in place of it."""
+    segments: list[LoweredModel] = []
+    token = _DEFERRED.set(segments)
+    try:
+        yield segments
+    finally:
+        _DEFERRED.reset(token)
+
+
+def _lower(program: ExportedProgram, settings: Settings) -> LoweredModel:
     lowered = lower(read_program(program), settings.target, precise=not settings.is_half)
-    function = finish(lowered, half=settings.is_half)
-    features = function.interface.inputs
+    features = lowered.function.interface.inputs
     for index, feature in enumerate(features):
         if shapes := settings.listed_shapes.get(feature.name):
             features[index] = replace(feature, shape=shapes[0], ranges=None, enumerated=shapes)
-    model = Model(settings.target, {"main": function})
-    Loading(compute_units=settings.compute_units).store(model)
-    if settings.compression:
-        (model,) = Compressed([model], settings.compression).models
-    checked([model])
-    return model
+    shell = Model(settings.target, {})
+    Loading(compute_units=settings.compute_units).store(shell)
+    return LoweredModel({"main": lowered}, shell)
+
+
+def feature_names(model: Model) -> tuple[list[str], list[str]]:
+    interface = model.functions["main"].interface
+    return [each.name for each in interface.inputs], [each.name for each in interface.outputs]
 
 
 def pack(model: Model) -> bytes:
     """The delegate pairs its arguments with the names in the metadata, by position."""
-    interface = model.functions["main"].interface
+    inputs, outputs = feature_names(model)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary).resolve() / _ROOT
         origins.attach(model)
         write(model, folder / _PACKAGE)
         metadata = {
-            "inputNames": [feature.name for feature in interface.inputs],
-            "outputNames": [feature.name for feature in interface.outputs],
+            "inputNames": inputs,
+            "outputNames": outputs,
             "identifier": f"executorch_{_identity(folder)}",
         }
         (folder / _METADATA).write_text(json.dumps(metadata))

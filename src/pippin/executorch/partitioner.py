@@ -15,6 +15,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 from pippin.capture.program import Capture
 from pippin.capture.trace.internals import OpOverload
+from pippin.checker import state_avoids_neural_engine
 from pippin.errors import PippinError, Refusal, Refused
 from pippin.executorch.backend import Backend
 from pippin.executorch.edge import read_program
@@ -22,6 +23,7 @@ from pippin.executorch.host import DelegateHost
 from pippin.executorch.kernels import has_kernel, ops_without_kernels, passes_verifier
 from pippin.executorch.preparing import prepared
 from pippin.executorch.specs import Settings, without_neural_engine
+from pippin.package.program import Model
 from pippin.partition import Partition, Segment, log_refusals, partition, sizes
 from pippin.partition.summary import computes, refusal_at
 from pippin.quiet import quietly
@@ -125,10 +127,9 @@ class Partitioner(base.Partitioner):
         return self._preserved[1]
 
     def _spec_for(self, segment: Segment) -> base.DelegationSpec:
-        """A package with state and ranges fails to load if it may use the Neural Engine."""
         backend, specs = self.delegation_spec
-        interface = segment.lowered.function.interface
-        if interface.states and any(feature.ranges for feature in interface.inputs):
+        model = Model(self._settings.target, {"main": segment.lowered.function})
+        if state_avoids_neural_engine(model):
             specs = without_neural_engine(specs)
         return base.DelegationSpec(backend, specs)
 

@@ -5,6 +5,7 @@ instructions are followed in Python: segments run on Pippin's runtime, and kerne
 """
 
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 from torch import Tensor
 
 from pippin.errors import PippinError
-from pippin.executorch.backend import DELEGATE, unpack
+from pippin.executorch.backend import DELEGATE, feature_names, unpack
 from pippin.executorch.instructions import call_kernel
 from pippin.executorch.memory import Memory
 from pippin.package.layout import PathLike
@@ -26,10 +27,13 @@ from pippin.runtime.plan import Ops, as_feature
 class Program:
     """A .pte file that you trust. Its methods take and give flat lists, and keep their state.
 
-    `ops` has a function for each custom op, as `pippin.load` takes them.
+    `ops` has a function for each custom op, as `pippin.load` takes them. `segments` run in place
+    of those in the file.
     """
 
-    def __init__(self, path: PathLike, ops: Ops | None = None) -> None:
+    def __init__(
+        self, path: PathLike, ops: Ops | None = None, segments: Sequence[Model] | None = None
+    ) -> None:
         try:
             self._file = deserialize_pte_binary(Path(path).expanduser().read_bytes())
         except Exception as error:  # The deserializer raises many types over a bad file.
@@ -37,15 +41,20 @@ class Program:
         self._ops = ops or {}
         self._plans = {plan.name: plan for plan in self._file.program.execution_plan}
         self._folder = tempfile.TemporaryDirectory()
+        for delegate in (each for plan in self._plans.values() for each in plan.delegates):
+            if delegate.id != DELEGATE:
+                raise PippinError(f"This program uses {delegate.id}, which Pippin cannot run.")
+        if segments is None:
+            blobs = (bytes(each.data) for each in self._file.program.backend_delegate_data)
+            found = [unpack(blob, Path(tempfile.mkdtemp(dir=self._folder.name))) for blob in blobs]
+        else:
+            found = [(segment, *feature_names(segment)) for segment in segments]
+        self.segments = [segment for segment, _, _ in found]
         self._delegates = {
-            name: [self._delegate(each) for each in plan.delegates]
+            name: [_Delegate(*found[each.processed.index]) for each in plan.delegates]
             for name, plan in self._plans.items()
         }
         self.reset_state()
-
-    @property
-    def segments(self) -> list[Model]:
-        return [each.model.package for some in self._delegates.values() for each in some]
 
     def reset_state(self) -> None:
         self._memories = {name: Memory(self._file, plan) for name, plan in self._plans.items()}
@@ -77,18 +86,12 @@ class Program:
         outputs = [memory[index] for index in plan.outputs]
         return [each.clone() if isinstance(each, Tensor) else each for each in outputs]
 
-    def _delegate(self, delegate: Any) -> "_Delegate":
-        if delegate.id != DELEGATE:
-            raise PippinError(f"This program uses {delegate.id}, which Pippin cannot run.")
-        blob = self._file.program.backend_delegate_data[delegate.processed.index].data
-        return _Delegate(bytes(blob), Path(tempfile.mkdtemp(dir=self._folder.name)))
-
 
 class _Delegate:
     """Does as the Core ML delegate does: only tensors, of rank 1 or more, cast both ways."""
 
-    def __init__(self, blob: bytes, folder: Path) -> None:
-        package, self._inputs, self._outputs = unpack(blob, folder)
+    def __init__(self, package: Model, inputs: list[str], outputs: list[str]) -> None:
+        self._inputs, self._outputs = inputs, outputs
         self.model = from_model(package)
 
     def run(self, indices: list[int], memory: Memory, observer: Observer | None) -> None:

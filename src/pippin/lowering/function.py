@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch import fx
 
-from pippin.capture.program import Capture
+from pippin.capture.program import Capture, Update
 from pippin.errors import PippinError, Refused
 from pippin.graph.passes.norms import fuse_rms_norms
 from pippin.lowering.assertions import spoiled_unless
@@ -74,7 +74,9 @@ def lower(
     )
     arguments = [*(value for _, value in inputs), *b.states.values()]
     variables = [cast(Variable, value.operand) for value in arguments]
-    return Lowered(Function(target.opset, variables, b.block, interface), b.exact_operations)
+    accumulators = [state.name for state in capture.states if state.update is Update.ACCUMULATED]
+    function = Function(target.opset, variables, b.block, interface)
+    return Lowered(function, b.exact_operations, accumulators)
 
 
 def _all_ranged_or_none(features: list[Feature]) -> list[Feature]:

@@ -1,8 +1,10 @@
 """What lowering hands to the passes."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from pippin.lowering.bounds import Interval
 from pippin.package.program import Function, Model, Operation
 
 
@@ -12,6 +14,10 @@ class Lowered(NamedTuple):
     function: Function
     exact: set[Operation]
     """The ops that must stay in fp32."""
+    accumulators: Collection[str] = ()
+    """The states whose new values are computed from their old ones."""
+    bounds: Mapping[str, Interval] = {}
+    """What is known of the values of some inputs, by name."""
 
 
 @dataclass

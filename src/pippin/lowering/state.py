@@ -15,9 +15,9 @@ from pippin.capture.origins import origin_of
 from pippin.capture.program import State, Update
 from pippin.lowering import shapes
 from pippin.lowering.interpreter import Interpreter
-from pippin.lowering.passes.flow import MOVES
 from pippin.lowering.unsupported import Unsupported
 from pippin.lowering.value import Value
+from pippin.package.flow import MOVES
 from pippin.package.names import Names
 from pippin.package.program import Block, Operation
 from pippin.package.types import MAX_RANK, DType

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,10 @@ def describe(features: Iterable[Feature]) -> str:
     return (
         "; ".join(f"{each.name!r}: {each.dtype} {_sizes(each)}" for each in features) or "nothing"
     )
+
+
+def in_float32(feature: Feature) -> Feature:
+    return replace(feature, dtype=DType.FP32) if feature.dtype.is_float else feature
 
 
 def to_tensors(given: Mapping[str, Any], features: Sequence[Feature]) -> dict[str, Tensor]:

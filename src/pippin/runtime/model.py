@@ -140,12 +140,10 @@ class LoadedModel:
     def first_non_finite(
         self, inputs: Mapping[str, Any], state: State | None = None
     ) -> debugging.NonFinite | None:
-        """The first op that gives inf or NaN, if any does. The prediction stops there."""
-        try:
-            self.run(inputs, state, debugging.stop_at_non_finite)
-        except debugging.NonFinite as found:
-            return found.with_traceback(None)
-        return None
+        """The op whose inf or NaN reaches an output; failing that, the first to overflow."""
+        tracker = debugging.NonFiniteTracker([self.package])
+        self.run(inputs, state, tracker)
+        return tracker.cause()
 
     def _kept_state(self) -> State | None:
         return self.state if self.interface.states else None

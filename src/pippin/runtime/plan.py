@@ -20,6 +20,7 @@ from pippin.runtime.engine import Engine
 from pippin.runtime.graph import Observer
 from pippin.runtime.pure_ops import Op, is_built_in, pure_op
 from pippin.runtime.state import State
+from pippin.runtime.tensors import MAX_ELEMENTS, within_limit
 
 Ops = Mapping[str, Op]
 
@@ -171,6 +172,8 @@ class PlanEngine:
         with cpu_call(call.op + f" in {call.place}" * bool(call.place)):
             args = [_argument(each, values) for each in call.args]
             kwargs = {name: _argument(each, values) for name, each in call.kwargs.items()}
+            if hasattr(op, "_schema"):
+                _require_within_limit(op, args, kwargs)
             result = op(*args, **kwargs)
             results = result if isinstance(result, tuple | list) else [result]
             return {
@@ -178,6 +181,33 @@ class PlanEngine:
                 for name, each in zip(call.results, results, strict=True)
                 if name is not None
             }
+
+
+def _require_within_limit(op: Op, args: list[Any], kwargs: dict[str, Any]) -> None:
+    """Holds a call's results to the size that any op's are, by trying it without data."""
+    given = list(_flattened([args, list(kwargs.values())]))
+    numbers = (x.numel() if isinstance(x, Tensor) else x for x in given)
+    sizes = (abs(n) for n in numbers if isinstance(n, int | float) and n)
+    if math.prod(max(size, 1 / size) for size in sizes) <= MAX_ELEMENTS:
+        return
+    device = {"device": "meta"} if any(x.name == "device" for x in op._schema.arguments) else {}  # type: ignore[attr-defined]
+    try:
+        results = op(*_on_meta(args), **{name: _on_meta(x) for name, x in kwargs.items()} | device)
+    except (RuntimeError, TypeError, AttributeError):
+        return  # Its size depends on the data, or the real call will say what is wrong.
+    for result in _flattened([results]):
+        within_limit(getattr(result, "shape", ()))
+
+
+def _flattened(items: list[Any] | tuple[Any, ...]) -> Iterator[Any]:
+    for item in items:
+        yield from _flattened(item) if isinstance(item, list | tuple) else [item]
+
+
+def _on_meta(item: Any) -> Any:
+    if isinstance(item, list):
+        return list(map(_on_meta, item))
+    return item.to("meta") if isinstance(item, Tensor) else item
 
 
 @contextmanager

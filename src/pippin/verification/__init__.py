@@ -1,1 +1,1 @@
-"""Holds a package, run on the portable runtime, to the PyTorch model that it came from."""
+"""Holds a package, run on the portable runtime, to its source, and plans its precision by that."""

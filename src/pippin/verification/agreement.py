@@ -1,21 +1,42 @@
-"""How close a package's outputs are to PyTorch's."""
+"""What running a package beside its source has shown."""
 
-import math
 from dataclasses import dataclass, field
-from types import EllipsisType
-
-import torch
-from torch import Tensor
+from enum import Enum
 
 HALF_TOLERANCE = 1e-2
 FULL_TOLERANCE = 5e-4
-# One element may be this many times further off than the output as a whole.
-_PEAK_ALLOWANCE = 5
-# Larger values mark masked entries. Left in, they would hide any error in the rest.
-_LARGEST_ORDINARY = 1e4
-# A float32 output smaller than this is rounding noise around zero. One in float16 has underflowed.
-_SMALLEST_SCALE = 1e-5
-_CACHED_ELEMENTS = 1 << 18
+PEAK_ALLOWANCE = 5
+"""One element may be this many times further off than the output as a whole."""
+_MOST_LISTED = 3
+
+
+class Kind(Enum):
+    """How natural a sample is, which sets how closely it is judged."""
+
+    GIVEN = "given"
+    """From the user, or real data."""
+    SIMILAR = "similar"
+    """Like the example, with other values or sizes."""
+    EXTREME = "extreme"
+    """It is there to find overflow and collapse, not drift."""
+    LOUD = "loud"
+    """Extreme, and already several times the size of the example."""
+    MEANINGLESS = "meaningless"
+    """An app may send it, and will not use the answer."""
+
+    @property
+    def allowance(self) -> float:
+        """The multiple of the tolerance that it is held to."""
+        return {Kind.GIVEN: 1, Kind.SIMILAR: 3, Kind.MEANINGLESS: 1000}.get(self, 10)
+
+    @property
+    def is_natural(self) -> bool:
+        return self in (Kind.GIVEN, Kind.SIMILAR)
+
+    @property
+    def room(self) -> float:
+        """How many times its values must fit into float16."""
+        return 1.25 if self in (Kind.LOUD, Kind.MEANINGLESS) else 4
 
 
 @dataclass(frozen=True)
@@ -24,17 +45,23 @@ class Difference:
 
     output: str
     error: float
-    """The root-mean-square error, over the root mean square of PyTorch's output."""
+    """The root-mean-square error over the output's scale; for logits, the mean KL divergence."""
     peak_error: float
-    """The worst element's error, over its own size plus that root mean square."""
+    """The worst element's error, over its own size plus its scale."""
     detail: str = ""
     call: str = ""
+    kind: Kind = Kind.GIVEN
     near_ties: int = 0
     """Elements left out because they follow from a comparison that rounding can flip."""
 
     @property
+    def drift(self) -> float:
+        return max(self.error, self.peak_error / PEAK_ALLOWANCE)
+
+    @property
     def excess(self) -> float:
-        return max(self.error, self.peak_error / _PEAK_ALLOWANCE)
+        """The least tolerance at which it passes."""
+        return self.drift / self.kind.allowance
 
     def __str__(self) -> str:
         what = self.detail or f"has relative error {self.error:.2g}"
@@ -43,14 +70,16 @@ class Difference:
 
 @dataclass
 class Agreement:
-    """The outcome of running a package beside PyTorch."""
+    """The outcome of running a package beside its source."""
 
     tolerance: float
-    calls: int = 0
-    differences: list[Difference] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)
-    """Calls that could not be tried, with the reason."""
     against: str = "PyTorch"
+    calls: int = 0
+    inputs: list[str] = field(default_factory=list)
+    """What was tried, in a few words each."""
+    skipped: list[str] = field(default_factory=list)
+    """What could not be tried, with the reason."""
+    differences: list[Difference] = field(default_factory=list)
 
     @property
     def worst(self) -> Difference:
@@ -61,58 +90,38 @@ class Agreement:
         return self.worst.excess <= self.tolerance
 
     def __str__(self) -> str:
-        error = max((found.error for found in self.differences), default=0)
-        text = f"matches {self.against} on {self.calls} call{'s' * (self.calls != 1)}"
-        text += f", relative error {error:.1e} (limit {self.tolerance:.0e})"
+        text = self._headline()
         if ties := sum(found.near_ties for found in self.differences):
             text += f", apart from {ties} near-ties"
-        return "; ".join([text, *(f"not tried: {reason}" for reason in self.skipped)])
+        skipped = self.skipped[:_MOST_LISTED]
+        if more := len(self.skipped) - len(skipped):
+            skipped.append(f"{more} more")
+        tried = f"tried: {', '.join(self.inputs)}"
+        return "; ".join([text, tried, *(f"not tried: {reason}" for reason in skipped)])
+
+    def _headline(self) -> str:
+        given = [found for found in self.differences if found.kind is Kind.GIVEN]
+        error = max((found.error for found in given or self.differences), default=0)
+        return (
+            f"matches {self.against} on {self.calls} call{'s' * (self.calls != 1)},"
+            f" relative error {error:.1e} (limit {self.tolerance:g})"
+        )
 
 
-def element_errors(actual: Tensor, expected: Tensor) -> tuple[Tensor, float]:
-    """Each element's relative error, and the whole's. Where PyTorch gives NaN, anything goes."""
-    if not expected.is_floating_point():
-        wrong = actual.double() != expected.double()
-        return torch.where(wrong, math.inf, 0.0), math.inf if wrong.any() else 0.0
-    expected = expected.float()
-    gap = actual.to(torch.float32, copy=True).sub_(expected).abs_()
-    if not gap.sum().isfinite():
-        gap.nan_to_num_(math.inf, math.inf).masked_fill_((actual == expected) | expected.isnan(), 0)
-    size = expected.abs().nan_to_num_(0, 0)
-    ordinary = _unmarked(size)
-    scale = _rms(size[ordinary])
-    scale = scale if actual.dtype is torch.float16 and scale else max(scale, _SMALLEST_SCALE)
-    whole = _rms(gap[ordinary]) / scale
-    return gap.div_(size.add_(scale)), whole
+@dataclass
+class LanguageAgreement(Agreement):
+    """Its tolerance is on the mean KL divergence of each text. The figures leave out odd tokens."""
 
+    tokens: int = 0
+    """How many tokens' logits were compared."""
+    mean_kl: float = 0.0
+    same_choice: float = 0.0
+    """The share of tokens for which both find the same next token likeliest."""
+    worst_error: float = 0.0
+    """The greatest relative error in a token's logits."""
 
-def _unmarked(size: Tensor) -> Tensor | EllipsisType:
-    """An index that leaves out the values that mark masked entries."""
-    if not size.numel() or size.max() <= _LARGEST_ORDINARY:
-        return ...
-    is_marker = size > _LARGEST_ORDINARY
-    stand_out = not is_marker.all() and size[is_marker].min() >= 10 * size[~is_marker].max()
-    return ~is_marker if stand_out else ...
-
-
-def compare(output: str, actual: Tensor, expected: Tensor) -> Difference:
-    if actual.shape != expected.shape:
-        detail = f"has shape {tuple(actual.shape)} and should have {tuple(expected.shape)}"
-        return Difference(output, math.inf, math.inf, detail)
-    if not expected.numel():
-        return Difference(output, 0.0, 0.0)
-    errors, error = element_errors(actual, expected)
-    index = torch.unravel_index(errors.argmax(), errors.shape)
-    detail = (
-        f"holds {actual[index].item():.6g} at {[int(i) for i in index]} and should hold"
-        f" {expected[index].item():.6g}"
-    )
-    if math.isfinite(error):
-        detail += f" (relative error {error:.2g} in all)"
-    return Difference(output, error, errors.max().item(), detail)
-
-
-def _rms(values: Tensor) -> float:
-    pieces = values.flatten().split(_CACHED_ELEMENTS)
-    norms = (torch.linalg.vector_norm(piece, dtype=torch.float64).item() for piece in pieces)
-    return math.hypot(*norms) / math.sqrt(max(values.numel(), 1))
+    def _headline(self) -> str:
+        return (
+            f"mean KL {self.mean_kl:.1e} (limit {self.tolerance:g}) and the same top token for"
+            f" {self.same_choice:.0%} of {self.tokens} tokens, against PyTorch in float32"
+        )

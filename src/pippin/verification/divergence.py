@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pippin.capture.trace.internals import pytree
 from pippin.package.program import Operation
 from pippin.runtime import Observer
-from pippin.verification.agreement import element_errors
+from pippin.verification.metrics import Comparison
 
 _SKETCH_SIZE = 256
 
@@ -38,9 +38,8 @@ def first_divergence(
     for path, (size, wanted) in expected.items():
         candidates = [sketch for found, sketch in made[path] if found == size]
         if candidates:
-            differs[path] = all(
-                element_errors(found, wanted)[1] > tolerance for found in candidates
-            )
+            comparison = Comparison(path, wanted)
+            differs[path] = all(comparison.errors(found)[1] > tolerance for found in candidates)
     # A module that was fused with its neighbour looks wrong, but then the one around it is right.
     culprits = (
         path

@@ -1,187 +1,220 @@
-"""PyTorch's answers to a run of calls, and a package judged against them."""
+"""Verifies a module's package: PyTorch's answers to runs of calls, and a package's beside them."""
 
 import functools
-import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from pippin.capture import nesting
 from pippin.capture.state.unchanged import Snapshot, unchanged
 from pippin.errors import Mismatch, PippinError
-from pippin.isolation import patched_in_this_thread
-from pippin.package.signature import Signature
-from pippin.runtime import LoadedModel, Observer, calling
-from pippin.runtime.plan import Ops
-from pippin.sources.mapping import InFloat32
-from pippin.verification.agreement import Agreement, Difference, compare
+from pippin.lowering.passes.plan import SMALLEST_HALF
+from pippin.package.program import Model
+from pippin.runtime import LoadedModel, Observer
+from pippin.verification.agreement import Agreement, Difference, Kind
+from pippin.verification.calls import Call, Outputs
 from pippin.verification.divergence import first_divergence
-from pippin.verification.ties import nudges, without_ties
+from pippin.verification.labels import label_differences
+from pippin.verification.metrics import COLLAPSED_ERROR, Comparison
+from pippin.verification.pieces import joined_pieces
+from pippin.verification.runs import Run
+from pippin.verification.ties import Jitter, Nudged, is_unstable, without_ties
+from pippin.verification.verifier import Verifier
 
-Outputs = dict[str, Tensor]
-
-
-def _without_fast_path() -> AbstractContextManager[None]:
-    """Export never takes `nn.TransformerEncoder`'s fast path, which zeroes padded positions."""
-    return patched_in_this_thread(torch.backends.mha, "get_fastpath_enabled", lambda: False)
-
-
-@dataclass(frozen=True)
-class Call:
-    entry: str
-    module: nn.Module
-    signature: Signature
-    arguments: Callable[[], tuple[tuple[Any, ...], dict[str, Any]]]
-    """Makes them anew each time, since a module may write to its arguments."""
-    label: str
-    fallback: "Call | None" = None
-    is_required: bool = False
-    """Whether it is an error for PyTorch to reject these arguments."""
-
-    def inputs(self) -> dict[str, Any]:
-        return calling.flatten(self.signature, *self.arguments())
-
-    def answer(self) -> Outputs:
-        """What PyTorch returns, by feature name."""
-        args, kwargs = self.arguments()
-        is_narrow = any(
-            p.dtype in (torch.float16, torch.bfloat16) for p in self.module.parameters()
-        )
-        with torch.no_grad(), _without_fast_path(), InFloat32() if is_narrow else nullcontext():
-            result = nesting.without_caches(self.module(*args, **kwargs))
-        as_argument = Signature(
-            parameters=["result"],
-            arguments={"result": self.signature.result},
-            result=self.signature.result,
-        )
-        try:
-            outputs = calling.flatten(as_argument, [result], {})
-        except PippinError as error:
-            raise Mismatch(f"The model's result changes form from call to call: {error}") from None
-        return {name: tensor.cpu().clone() for name, tensor in outputs.items()}
+Answers = dict[int, Outputs]
+"""By the place of the call in its run."""
 
 
-class Trial(NamedTuple):
-    call: Call
-    expected: Outputs
+class CallVerifier(Verifier[Run]):
+    """The modules are left as they were."""
 
-    def size(self) -> int:
-        values = (*self.call.inputs().values(), *self.expected.values())
-        return sum(value.numel() for value in values if isinstance(value, Tensor))
-
-
-class Reference:
-    """The calls share one state, in order. The modules are left as they were."""
+    collapse = COLLAPSED_ERROR
 
     def __init__(
-        self, calls: Sequence[Call], skipped: Sequence[str] = (), name: str = "PyTorch"
+        self,
+        runs: Sequence[Run],
+        load: Callable[[Sequence[Model]], LoadedModel],
+        tolerance: float,
+        skipped: Sequence[str] = (),
+        against: str = "PyTorch",
     ) -> None:
-        self._name = name
-        self.trials: list[Trial] = []
-        self.ops: Ops = {}
-        """The source's custom ops, which a partitioned package leaves to its caller."""
-        self._skipped = list(skipped)
-        self._modules = list({call.module: None for call in calls})
-        self._nudged = functools.cache(self._answers_when_nudged)
-        with unchanged(*self._modules):
-            for call in calls:
-                self._try(call)
-        for call, expected in self.trials:
-            if blank := [name for name, x in expected.items() if x.numel() and x.isnan().all()]:
-                self._skipped.append(f"{blank[0]} on {call.label}, where PyTorch gives only NaN")
-
-    def judge(self, package: LoadedModel, tolerance: float, stop_early: bool = False) -> Agreement:
-        agreement = Agreement(
-            tolerance, len(self.trials), skipped=self._skipped, against=self._name
-        )
-        state = package.make_state()
-        for index, (call, expected) in enumerate(self.trials):
+        super().__init__(load, tolerance)
+        self._against, self._skipped = against, list(skipped)
+        self._modules = list({call.module: None for run in runs for call in run.calls})
+        self._pieces = functools.lru_cache(8)(joined_pieces)
+        self._perturbed = functools.cache(self._answers_when_perturbed)
+        snapshot = Snapshot(*self._modules)
+        for run in runs:
             try:
-                outputs = package.entry(call.entry).run(call.inputs(), state)
-            except PippinError as error:
-                detail = f"fails to run ({str(error).rstrip('.')})"
-                agreement.differences.append(
-                    Difference("it", math.inf, math.inf, detail, call.label)
+                self._answer(run)
+            finally:
+                snapshot.restore()
+        self.trials = [run for run in runs if run.expected]
+
+    def require_answers(self, package: Model) -> None:
+        """Raises `Mismatch` for an output that was empty or NaN on every call."""
+        interfaces = (each.interface for each in package.functions.values())
+        always_empty = {each.name for one in interfaces for each in one.outputs if 0 in each.shape}
+        is_seen: dict[tuple[str, str], bool] = {}
+        for run in self.trials:
+            for at, outputs in run.expected.items():
+                for name in outputs.keys() - always_empty:
+                    key = run.calls[at].entry, name
+                    is_blank = bool(outputs[name].isnan().all())
+                    is_seen[key] = is_seen.get(key) or not (is_blank or _is_left_out(run, outputs))
+                    if is_blank and outputs[name].numel() and run.kind is Kind.GIVEN:
+                        where = f"{name} on {run.calls[at].label}"
+                        self._skipped.append(f"{where}, where {self._against} gives only NaN")
+        if blank := [name for (_, name), seen in is_seen.items() if not seen]:
+            raise Mismatch(
+                f"Nothing could be compared: {self._against} gives an empty or NaN {blank[0]} on"
+                " every input tried. Give inputs on which it has values, as the example or as"
+                " samples."
+            )
+
+    def _agreement(self) -> Agreement:
+        return Agreement(self.tolerance, self._against, skipped=list(self._skipped))
+
+    def _run(self, trial: Run, package: LoadedModel, observer: Observer | None) -> Answers:
+        state, answers = package.make_state(), {}
+        for at, call in enumerate(trial.calls):
+            is_compared = at in trial.expected
+            try:
+                outputs = package.entry(call.entry).run(
+                    call.inputs(), state, observer if is_compared else None
                 )
-                break
+            except PippinError:
+                # PyTorch may drop a write past the end of a full cache, where a package stops.
+                if trial.is_long and at > 1:
+                    break
+                raise
+            if is_compared:
+                answers[at] = outputs
+        return answers
+
+    def _measure(
+        self, trial: Run, package: LoadedModel, answers: Answers, agreement: Agreement
+    ) -> None:
+        is_compressed = package.package.is_compressed
+        for at, outputs in answers.items():
+            call, expected = trial.calls[at], trial.expected[at]
+            label = call.label + (f", call {at + 1} of a run" if len(trial.calls) > 1 else "")
+            if _is_left_out(trial, expected):
+                continue
+            agreement.calls += 1
+            function = package.package.functions[
+                package.entry(call.entry).function_for(call.inputs())
+            ]
+            is_natural = trial.kind.is_natural
+            if is_natural:
+                labels = label_differences(function, outputs, expected)
+                agreement.differences += (replace(x, call=label, kind=trial.kind) for x in labels)
             for name, wanted in expected.items():
-                found = compare(name, outputs[name], wanted)
-                if found.excess > tolerance and (others := self._nudged(tolerance)):
-                    nudged = [answers[index][name] for answers in others]
-                    found = without_ties(found, outputs[name], wanted, nudged, tolerance)
-                agreement.differences.append(replace(found, call=call.label))
-            if stop_early and not agreement.matches:
-                break
-        return agreement
+                comparison = Comparison(
+                    name,
+                    wanted,
+                    self._pieces(function).get(name),
+                    others=list(self._like(call, name)) if is_natural else (),
+                    is_fine=is_natural and not is_compressed,
+                )
+                found = comparison.difference(outputs[name])
+                if found.drift > self.tolerance:
+                    found = self._excused(found, comparison, outputs[name], trial, at)
+                kind = Kind.MEANINGLESS if not is_natural and _is_faint(wanted) else trial.kind
+                agreement.differences.append(replace(found, call=label, kind=kind))
 
-    def of_smallest_failure(self, agreement: Agreement) -> "Reference":
-        """With only one call: the smallest of those that did not match."""
-        failed = {each.call for each in agreement.differences if each.excess > agreement.tolerance}
-        trials = [trial for trial in self.trials if trial.call.label in failed] or self.trials
-        smallest = Reference([min(trials, key=Trial.size).call], name=self._name)
-        smallest.ops = self.ops
-        return smallest
+    def _excused(
+        self, found: Difference, comparison: Comparison, actual: Tensor, run: Run, at: int
+    ) -> Difference:
+        """Leaves out what PyTorch itself would change if its arithmetic rounded otherwise."""
 
-    def observe(self, package: LoadedModel, observer: Observer) -> None:
-        """Shows `observer` every op of every call."""
-        state = package.make_state()
-        for call, _ in self.trials:
-            package.entry(call.entry).run(call.inputs(), state, observer)
+        def perturbed(mode: type) -> list[Tensor]:
+            return [each[at][found.output] for each in self._perturbed(run, mode) if at in each]
 
-    def mismatch(self, package: LoadedModel, agreement: Agreement, advice: str) -> Mismatch:
-        """The error for a package that does not match. Its ops must have their origins."""
-        worst = agreement.worst
-        message = f"The package does not match {self._name}: {worst}."
-        labels = [call.label for call, _ in self.trials]
-        module = self._locate(package, labels.index(worst.call), agreement.tolerance)
-        if module is not None:
-            message += f" They first part in {module or 'the top-level module'}."
-        return Mismatch(f"{message} {advice}")
+        is_made_up = run.calls[at].kind is not Kind.GIVEN
+        if is_made_up and is_unstable(comparison, actual, perturbed(Jitter), self.tolerance):
+            return Difference(found.output, 0, 0)
+        nudged = perturbed(Nudged)
+        return without_ties(found, comparison, actual, nudged, self.tolerance, run.kind.is_natural)
 
-    def _locate(self, package: LoadedModel, index: int, tolerance: float) -> str | None:
-        *earlier, (call, _) = self.trials[: index + 1]
+    def _explain(self, trial: Run, package: LoadedModel, worst: Difference) -> str:
+        _, _, number = worst.call.removesuffix(" of a run").rpartition(", call ")
+        *earlier, call = trial.calls[: int(number) if number.isdigit() else 1]
         state = package.make_state()
 
         def run(which: Call, observer: Observer | None = None) -> None:
             package.entry(which.entry).run(which.inputs(), state, observer)
 
         with unchanged(*self._modules):
-            try:
-                for before, _ in earlier:
-                    before.answer()
-                    run(before)
-                return first_divergence(
-                    call.module, call.answer, functools.partial(run, call), tolerance
-                )
-            except PippinError:
-                return None
+            for before in earlier:
+                before.answer()
+                run(before)
+            module = first_divergence(
+                call.module, call.answer, functools.partial(run, call), self.tolerance
+            )
+        return "" if module is None else f"They first part in {module or 'the top-level module'}."
 
-    def _try(self, call: Call) -> None:
-        before = Snapshot(call.module)
-        try:
-            self.trials.append(Trial(call, call.answer()))
-        except Mismatch:
-            raise
-        except Exception as error:  # The user's code may reject made-up inputs in any way.
-            before.restore()
-            reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            if call.is_required:
-                raise PippinError(f"PyTorch itself fails on {call.label} ({reason}).") from error
-            if call.fallback:
-                self._try(call.fallback)
+    def _like(self, call: Call, name: str) -> Iterator[Tensor]:
+        for run in self.trials:
+            for at, outputs in run.expected.items() if run.kind.is_natural else ():
+                if run.calls[at].entry == call.entry:
+                    yield outputs[name]
+
+    def _answer(self, run: Run) -> None:
+        """Fills in PyTorch's answers, and drops the calls that it rejects."""
+        accepted: list[Call] = []
+        for first in run.calls:
+            before = Snapshot(first.module) if len(run.calls) > 1 and not run.is_long else None
+            for call in filter(None, (first, first.fallback)):
+                try:
+                    outputs = call.answer()
+                except Mismatch:
+                    raise
+                except Exception as error:  # The user's code may reject inputs in any way.
+                    reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+                    if call.kind is Kind.GIVEN:
+                        message = f"PyTorch itself fails on {call.label} ({reason})."
+                        raise PippinError(message) from error
+                    if before:
+                        before.restore()
+                else:
+                    # Of a long run, the last call and those at powers of two are kept.
+                    if run.is_long and len(accepted).bit_count() > 1:
+                        del run.expected[len(accepted) - 1]
+                    run.expected[len(accepted)] = outputs
+                    accepted.append(call)
+                    break
             else:
-                self._skipped.append(f"{call.label}, which PyTorch rejects ({reason})")
+                if run.is_long:
+                    run.title = f"a run of {len(accepted)} calls"
+                    break
+                note = f"{first.label}, which PyTorch rejects ({reason})"
+                self._skipped += [note] * (first.kind.is_natural and note not in self._skipped)
+        run.calls = accepted
 
-    def _answers_when_nudged(self, tolerance: float) -> list[list[Outputs]]:
-        runs = []
-        for mode in nudges(tolerance):
+    def _answers_when_perturbed(self, run: Run, mode: type[Nudged | Jitter]) -> list[Answers]:
+        found = []
+        for each in mode.series(self.tolerance):
             # A nudged index may be out of range. That run then excuses nothing.
-            with suppress(Exception), unchanged(*self._modules), mode:
-                runs.append([call.answer() for call, _ in self.trials])
-            if not mode.has_nudged:
+            with suppress(Exception):
+                found.append(self._answer_again(run, each))
+            if not each.has_acted:
                 return []
-        return runs
+        return found
+
+    def _answer_again(self, run: Run, mode: AbstractContextManager) -> Answers:
+        with unchanged(*self._modules), mode:
+            answers = ((at, call.answer()) for at, call in enumerate(run.calls))
+            return {at: outputs for at, outputs in answers if at in run.expected}
+
+
+def _is_faint(values: Tensor) -> bool:
+    """Whether float16 cannot tell them well from zero."""
+    return bool(values.is_floating_point() and values.any() and values.abs().max() < SMALLEST_HALF)
+
+
+def _is_left_out(run: Run, expected: Outputs) -> bool:
+    """Past a NaN or a pole, PyTorch's answer to an extreme input shows nothing."""
+    floats = (x for x in expected.values() if x.is_floating_point() and not run.kind.is_natural)
+    return any((x.isnan() | x.isposinf()).any() for x in floats)

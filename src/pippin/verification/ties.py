@@ -1,7 +1,7 @@
-"""Tells a comparison that rounding flipped from a real fault.
+"""Tells a decision that rounding flipped from a real fault.
 
-PyTorch is run again with the operands of each comparison, rounding and ranking nudged either way.
-An output that the nudges move is not decided by the model at this precision.
+PyTorch is run again with its values disturbed a little. An output that this moves is not decided by
+the model at that precision.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from pippin.capture.trace.internals import TorchDispatchMode
-from pippin.verification.agreement import Difference, compare, element_errors
+from pippin.verification.agreement import Difference
+from pippin.verification.metrics import Comparison
 
 _DECIDING = {
     *("lt", "le", "gt", "ge", "eq", "ne", "sign", "floor", "ceil", "round", "trunc", "frac"),
@@ -21,43 +22,90 @@ _DECIDING = {
 # These give values and indices. Only the indices can jump.
 _RANKING = {
     *("topk", "sort", "max", "min", "kthvalue", "median", "cummax", "cummin"),
-    "max_pool2d_with_indices",
+    *("max_pool2d_with_indices", "mode"),
 }
+_PICKS_INDEX = ("argmax", "argmin")
+# A few units in the last place of a float32.
+_JITTER = 2.0**-21
 # More than this share of an output is a model that the precision does not suit.
 _MOST_EXCUSED = 0.05
 
 
-class Nudged(TorchDispatchMode):
+class _Disturbance(TorchDispatchMode):
     def __init__(self, seed: int, amount: float) -> None:
         super().__init__()
         self._generator = torch.Generator().manual_seed(seed)
-        self._amount = amount
-        self.has_nudged = False
+        self._seed, self._amount = seed, amount
+        self.has_acted = False
+
+
+class Nudged(_Disturbance):
+    """Moves the operand of each comparison, rounding and ranking by what float16 could."""
+
+    @staticmethod
+    def series(tolerance: float) -> list["Nudged"]:
+        """Opposite pairs, so that every near-tie is tipped both ways."""
+        return [Nudged(seed, sign * tolerance / 2) for seed in range(3) for sign in (1, -1)]
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        is_ranking = func.overloadpacket.__name__ in _RANKING and len(func._schema.returns) == 2
+        is_ranking = _ranks(func)
         if not (is_ranking or _decides(func, kwargs)) or not _was_rounded(args[0]):
             return func(*args, **kwargs)
         x, *rest = args
-        self.has_nudged = True
+        self.has_acted = True
         size = x.abs().nan_to_num(0, 0)
-        signs = torch.randint(2, x.shape, generator=self._generator).to(x) * 2 - 1
+        sides = torch.randint(2, x.shape, generator=self._generator)
+        given = (
+            dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+        )
+        if self._seed == 0 and x.ndim and isinstance(axis := given.get("dim", -1), int):
+            # Neighbours in rank go opposite ways, so that each close pair is sure to swap.
+            sides = x.argsort(axis).argsort(axis) % 2
+        signs = sides.to(x) * 2 - 1
         nudged = torch.where(x == 0, x, x + signs * self._amount * (size + size.median()))
         result = func(nudged, *rest, **kwargs)
         return (func(*args, **kwargs)[0], result[1]) if is_ranking else result
 
 
+class Jitter(_Disturbance):
+    """Rounds each result as another float32 kernel might, and breaks exact ties at random."""
+
+    @staticmethod
+    def series(tolerance: float) -> list["Jitter"]:
+        return [Jitter(seed, _JITTER) for seed in range(2)]
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        self.has_acted = True
+        result = func(*args, **kwargs)
+        if (_ranks(func) or func.overloadpacket.__name__ in _PICKS_INDEX) and args[0].numel():
+            x = args[0].double()
+            untied = func(
+                x + self._noise(x) * (x.abs().nan_to_num(0, 0) + 1e-9), *args[1:], **kwargs
+            )
+            return (result[0], untied[1]) if _ranks(func) else untied
+        is_float = isinstance(result, Tensor) and result.dtype is torch.float32
+        if not is_float or func.is_view or func._schema.is_mutable:
+            return result
+        # A kernel gives whole numbers exactly.
+        return result.where(result == result.round(), result * (1 + self._noise(result)))
+
+    def _noise(self, like: Tensor) -> Tensor:
+        return (torch.rand(like.shape, generator=self._generator).to(like) - 0.5) * self._amount
+
+
+def _ranks(func: Any) -> bool:
+    return func.overloadpacket.__name__ in _RANKING and len(func._schema.returns) == 2
+
+
 def _was_rounded(x: Any) -> bool:
     """What fp16 holds exactly, such as a mask, is not moved by rounding."""
     return isinstance(x, Tensor) and x.is_floating_point() and not (x.half() == x).all()
-
-
-def nudges(tolerance: float) -> list[Nudged]:
-    """Opposite pairs, so that every near-tie is tipped both ways."""
-    return [Nudged(seed, sign * tolerance / 2) for seed in range(3) for sign in (1, -1)]
 
 
 def _decides(func: Any, kwargs: dict[str, Any]) -> bool:
@@ -67,17 +115,37 @@ def _decides(func: Any, kwargs: dict[str, Any]) -> bool:
     return name in _DECIDING or kwargs.get("rounding_mode") is not None
 
 
+def is_unstable(
+    comparison: Comparison, actual: Tensor, jittered: list[Tensor], tolerance: float
+) -> bool:
+    """Whether PyTorch's own answer hangs on ties or on rounding. That excuses no inf or NaN."""
+    if (actual.isfinite().sum() < comparison.expected.isfinite().sum()) and (
+        actual.shape == comparison.expected.shape
+    ):
+        return False
+    return any(comparison.difference(other).drift > tolerance for other in jittered)
+
+
 def without_ties(
-    difference: Difference, actual: Tensor, expected: Tensor, nudged: list[Tensor], tolerance: float
+    difference: Difference,
+    comparison: Comparison,
+    actual: Tensor,
+    nudged: list[Tensor],
+    tolerance: float,
+    is_natural: bool,
 ) -> Difference:
-    """The difference again, leaving out the elements that differ only by a near-tie."""
-    if any(other.shape != expected.shape for other in (actual, *nudged)):
+    """The difference again, leaving out the elements that differ only by a near-tie.
+
+    On an input that is not natural, such as a constant, every element may be the same near-tie.
+    """
+    expected = comparison.expected
+    if not nudged or any(other.shape != expected.shape for other in (actual, *nudged)):
         return difference
-    errors, _ = element_errors(actual, expected)
-    moved = torch.stack([element_errors(other, expected)[0] for other in nudged]).amax(0)
-    excused = (errors > tolerance) & (errors <= 2 * moved)
+    errors, _ = comparison.errors(actual)
+    moved = torch.stack([comparison.errors(other)[0] for other in nudged]).amax(0)
+    excused = (errors > tolerance) & (errors <= 2 * moved) & actual.isfinite()
     count = int(excused.sum())
-    if not 0 < count <= max(2, _MOST_EXCUSED * expected.numel()):
+    if not count or (is_natural and count > max(2, _MOST_EXCUSED * expected.numel())):
         return difference
     mended = torch.where(excused, expected.double(), actual.double())
-    return replace(compare(difference.output, mended, expected), near_ties=count)
+    return replace(comparison.difference(mended), near_ties=count)

@@ -1,6 +1,6 @@
 """Decides which of a model's tensors are state, and refuses state that a package cannot keep."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import getitem
 from typing import Protocol
 
@@ -12,6 +12,7 @@ from pippin.capture.nodes import arguments_of, dtype_of, operator_of
 from pippin.capture.origins import origin_of, refusal_at
 from pippin.capture.program import Update
 from pippin.capture.state.objects import ObjectSnapshot
+from pippin.capture.trace.internals import pytree
 from pippin.capture.trace.tracer import Trace, has_same_form
 from pippin.errors import Refused
 
@@ -21,6 +22,12 @@ AS_BUFFER = "Keep it in a buffer of fixed shape, made with register_buffer in __
 _MOVE = {*REARRANGEMENTS, *OVERWRITES, *CASTS, aten.copy, aten.where, aten.masked_fill, getitem}
 _IGNORE_FIRST = SHAPE_READERS | {aten.copy, aten.fill, aten.zero}
 _PRODUCTS = {aten.matmul, aten.bmm, aten.baddbmm, aten.einsum}
+_LAYERS = _PRODUCTS | {
+    *(aten.linear, aten.addmm, aten.mm, aten.embedding, aten.scaled_dot_product_attention),
+    *(aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d, aten.conv_transpose1d),
+}
+# All the digits take four times the room, and tens of ops. A larger state is a cache.
+_LARGEST_EXACT = 1 << 16
 
 
 def find_state(traces: Sequence[Trace], objects: ObjectSnapshot) -> dict[Tensor, Update]:
@@ -106,8 +113,57 @@ def updates_of(
         is_partial = trace.held.get(node) is tensor
         if after in _computed_from_state(trace, states, past_attention=not is_partial):
             yield Update.ACCUMULATED
+        elif _needs_all_digits(tensor, trace, traces):
+            yield Update.EXACT
         else:
             yield Update.IN_PARTS if is_partial else Update.REPLACED
+
+
+def _needs_all_digits(tensor: Tensor, writer: BufferUses, traces: Sequence[BufferUses]) -> bool:
+    """Whether a small state neither comes straight from layers, nor goes only to them."""
+    if tensor.dtype not in (torch.float32, torch.float64) or tensor.numel() > _LARGEST_EXACT:
+        return False
+
+    def data(node: fx.Node) -> list[fx.Node]:
+        casts = operator_of(node) in (aten.copy, *CASTS)
+        return [x for x in node.all_input_nodes if casts or dtype_of(x) == dtype_of(node)]
+
+    sources = _past_moves([writer.updates[tensor]], data)
+    computed = (x for x in sources if x not in writer.held or dtype_of(x) != tensor.dtype)
+    if all(map(_is_layer, computed)):
+        return False
+    reads = [node for trace in traces for node, held in trace.held.items() if held is tensor]
+    updates = [trace.updates.get(tensor) for trace in traces]
+
+    def readers(node: fx.Node) -> list[fx.Node]:
+        # The graph returns each state's new value, besides the model's results.
+        returned = [
+            x for user in node.users if user.op == "output" for x in pytree.tree_leaves(user.args)
+        ]
+        is_result = returned.count(node) > updates.count(node)
+        return [user for user in node.users if user.op != "output" or is_result]
+
+    first = [user for node in reads for user in readers(node)]
+    return not all(
+        _is_layer(x) or operator_of(x) in _IGNORE_FIRST for x in _past_moves(first, readers)
+    )
+
+
+def _past_moves(nodes: list[fx.Node], step: Callable[[fx.Node], list[fx.Node]]) -> set[fx.Node]:
+    """Where walks from `nodes` end, if they pass only calls that move data."""
+    seen, ends = set(), set()
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            seen.add(node)
+            if operator_of(node) in _MOVE or getattr(node.target, "is_view", False):
+                nodes += step(node)
+            else:
+                ends.add(node)
+    return ends
+
+
+def _is_layer(node: fx.Node) -> bool:
+    return operator_of(node) in _LAYERS
 
 
 def _computed_from_state(

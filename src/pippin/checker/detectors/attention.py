@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pippin.checker.detectors.registry import in_function
 from pippin.checker.graph import (
     ATTENTION,
-    VIEWS,
     Graph,
     conflict,
     numbers,
@@ -16,6 +15,7 @@ from pippin.checker.graph import (
     word,
 )
 from pippin.checker.rules import Hit, Hits
+from pippin.package.flow import VIEWS
 from pippin.package.program import Operation
 from pippin.package.types import DType
 
@@ -90,7 +90,7 @@ def large_batches(graph: Graph) -> Hits:
         if batch < _FAILED_BATCH or not biased:
             continue
         scores = (graph.behind(each, [*VIEWS, "mul", "real_div"]) for each in biased.operands())
-        is_applied = any(reader.type == "matmul" for reader in graph.readers[op.outputs[0]])
+        is_applied = any(reader.type == "matmul" for reader in graph.users[op.outputs[0]])
         if is_applied and any(graph.producer(each, "matmul") for each in scores):
             yield Hit(f"it is attention with a bias and a batch of {batch}", op)
 

@@ -7,10 +7,6 @@ import numpy as np
 
 from pippin.checker.detectors.registry import in_function
 from pippin.checker.graph import (
-    GATHERS,
-    RESHAPES,
-    SCATTERS,
-    VIEWS,
     Graph,
     conflict,
     integers,
@@ -22,6 +18,7 @@ from pippin.checker.graph import (
     word,
 )
 from pippin.checker.rules import Hit, Hits
+from pippin.package.flow import GATHERS, RESHAPES, SCATTERS, VIEWS
 from pippin.package.program import Operation
 from pippin.package.types import DType, Target
 

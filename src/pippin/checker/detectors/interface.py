@@ -98,7 +98,7 @@ def unused_inputs(graph: Graph) -> Hits:
     if not graph.function.inputs:
         yield Hit("the function has no input")
     for variable in graph.function.inputs:
-        if not graph.readers[variable]:
+        if not graph.users[variable]:
             yield Hit(f"no op reads input `{variable.name}`")
 
 

@@ -42,9 +42,7 @@ def grouped_dilated_strided(graph: Graph) -> Hits:
 def grouped_then_activation(graph: Graph) -> Hits:
     for op in graph.of("conv"):
         groups, channels = sum(integers(op, "groups")), size_of(operand_type(op), 1) or 0
-        following = [
-            each.type for each in graph.readers[op.outputs[0]] if each.type in _ACTIVATIONS
-        ]
+        following = [each.type for each in graph.users[op.outputs[0]] if each.type in _ACTIVATIONS]
         if 1 < groups < channels and following:
             yield Hit(f"it has {groups} groups over {channels} channels, then `{following[0]}`", op)
 

@@ -6,16 +6,9 @@ import numpy as np
 
 from pippin.checker.declarations import declaration
 from pippin.checker.detectors.registry import in_function
-from pippin.checker.graph import (
-    GATHERS,
-    VIEWS,
-    Graph,
-    numbers,
-    operand_type,
-    result_type,
-    tensor,
-)
+from pippin.checker.graph import Graph, numbers, operand_type, result_type, tensor
 from pippin.checker.rules import Hit, Hits
+from pippin.package.flow import GATHERS, VIEWS
 from pippin.package.program import Operand, Operation
 from pippin.package.types import DType
 
@@ -110,7 +103,7 @@ def integers_in_fp16(graph: Graph) -> Hits:
         if dtypes == (DType.INT32, DType.FP16) and not _is_small(graph, source):
             yield Hit("it casts int32 values to fp16", op)
         elif dtypes == (DType.FP16, DType.INT32):
-            is_index = any(reader.type in GATHERS for reader in graph.readers[op.outputs[0]])
+            is_index = any(reader.type in GATHERS for reader in graph.users[op.outputs[0]])
             if is_index or graph.producer(source, "read_state"):
                 yield Hit("it takes integers from fp16 values", op)
 

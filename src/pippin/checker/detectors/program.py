@@ -143,7 +143,7 @@ def compressed_outputs(graph: Graph) -> Hits:
 def compressed_vectors(graph: Graph) -> Hits:
     for op in filter(is_constexpr, graph.complete):
         weight = op.outputs[0]
-        is_final = not all(map(is_constexpr, graph.readers[weight]))
+        is_final = not all(map(is_constexpr, graph.users[weight]))
         # `constexpr_cast` changes a weight's precision, and is not one of the compressed forms.
         if is_final and len(tensor(weight).shape) <= 1 and op.type != "constexpr_cast":
             yield Hit(f"it gives the vector {tensor(weight)}", op)

@@ -2,8 +2,9 @@
 
 from pippin.checker.detectors.registry import in_function
 from pippin.checker.detectors.shapes import listing
-from pippin.checker.graph import SLICES, Graph, conflict, operand_type, size_of, tensor
+from pippin.checker.graph import Graph, conflict, operand_type, size_of, tensor
 from pippin.checker.rules import Hit, Hits
+from pippin.package.flow import SLICES
 from pippin.package.program import Operation
 from pippin.package.types import DType, Target
 

@@ -7,13 +7,13 @@ from typing import Any
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from pippin import language
 from pippin.capture.entries import Entry
 from pippin.conversion.options import Options
 from pippin.conversion.pretrained.defaults import classifies
 from pippin.conversion.pretrained.text import embedder, is_embedder, text_model
 from pippin.conversion.pretrained.vision import dual_encoder, vision_model
 from pippin.errors import PippinError
+from pippin.recipes.source import Source, is_language_model
 from pippin.sources.adapters import with_adapters_merged
 from pippin.sources.checkpoint import Checkpoint
 
@@ -30,7 +30,7 @@ _MEDIA = {
 
 def open_pretrained(
     source: Any, args: tuple[Any, ...], kwargs: Any, options: Options
-) -> tuple[dict[str, Entry] | language.Source, Options]:
+) -> tuple[dict[str, Entry] | Source, Options]:
     """`source` is a Hub id, a folder or a loaded transformers model."""
     has_example = bool(args or kwargs)
     is_named = isinstance(source, str | os.PathLike)
@@ -40,8 +40,8 @@ def open_pretrained(
             return embedder(source, options)
     elif not has_example:
         source = with_adapters_merged(source)
-    if not has_example and language.is_language_model(source):
-        return language.Source.open(source, options.tokenizer), options
+    if not has_example and is_language_model(source):
+        return Source.open(source, options.tokenizer), options
     if not has_example and _is_vision_language(source):
         raise PippinError(
             f"{source.config.model_type} is a vision-language model, for which Pippin has no"

@@ -13,10 +13,10 @@ from pippin.lowering.builder import Builder, is_uniformly
 from pippin.lowering.ops import windows
 from pippin.lowering.ops.products import matmul
 from pippin.lowering.ops.reductions import largest
-from pippin.lowering.passes.flow import MOVES
 from pippin.lowering.registry import lowers
 from pippin.lowering.unsupported import Unsupported
 from pippin.lowering.value import Size, Value, floor_divide, is_static
+from pippin.package.flow import MOVES
 from pippin.package.types import DType, Target
 
 aten = ops.aten

@@ -1,29 +1,50 @@
 """What turns a lowered function into the one that is saved."""
 
-from collections.abc import Iterable
+from enum import IntEnum
 
 from pippin.lowering.lowered import Lowered
 from pippin.lowering.passes.boundary import complete_boundary
-from pippin.lowering.passes.flow import users_in
 from pippin.lowering.passes.lean import make_lean
-from pippin.lowering.passes.masks import masking_operations
 from pippin.lowering.passes.naming import name_variables
+from pippin.lowering.passes.plan import Plan
 from pippin.lowering.passes.precision import with_precision
-from pippin.lowering.passes.unsafe import unsafe_in_half
-from pippin.package.program import Function, Operation
+from pippin.lowering.passes.scaling import with_shifts
+from pippin.lowering.passes.unsafe import Hazards
+from pippin.package.program import Function, Operand, Operation
 
 
-def finish(lowered: Lowered, *, half: bool, keep: Iterable[Operation] = ()) -> Function:
-    """A new function, ready to write. With `half`, fp16 but for unsafe ops and those in `keep`."""
-    function = lowered.function
-    make_lean(function.block, lowered.exact)
-    if half:
-        users = users_in(function.block)
-        masking = masking_operations(function.block, users)
-        unsafe = unsafe_in_half(function.block, users, masking)
-        finished = with_precision(function, {*lowered.exact, *unsafe, *keep}, masking)
-    else:
-        finished = with_precision(function, None)
+class Caution(IntEnum):
+    """What stays in fp32 before anything is measured. Each includes those before it."""
+
+    CERTAIN = 0
+    """Ops that are known to go wrong in fp16."""
+    UNPROVEN = 1
+    """Ops that can, unless bounds show that they do not."""
+    OUTSIDE_LAYERS = 2
+    """Code before the first layer, after the last, and on state."""
+    EVERYTHING = 3
+
+
+def hazards(lowered: Lowered, caution: Caution) -> list[set[Operation]]:
+    """Optimizes the function in place, and gives the ops that each level up to `caution` keeps."""
+    make_lean(lowered.function.block, lowered.exact)
+    if caution is Caution.EVERYTHING:
+        return []
+    found = Hazards(lowered)
+    return [find() for find in (found.certain, found.unproven, found.outside_layers)[: caution + 1]]
+
+
+def static_plan(lowered: Lowered, caution: Caution) -> Plan:
+    """The plan that the graph alone gives."""
+    exact = frozenset().union(*hazards(lowered, caution))
+    return Plan(exact, is_full=caution is Caution.EVERYTHING)
+
+
+def finish(lowered: Lowered, plan: Plan, copies: dict[Operand, Operand] | None = None) -> Function:
+    """A new function, ready to write. `copies` is told what each variable has become in it."""
+    finished, made = with_precision(*with_shifts(lowered.function, plan))
+    if copies is not None:
+        copies.update(made)
     complete_boundary(finished)
     name_variables(finished)
     return finished

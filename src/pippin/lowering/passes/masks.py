@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from pippin.lowering.passes.flow import MOVES, Users
 from pippin.package.constant import ArrayConstant, Constant
-from pippin.package.program import Block, Operation
+from pippin.package.flow import MOVES, Flow
+from pippin.package.program import Operation
 from pippin.package.types import DType
 
 MASKED = -3e4
@@ -13,24 +13,26 @@ MASKED = -3e4
 _CARRIES_MASKS = {*MOVES, "add", "mul", "select", "fill", "band_part", "cast", "maximum", "minimum"}
 
 
-def masking_operations(block: Block, users: Users) -> set[Operation]:
+def masking_operations(flow: Flow) -> set[Operation]:
     """The ops whose results reach nothing but a softmax, where any very low value acts alike."""
-    returned = {
-        output
-        for operation in block.walk()
-        for nested in operation.blocks
-        for output in nested.outputs
-    }
-    returned.update(block.outputs)
     masking = set()
-    for operation in reversed(list(block.walk())):
-        if operation.type in ("softmax", "scaled_dot_product_attention"):
-            masking.add(operation)
-        elif operation.type in _CARRIES_MASKS and returned.isdisjoint(operation.outputs):
-            after = [user for output in operation.outputs for user in users[output]]
-            if all(user in masking or user.type == "shape" for user in after):
-                masking.add(operation)
+    for op in reversed(flow.ops):
+        if op.type in ("softmax", "scaled_dot_product_attention"):
+            masking.add(op)
+        elif op.type in _CARRIES_MASKS and flow.returned.isdisjoint(op.outputs):
+            is_only_masking = all(
+                user in masking or user.type == "shape" for user in flow.after(op)
+            )
+            if is_only_masking and not _rescales(op):
+                masking.add(op)
     return masking
+
+
+def _rescales(op: Operation) -> bool:
+    """A temperature after the mask would make `MASKED` overflow, or no longer low enough."""
+    constants = (x for x in op.operands() if isinstance(x, Constant) and x.size == 1)
+    factors = [abs(x.array().item()) for x in constants] if op.type == "mul" else []
+    return any(1 < factor < 1e3 or 0 < factor < 1e-2 for factor in factors)
 
 
 def saturated(constant: Constant, dtype: DType) -> Constant:

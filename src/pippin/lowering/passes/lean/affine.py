@@ -6,6 +6,8 @@ import torch
 
 from pippin.lowering.constants import TorchConstant
 from pippin.lowering.passes.lean.graph import Graph, shape_of, small_floats, stand_for
+from pippin.lowering.passes.plan import SMALLEST_HALF
+from pippin.package.flow import RESHAPES
 from pippin.package.program import Operand, Operation
 from pippin.sources.mapping import release
 
@@ -14,7 +16,6 @@ _LAYERS = {
     **dict.fromkeys(("linear", "conv", "conv_transpose"), ("weight", "bias")),
     **dict.fromkeys(("layer_norm", "instance_norm"), ("gamma", "beta")),
 }
-_MOVES = ("transpose", "reshape", "expand_dims", "squeeze")
 # A scale that is the same everywhere commutes with these too.
 _LINEAR_IN_X = ("slice_by_index", "matmul", "avg_pool")
 _LONGEST_PATH = 8
@@ -40,7 +41,7 @@ def fold(graph: Graph, operation: Operation) -> bool:
         return False
     x, axis = step.x, step.axis
     path: list[Operation] = []
-    passable = (*_MOVES, *(_LINEAR_IN_X if step.is_scale and axis is None else ()))
+    passable = (*RESHAPES, "transpose", *(_LINEAR_IN_X if step.is_scale and axis is None else ()))
     while len(path) < _LONGEST_PATH and (passed := graph.private(x, *passable)):
         if axis is not None and (axis := _axis_before(passed, axis)) is None:
             return False
@@ -89,7 +90,8 @@ def _as_step(graph: Graph, operation: Operation) -> _Step | None:
     varying = [axis for axis, size in enumerate(data.shape, len(shape) - data.dim()) if size != 1]
     is_scale = operation.type in ("mul", "real_div")
     values = {"real_div": 1 / data, "sub": -data}.get(operation.type, data).flatten()
-    least = 1 / _LARGEST_FACTOR if is_scale else 0
+    # A tiny shift is an epsilon, which a bias in fp16 would lose.
+    least = 1 / _LARGEST_FACTOR if is_scale else SMALLEST_HALF * bool(values.any())
     if len(varying) > 1 or not least <= values.abs().max() <= _LARGEST_FACTOR:
         return None
     return _Step(x, is_scale, values, varying[0] if varying else None)

@@ -11,6 +11,7 @@ import torch
 from pippin.lowering.constants import TorchConstant
 from pippin.lowering.emitter import EAGER_SIZE
 from pippin.package.constant import ArrayConstant, Constant
+from pippin.package.flow import Flow
 from pippin.package.program import Block, Operand, Operation, Variable, tensor_type
 from pippin.package.types import DType
 
@@ -22,13 +23,11 @@ class Graph:
     def __init__(self, block: Block, exact: set[Operation]) -> None:
         self.exact = exact
         self._block = block
-        self._producers: dict[Operand, Operation] = {}
+        self._flow = Flow(block)
         self._uses = Counter(block.outputs)
+        self._uses.update({operand: len(users) for operand, users in self._flow.users.items()})
         self._replacements: dict[Operand, Operand] = {}
-        for operation in block.walk():
-            self._producers.update(dict.fromkeys(operation.outputs, operation))
-            self._uses.update(operation.operands())
-            self._uses.update(output for nested in operation.blocks for output in nested.outputs)
+        self.producer = self._flow.producer
 
     def sweep(self, rules: Sequence[Rule], block: Block | None = None) -> None:
         block = block or self._block
@@ -45,10 +44,6 @@ class Graph:
 
     def uses(self, operand: Operand) -> int:
         return self._uses[operand]
-
-    def producer(self, operand: Operand, *types: str) -> Operation | None:
-        found = self._producers.get(operand)
-        return found if found and found.type in types else None
 
     def private(self, operand: Operand, *types: str) -> Operation | None:
         """The op of one of these types that makes `operand`, if that has only one use."""
@@ -84,7 +79,7 @@ class Graph:
         while pending:
             operand = pending.pop()
             self._uses[operand] -= 1
-            producer = self._producers.get(operand)
+            producer = self.producer(operand)
             if producer and not any(self._uses[output] for output in producer.outputs):
                 pending += producer.operands()
 

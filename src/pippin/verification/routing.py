@@ -14,13 +14,23 @@ _NEAR_TIE = 0.02
 
 
 class SameRouting(TorchDispatchMode):
-    """First observes the package, then is entered around one pass of the model."""
+    """First observes the package, then is entered around each pass of the model."""
 
     def __init__(self) -> None:
         super().__init__()
         self._runs: list[tuple[int, list[Tensor]]] = []
         self._choices: list[Tensor] = []
         self._calls = 0
+        self._span = 0, 0
+
+    @property
+    def has_choices(self) -> bool:
+        return any(choices for _, choices in self._runs)
+
+    def over(self, start: int, stop: int) -> "SameRouting":
+        """For a pass over the tokens at these positions."""
+        self._calls, self._span = 0, (start, stop)
+        return self
 
     def observe(self, operation: Operation, values: tuple[Any, ...]) -> None:
         if operation.type == "topk":
@@ -38,10 +48,11 @@ class SameRouting(TorchDispatchMode):
         if func is not torch.ops.aten.topk.default or self._calls >= len(self._runs[0][1]):
             return result
         scores, (values, indices) = args[0], result
-        each = indices.numel() // sum(tokens for tokens, _ in self._runs)
+        start, stop = self._span
+        each = indices.numel() // (stop - start)
         theirs = torch.cat(
             [choices[self._calls][: tokens * each] for tokens, choices in self._runs]
-        )
+        )[start * each : stop * each]
         self._calls += 1
         if theirs.numel() != indices.numel() or scores.shape[:-1] != indices.shape[:-1]:
             return result

@@ -1,0 +1,227 @@
+"""Chooses each op's precision: from the graph first, and then from what verification finds."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from pippin.lowering import Caution, Lowered, Plan, finish, hazards
+from pippin.lowering.lowered import LoweredModel
+from pippin.lowering.passes.plan import PRODUCTS, weights_of
+from pippin.package.flow import MOVES
+from pippin.package.program import Model, Operand, Operation, Origin
+from pippin.verification.agreement import Agreement
+from pippin.verification.ranges import Gauge, feeding_steep_ops, unfit_weights, with_room
+from pippin.verification.verifier import Trial, Verifier
+
+# Up to this many weights, fp32 costs so little that even drift on an odd sample is cured.
+_SMALL_MODEL = 1 << 20
+_SMALL_MODELS_ALLOWANCE = 2
+# A search aims at this share of the tolerance, to leave room for other inputs.
+_MARGIN = 0.5
+_FEWEST_RUNS, _MOST_RUNS = 10, 64
+# One search may compute about this many values, which takes some seconds.
+_SEARCH_WORK = 1 << 29
+_MOST_SEARCHES = 6
+# Trials up to this many times the first one's cost are all surveyed at once.
+_SURVEYED_COST, _QUICK_SURVEY = 4, 1 << 24
+
+Calls = list[Origin]
+Test = Callable[[Calls], bool]
+
+
+class Planner:
+    """Holds the plan for lowered models, and builds them by it."""
+
+    def __init__(
+        self,
+        parts: Sequence[LoweredModel],
+        caution: Caution,
+        decorate: Callable[[Model], None],
+        *,
+        will_compress: bool = False,
+    ) -> None:
+        """`decorate` adds to each finished model."""
+        self._parts, self._decorate, self._will_compress = parts, decorate, will_compress
+        found = [hazards(each, caution) for each in self._functions()]
+        levels = [frozenset().union(*sets) for sets in zip(*found, strict=True)]
+        self.plan = Plan(frozenset().union(*levels), is_full=caution is Caution.EVERYTHING)
+        # Those that are fp32 as a matter of course, which the report does not list.
+        certain, unproven, outside = (*levels, *[frozenset()] * 3)[:3]
+        self._routine = certain | (outside - unproven)
+        self._gauge = Gauge()
+        self._surveyed: set[Trial] = set()
+        self._searches = 0
+        weights = {weight for op in self._ops for weight in weights_of(op)}
+        self.is_small = self._is_strict = sum(weight.size for weight in weights) <= _SMALL_MODEL
+
+    def models(
+        self, plan: Plan | None = None, copies: dict[Operand, Operand] | None = None
+    ) -> list[Model]:
+        plan = plan or self.plan
+        if self._will_compress:
+            # Compression looks for the weights among a layer's own constants.
+            plan = replace(plan, exact=plan.exact | plan.widened)
+        models = []
+        for part in self._parts:
+            functions = {name: finish(each, plan, copies) for name, each in part.functions.items()}
+            models.append(model := part.assemble(functions))
+            self._decorate(model)
+        return models
+
+    def score(self, agreement: Agreement) -> float:
+        """The share of the tolerance that the package takes. Above 1, it should be improved."""
+        scores = (
+            found.drift / (1 if found.kind.is_natural else _SMALL_MODELS_ALLOWANCE)
+            if self._is_strict
+            else found.excess
+            for found in agreement.differences
+        )
+        return max(scores, default=0) / agreement.tolerance
+
+    def keep_unfit_weights(self) -> bool:
+        """Puts in fp32 the layers whose weights fp16 cannot hold. False if all is so already."""
+        before = self.plan
+        unfit = (op for each in self._functions() for op in unfit_weights(each.function.block))
+        self.plan = replace(before, exact=before.exact.union(unfit))
+        if self.plan == before:
+            self.plan = Plan(is_full=True)
+        return not before.is_full
+
+    def make_room(self, verifier: Verifier, failed: Trial) -> bool:
+        """Cures the values that leave fp16's range or come near it. False if there are none."""
+        if failed in self._surveyed:
+            return False
+        most = max(verifier.trials[0].cost * _SURVEYED_COST, _QUICK_SURVEY)
+        trials = [each for each in verifier.trials if each.cost <= most or each is failed]
+        copies: dict[Operand, Operand] = {}
+        gauge, full = Gauge(), self.models(Plan(is_full=True), copies)
+        verifier.survey(full, [each for each in trials if each not in self._surveyed], gauge)
+        self._surveyed.update(trials)
+        peaks, faint = self._gauge.peaks, self._gauge.faint
+        for value, copy in copies.items():
+            peaks[value] = max(peaks.get(value, 0), gauge.peaks.get(copy, 0))
+        faint.update(value for value, copy in copies.items() if copy in gauge.faint)
+        before = self.plan
+        for each in self._functions():
+            block = each.function.block
+            if self.is_small:
+                exact = self.plan.exact | feeding_steep_ops(block, peaks)
+                self.plan = replace(self.plan, exact=exact)
+            self.plan = with_room(self.plan, block, peaks, faint)
+        return self.plan != before
+
+    def stop_drift(self, verifier: Verifier, failed: Trial) -> None:
+        """Widens as few calls as make `failed` pass, and failing that, everything."""
+
+        def outcome(plan: Plan) -> Agreement:
+            ((_, agreement),) = verifier.each(self.models(plan), [failed])
+            return agreement
+
+        self._searches += 1
+        for calls, widen in self._remedies():
+            if (best := self.score(outcome(widen(calls)))) <= (1 + _MARGIN) / 2:
+                goal = max(_MARGIN, (best + 1) / 2 if best > _MARGIN / 2 else 0)
+
+                def suffices(some: Calls, widen: Callable = widen, goal: float = goal) -> bool:
+                    return self.score(outcome(widen(some))) <= goal
+
+                runs = min(max(_SEARCH_WORK // failed.cost, _FEWEST_RUNS), _MOST_RUNS)
+                is_last = self._searches > _MOST_SEARCHES
+                if (
+                    cured := widen(calls if is_last else _search(calls, suffices, runs))
+                ) != self.plan:
+                    self.plan = cured
+                    return
+        full = outcome(Plan(is_full=True))
+        if self._is_strict and full.matches and self.score(full) > 1:
+            # Not even fp32 meets the stricter aim, so precision is not the cause.
+            self._is_strict = False
+        else:
+            self.plan = Plan(is_full=True)
+
+    def kept_in_float32(self) -> list[str]:
+        """The calls among the layers that need fp32, beyond those that always do."""
+        if self.plan.is_full:
+            return ["everything"]
+        kept = (
+            op.origin
+            for op in self._ops
+            if (self.plan.is_wide(op) and op not in self._routine and _computes(op))
+            or op in self.plan.shifts
+        )
+        return list(dict.fromkeys(_described(origin) for origin in kept if origin.call))
+
+    def _functions(self) -> Iterator[Lowered]:
+        return (each for part in self._parts for each in part.functions.values())
+
+    @cached_property
+    def _ops(self) -> list[Operation]:
+        return [op for each in self._functions() for op in each.function.block.walk()]
+
+    def _remedies(self) -> Iterator[tuple[Calls, Callable[[Calls], Plan]]]:
+        """From the cheapest: fp32 between the layers, in them, and in their weights too."""
+        plan = self.plan
+        narrow = [op for op in self._ops if not plan.is_wide(op)]
+        light = [op for op in narrow if not _is_heavy(op)]
+        rounded = [op for op in self._ops if op not in plan.exact]
+        for ops, field in ((light, "widened"), (narrow, "widened"), (rounded, "exact")):
+
+            def widen(calls: Calls, ops: list[Operation] = ops, field: str = field) -> Plan:
+                chosen = set(calls)
+                wide = getattr(plan, field).union(op for op in ops if op.origin in chosen)
+                return replace(plan, **{field: wide})
+
+            if ops:
+                yield list(dict.fromkeys(op.origin for op in ops)), widen
+
+
+def _described(origin: Origin) -> str:
+    places = origin.module and f"in {origin.module}", origin.source and f"({origin.source})"
+    return " ".join(filter(None, (origin.call, *places)))
+
+
+def _is_heavy(op: Operation) -> bool:
+    return op.type in (*PRODUCTS, "scaled_dot_product_attention") or bool(weights_of(op))
+
+
+def _computes(op: Operation) -> bool:
+    is_float = any(getattr(x.type, "dtype", None) and x.tensor.dtype.is_float for x in op.outputs)
+    return is_float and op.type != "cast" and (op.type not in MOVES or bool(weights_of(op)))
+
+
+def _search(calls: Calls, suffices: Test, runs: int) -> Calls:
+    # One stretch first, since each change of precision may be a change of processor too.
+    steps = min(runs // 2, len(calls).bit_length())
+    for _ in ("end", "start"):
+        calls = _shortest_start(calls, suffices, steps)[::-1]
+    return _thinned(calls, suffices, runs - 2 * steps)
+
+
+def _shortest_start(calls: Calls, suffices: Test, steps: int) -> Calls:
+    low, high = 1, len(calls)
+    for _ in range(steps):
+        if low < high:
+            middle = (low + high) // 2
+            low, high = (low, middle) if suffices(calls[:middle]) else (middle + 1, high)
+    return calls[:high]
+
+
+def _thinned(calls: Calls, suffices: Test, runs: int) -> Calls:
+    """By halving: a stretch of calls goes back to fp16 if the outputs allow it."""
+    stretches = deque(_halves(calls))
+    for _ in range(runs):
+        if not stretches:
+            break
+        stretch = stretches.popleft()
+        dropped = set(stretch)
+        if (fewer := [call for call in calls if call not in dropped]) and suffices(fewer):
+            calls = fewer
+        else:
+            stretches.extend(_halves(stretch))
+    return calls
+
+
+def _halves(calls: Calls) -> list[Calls]:
+    middle = len(calls) // 2
+    return [calls[:middle], calls[middle:]] if middle else []

@@ -1,0 +1,263 @@
+"""Verifies a language model's package: its logits for texts, beside PyTorch's in float32."""
+
+import inspect
+import itertools
+import math
+import random
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pippin.errors import Mismatch, PippinError
+from pippin.generation import Generator, from_models
+from pippin.package.constant import CHUNK_ELEMENTS, Constant
+from pippin.package.program import Operation
+from pippin.quiet import quietly
+from pippin.runtime import Observer
+from pippin.runtime.samples import listed
+from pippin.sources.mapping import InFloat32
+from pippin.verification.agreement import (
+    PEAK_ALLOWANCE,
+    Agreement,
+    Difference,
+    Kind,
+    LanguageAgreement,
+)
+from pippin.verification.divergence import first_divergence
+from pippin.verification.metrics import COLLAPSED_KL, kl_divergences, logit_errors
+from pippin.verification.routing import SameRouting
+from pippin.verification.verifier import Trial, Verifier
+
+MOST_KL = 5e-3
+# A token's relative error may be this, at that KL. Rounding to fp16 gives up to about 0.01.
+_MOST_ERROR = 0.05
+# Every layout takes this many tokens in one call.
+_BLOCK = 64
+_ROWS = _BLOCK + 8
+_DECODE_STEPS = 3
+# A long text has as many tokens as this many multiplications allow, within these limits.
+_LONG_TEXT_WORK, _SHORTEST_LONG, _LONGEST_LONG = 1 << 36, 256, 2048
+# If it takes more than this share of the limit, the whole context is tried.
+_WORRYING = 0.1
+# PyTorch takes a longer text in chunks, since its attention scores are quadratic in the length.
+_LONGEST_PASS, _CHUNK = 1024, 256
+
+
+def passage() -> str:
+    return files(__package__).joinpath("passage.txt").read_text("utf-8")
+
+
+def read_text(given: Any) -> Any:
+    """The contents of a `Path`. Text and token ids are returned as they are."""
+    if not isinstance(given, Path):
+        return given
+    try:
+        return given.expanduser().read_text("utf-8-sig")
+    except OSError as error:
+        raise PippinError(f"Cannot read {given}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise PippinError(f"Cannot read {given} as text. Save it as UTF-8.") from None
+
+
+def sample_texts(samples: Any, package: Generator) -> list[list[int]]:
+    """The tokens of texts, files or lists of ids, cut into pieces that fit the context."""
+    pieces = []
+    for text in map(read_text, () if samples is None else listed(samples)):
+        ids = package.session().checked(
+            package.text.encode(text) if isinstance(text, str) else text
+        )
+        pieces += [ids[at : at + package.context] for at in range(0, len(ids), package.context)]
+    return pieces
+
+
+@dataclass(eq=False)
+class Text(Trial):
+    tokens: list[int]
+    expected: Tensor | None = None
+    """PyTorch's logits for the last tokens, once they are needed."""
+
+
+class TextVerifier(Verifier[Text]):
+    """Prefill and decode must both match. The tolerance is on the mean KL divergence."""
+
+    collapse = COLLAPSED_KL
+
+    def __init__(
+        self, model: Any, package: Generator, tolerance: float, samples: Sequence[list[int]] = ()
+    ) -> None:
+        """`model` is the source with eager attention. `package` gives the tokenizer and context."""
+        super().__init__(from_models, tolerance)
+        self._model, self._context, self._text = model, package.context, package.text
+        self._vocabulary = min(model.get_input_embeddings().weight.shape[0], package.vocabulary)
+        self._weights = sum(weight.numel() for weight in model.parameters())
+        config = model.config.get_text_config()
+        sizes = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
+        passed = [window + _ROWS for window in sizes if window and window < self._context]
+        usual = min(max(_LONG_TEXT_WORK // self._weights, _SHORTEST_LONG), _LONGEST_LONG)
+
+        self.trials = [self._of_length(_ROWS)]
+        if self._prose:
+            odd = [*self._random(_BLOCK // 2), *sorted(package.stop_tokens), *self._random(1) * 8]
+            odd = [token for token in odd if token < self._vocabulary][: self._context]
+            self.trials.append(self._trial("random and repeated tokens", odd, Kind.EXTREME))
+        self.trials += (self._trial("the samples", tokens) for tokens in samples)
+        if self._context > _ROWS:
+            self.trials.append(self._of_length(max([usual, *passed])))
+
+    def _agreement(self) -> Agreement:
+        return LanguageAgreement(self.tolerance)
+
+    def _run(
+        self,
+        trial: Text,
+        package: Generator,
+        observer: Observer | None,
+        after_run: Callable[[int], None] = lambda _: None,
+    ) -> Tensor:
+        """Fed as a short prompt, a long one after it, and then single tokens."""
+        tokens = trial.tokens
+        single = range(max(len(tokens) - _DECODE_STEPS, 0), len(tokens) + 1)
+        cuts = {0, min(5, len(tokens) // 2), *single} if trial.kind.is_natural else {0, len(tokens)}
+
+        def observe(operation: Operation, values: tuple[Any, ...]) -> None:
+            for operand in operation.operands():
+                if isinstance(operand, Constant) and operand.size > CHUNK_ELEMENTS:
+                    operand.release()
+            if observer:
+                observer(operation, values)
+
+        session, last = package.session(observe), torch.empty(0)
+        for start, stop in itertools.pairwise(sorted(cuts)):
+            for logits in session.feed_in_runs(tokens[start:stop]):
+                last = torch.cat([last, torch.from_numpy(logits[-_ROWS:]).float()])[-_ROWS:]
+                after_run(len(logits))
+        return last
+
+    def _measure(self, trial: Text, package: Any, answers: Tensor, agreement: Any) -> None:
+        if trial.expected is None:
+            trial.expected = self._logits(trial.tokens)
+        expected = trial.expected
+        if expected.isnan().any():
+            raise PippinError(
+                "PyTorch itself gives NaN for this model's logits. Check its weights."
+            )
+        if answers.shape != expected.shape:
+            raise Mismatch(
+                f"The package has a vocabulary of {package.vocabulary} tokens, and the model one of"
+                f" {expected.shape[-1]}. It was made from another model."
+            )
+        found = self._difference(trial, answers, expected)
+        if self.tolerance < found.drift < math.inf:
+            routing = SameRouting()
+            self._run(trial, package, routing.observe, routing.end_run)
+            if routing.has_choices:
+                expected = self._logits(trial.tokens, routing)
+                found = self._difference(trial, answers, expected)
+        agreement.differences.append(replace(found, call=trial.title, kind=trial.kind))
+        agreement.calls += 1
+        if trial.kind.is_natural:
+            _add_figures(agreement, answers, expected, found.error)
+        is_last = trial is self.trials[-1] and len(trial.tokens) < self._context
+        if is_last and self.tolerance * _WORRYING < found.error <= self.tolerance <= MOST_KL:
+            self.trials.append(self._of_length(self._context))
+
+    def _explain(self, trial: Text, package: Generator, worst: Difference) -> str:
+        if (logits := trial.expected) is not None and (
+            kl_divergences(logits.half(), logits).mean() > self.tolerance / 5
+        ):
+            # Some models add the same large number, such as 1,000, to all of them.
+            return f"Its logits reach {logits.abs().max():.0f}, where float16 is too coarse."
+        # Only as many as go in one call, so that tensors have PyTorch's shapes.
+        block = trial.tokens[:_BLOCK]
+        module = first_divergence(
+            self._model,
+            lambda: self._logits(block),
+            lambda observer: package.session(observer).feed(block),
+            _MOST_ERROR / 2,
+        )
+        if module is None:
+            return f"No module is far off on the first {len(block)} tokens, fed at once."
+        return f"They first part in {module or type(self._model).__name__}."
+
+    def _difference(self, trial: Text, actual: Tensor, expected: Tensor) -> Difference:
+        errors, kl = logit_errors(actual, expected), float(kl_divergences(actual, expected).mean())
+        if not (errors.isfinite().all() and math.isfinite(kl)):
+            return Difference("its logits", math.inf, math.inf, "hold inf or NaN")
+        # KL grows with the square of the error.
+        as_kl = MOST_KL * (errors / _MOST_ERROR) ** 2
+        detail = f"differ by a mean KL of {kl:.2g}"
+        if (wrong := as_kl > self.tolerance * trial.kind.allowance).any():
+            position = len(trial.tokens) - len(errors) + int(wrong.nonzero()[0])
+            detail += (
+                f", and by up to {errors.max():.0%} for {int(wrong.sum())} of {len(errors)} tokens"
+                f" from position {position}"
+            )
+        return Difference("its logits", max(kl, 0), PEAK_ALLOWANCE * float(as_kl.max()), detail)
+
+    def _logits(self, tokens: list[int], routing: SameRouting | None = None) -> Tensor:
+        is_chunked = len(tokens) > _LONGEST_PASS and self._can_chunk
+        return self._forward(tokens, _CHUNK if is_chunked else len(tokens), routing)
+
+    def _forward(self, tokens: list[int], chunk: int, routing: SameRouting | None = None) -> Tensor:
+        can_skip = "logits_to_keep" in inspect.signature(self._model.forward).parameters
+        options: dict[str, Any] = {"logits_to_keep": _ROWS} if can_skip else {}
+        uses_cache, last = chunk < len(tokens), torch.empty(0)
+        for start in range(0, len(tokens), chunk):
+            ids = torch.tensor([tokens[start : start + chunk]])
+            routed = routing.over(start, start + ids.numel()) if routing else nullcontext()
+            with routed, torch.no_grad(), quietly(), InFloat32():
+                output = self._model(
+                    input_ids=ids, use_cache=uses_cache, return_dict=True, **options
+                )
+            if uses_cache:
+                options["past_key_values"] = output.past_key_values
+            last = torch.cat([last, output.logits[0, -_ROWS:]])[-_ROWS:]
+        return last
+
+    @cached_property
+    def _can_chunk(self) -> bool:
+        """Whether the model's own cache gives what one pass does. Some have a faulty one."""
+        tokens = self.trials[0].tokens
+        with suppress(Exception):
+            whole, chunked = (self._forward(tokens, n) for n in (len(tokens), len(tokens) // 3))
+            return bool(logit_errors(chunked, whole).max() < 1e-4)
+        return False
+
+    @cached_property
+    def _prose(self) -> list[int]:
+        """The passage, then its words in other orders, since a repeat is too easy to predict."""
+        if not self._text.has_tokenizer:
+            return []
+        words, shuffler = passage().split(" "), random.Random(0)
+        rest = (shuffler.sample(words, len(words)) for _ in range(self._context // len(words)))
+        tokens = self._text.encode(" ".join(itertools.chain(words, *rest)))
+        return tokens if max(tokens, default=math.inf) < self._vocabulary else []
+
+    def _random(self, count: int) -> list[int]:
+        return random.Random(count).choices(range(self._vocabulary), k=count)
+
+    def _of_length(self, length: int) -> Text:
+        length = min(length, self._context)
+        if len(self._prose) >= length:
+            return self._trial(f"a text of {length} tokens", self._prose[:length])
+        return self._trial(f"{length} random tokens", self._random(length))
+
+    def _trial(self, title: str, tokens: list[int], kind: Kind = Kind.GIVEN) -> Text:
+        # A weight takes about as long to use on this many tokens as one value takes to compute.
+        return Text(title, kind, self._weights * len(tokens) // 256 + 1, tokens)
+
+
+def _add_figures(agreement: LanguageAgreement, actual: Tensor, expected: Tensor, kl: float) -> None:
+    same = float((expected.argmax(-1) == actual.argmax(-1)).float().mean())
+    agreement.tokens += len(actual)
+    share = len(actual) / agreement.tokens
+    agreement.mean_kl += (kl - agreement.mean_kl) * share
+    agreement.same_choice += (same - agreement.same_choice) * share
+    agreement.worst_error = max(agreement.worst_error, float(logit_errors(actual, expected).max()))

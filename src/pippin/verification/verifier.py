@@ -1,0 +1,118 @@
+"""Runs a package through trials. Each kind of model supplies the trials and the metric."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from pippin.errors import Mismatch, PippinError
+from pippin.package.program import Model
+from pippin.runtime import Observer
+from pippin.runtime.debugging import NonFiniteTracker
+from pippin.verification.agreement import Agreement, Difference, Kind
+from pippin.verification.ranges import Gauge
+
+
+@dataclass(eq=False)
+class Trial:
+    """Calls that are made in order, from a fresh state."""
+
+    title: str
+    """What the report calls it. Trials may share one."""
+    kind: Kind
+    cost: int
+    """About how many values it computes."""
+
+
+T = TypeVar("T", bound=Trial)
+
+
+class Verifier(ABC, Generic[T]):
+    trials: list[T]
+    collapse: ClassVar[float]
+    """The tolerance past which the outputs are those of another model."""
+
+    def __init__(self, load: Callable[[Sequence[Model]], Any], tolerance: float) -> None:
+        """`load` makes models runnable."""
+        self._load = load
+        self.tolerance = tolerance
+
+    @abstractmethod
+    def _agreement(self) -> Agreement:
+        """One with no trial in it yet."""
+
+    @abstractmethod
+    def _run(self, trial: T, package: Any, observer: Observer | None) -> Any:
+        """The package's answers."""
+
+    @abstractmethod
+    def _measure(self, trial: T, package: Any, answers: Any, agreement: Agreement) -> None:
+        """Adds how the answers differ from the source's."""
+
+    @abstractmethod
+    def _explain(self, trial: T, package: Any, worst: Difference) -> str:
+        """A sentence on where the two part, if that can be found."""
+
+    def each(
+        self, models: Sequence[Model], trials: Sequence[T] | None = None, gauge: Gauge | None = None
+    ) -> Iterator[tuple[T, Agreement]]:
+        """Each trial once it has run, with the agreement so far. `gauge` sees every value."""
+        package, agreement = self._load(models), self._agreement()
+        for trial in self.trials if trials is None else trials:
+            first = len(agreement.differences)
+            try:
+                answers = self._run(trial, package, gauge.observer(trial.kind) if gauge else None)
+            except PippinError as error:
+                detail = f"fails to run ({str(error).rstrip('.')})"
+                failure = Difference("it", math.inf, math.inf, detail, trial.title, trial.kind)
+                agreement.differences.append(failure)
+            else:
+                self._measure(trial, package, answers, agreement)
+            if agreement.differences[first:] and trial.title not in agreement.inputs:
+                agreement.inputs.append(trial.title)
+            yield trial, agreement
+
+    def verify(
+        self, models: Sequence[Model], advice: str, trials: Sequence[T] | None = None
+    ) -> Agreement:
+        """Raises `Mismatch`, ending with `advice`, at the first trial that fails."""
+        agreement = self._agreement()
+        for trial, agreement in self.each(models, trials):
+            if not agreement.matches:
+                raise self.mismatch(models, trial, agreement, advice)
+        return agreement
+
+    def survey(self, models: Sequence[Model], trials: Sequence[T], gauge: Gauge) -> None:
+        """Only shows `gauge` the values."""
+        package = self._load(models)
+        for trial in trials:
+            try:
+                self._run(trial, package, gauge.observer(trial.kind))
+            except PippinError:
+                continue  # Comparing reports it.
+
+    def mismatch(
+        self, models: Sequence[Model], trial: T, agreement: Agreement, advice: str
+    ) -> Mismatch:
+        """The error for a trial that failed. The ops must have their origins."""
+        package, worst = self._load(models), agreement.worst
+        try:
+            cause = self._overflow(models, trial, package) if math.isinf(worst.error) else ""
+            cause = cause or self._explain(trial, package, worst)
+        except PippinError:
+            cause = ""
+        limit = f"the limit is {self.tolerance * worst.kind.allowance:g}"
+        head = f"The package does not match {agreement.against}: {worst}"
+        head += f"; {limit}." if math.isfinite(worst.drift) else "."
+        return Mismatch(" ".join(filter(None, (head, cause, advice))))
+
+    def _overflow(self, models: Sequence[Model], trial: T, package: Any) -> str:
+        tracker = NonFiniteTracker(models)
+        self._run(trial, package, tracker)
+        if (found := tracker.cause()) is None or not found.is_half:
+            return ""
+        return (
+            f"They first part in {found.operation.origin.module or 'the top-level module'}, where"
+            f" `{found.operation.type}` gives inf or NaN: float16 holds nothing above 65504."
+        )
