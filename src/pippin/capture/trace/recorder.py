@@ -63,7 +63,7 @@ _RAISES = {
     **dict.fromkeys((aten.embedding, aten.index, aten.index_select, aten.take), IndexError),
     **dict.fromkeys((aten.index_put, aten.index_put_), IndexError),
     **dict.fromkeys((aten.gather, aten.scatter, aten.scatter_, aten.one_hot), RuntimeError),
-    **dict.fromkeys((aten.linalg_cholesky, aten.cholesky, aten.linalg_solve), LinAlgError),
+    **dict.fromkeys((aten.linalg_cholesky, aten.linalg_solve), LinAlgError),
     **dict.fromkeys((aten.linalg_inv, aten.inverse), LinAlgError),
 }
 NEEDS_DATA = (
