@@ -27,7 +27,7 @@ LAYERS = [
     ["generation"],
     ["runtime", "checker"],
     ["package"],
-    ["apple", "isolation"],
+    ["apple", "isolation", "options"],
     ["errors", "garbage", "progress", "quiet"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

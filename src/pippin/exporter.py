@@ -16,10 +16,9 @@ from transformers.exporters.metadata import ExportMetadata
 from transformers.exporters.runners.base import ModelRunner
 
 from pippin.conversion import convert
-from pippin.conversion.options import Precision, SizeChoices
+from pippin.options import Precision, SizeChoices, TargetName
 from pippin.package import layout, origins
 from pippin.package.atomic import staged
-from pippin.package.types import TargetName
 from pippin.runtime import load
 
 FORMAT = "coreml"

@@ -10,33 +10,17 @@ from pippin.cli.startup import import_coremltools_alone
 from pippin.errors import PippinError, Refused
 
 
-def explain(
-    source: options.Source,
-    target: options.Target = "ios18",
-    sizes: options.Sizes = None,
-    layout: options.Layout = None,
-    context: options.Context = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    allow_pickle: options.AllowPickle = False,
-    as_json: JsonFlag = False,
-) -> None:
+@options.flags("target", "sizes", "layout", "context", "trust_remote_code", "allow_pickle")
+def explain(source: options.Source, *, as_json: JsonFlag = False, **chosen: Any) -> None:
     """List the calls of a model that cannot be converted, and why. Writes nothing."""
     import_coremltools_alone()
     from pippin import conversion
 
-    choices: dict[str, Any] = {
-        "target": target,
-        "sizes": options.parse_sizes(sizes),
-        "layout": layout,
-        "context": context,
-        "trust_remote_code": trust_remote_code,
-        "allow_pickle": allow_pickle,
-    }
-    refusals, split = conversion.explain(source, **choices), None
+    refusals, split = conversion.explain(source, **chosen), None
     text = str(Refused(refusals)) if refusals else "Every call converts."
     if refusals:
         try:
-            split = conversion.split(source, **choices)
+            split = conversion.split(source, **chosen)
         except PippinError as error:
             text += f"\n\n--fallback would not help. {error}"
     if split:

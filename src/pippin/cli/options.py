@@ -1,59 +1,19 @@
 """The arguments that several commands share."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from collections.abc import Callable
+from dataclasses import Field
+from functools import wraps
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast, get_origin
 
 import typer
 
 from pippin.errors import PippinError
+from pippin.options import OPTIONS, Function, signature_with
 
 if TYPE_CHECKING:
     from pippin.compression import Compression
 
 Source = Annotated[str, typer.Argument(help="A Hub id, a checkpoint's folder or a .pt2 file.")]
-Target = Annotated[
-    Literal["ios17", "ios18", "ios26"], typer.Option(help="The oldest OS that must load it.")
-]
-Sizes = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--sizes", metavar="NAME=16,32", help="The values of a flexible size. Repeat it for each."
-    ),
-]
-Layout = Annotated[
-    Literal["gpu", "swift", "ane"] | None,
-    typer.Option(help="A language model's layout.  [default: gpu]"),
-]
-Context = Annotated[
-    int | None, typer.Option(help="The most tokens in a language model's cache.  [default: 2048]")
-]
-Samples = Annotated[
-    list[Path] | None,
-    typer.Option(
-        "--samples",
-        "--sample",
-        metavar="FILE",
-        help="A text, or one call's inputs, to verify with too. Repeatable.",
-    ),
-]
-Tolerance = Annotated[
-    float | None,
-    typer.Option(help="The relative error allowed, or the mean KL.  [default: 0.01, or 0.005]"),
-]
-TrustRemoteCode = Annotated[
-    bool, typer.Option("--trust-remote-code", help="Run the checkpoint's own Python code.")
-]
-AllowPickle = Annotated[
-    bool, typer.Option("--allow-pickle", help="Load pickled weights, which can run code.")
-]
-Compress = Annotated[
-    str | None,
-    typer.Option(
-        "--compress",
-        metavar="FORMAT",
-        help="int8, int4, palette4, palette6, palette8 or w8a8; also palette2 and palette3.",
-    ),
-]
 Rules = Annotated[
     list[str] | None,
     typer.Option("--rule", metavar="MODULE=FORMAT", help="Another format, or none, for a module."),
@@ -68,24 +28,48 @@ BlockSize = Annotated[
 GroupSize = Annotated[
     int | None, typer.Option(help="Channels per palette; 0 is per weight.  [default: 16]")
 ]
-MaxSize = Annotated[
-    str | None, typer.Option(metavar="80MB", help="Choose each layer's bits to fit this size.")
-]
-Calibration = Annotated[
-    list[Path] | None,
-    typer.Option(metavar="FILE", help="A text, or one call's inputs, to calibrate on. Repeatable."),
-]
+
+
+def flags(*names: str) -> Callable[[Function], Function]:
+    """Gives a command's `**chosen` these options of `convert` as flags; by default, all."""
+    wanted = names or [name for name, each in OPTIONS.items() if each.metadata["flag"]]
+
+    def decorate(command: Function) -> Function:
+        @wraps(command)
+        def parsed(**given: Any) -> Any:
+            for name in wanted:
+                if given[name] and (parse := OPTIONS[name].metadata["flag"].parse):
+                    given[name] = parse(given[name])
+            return command(**given)
+
+        types = {name: _annotation(OPTIONS[name]) for name in wanted}
+        parsed.__signature__ = signature_with(command, types)  # type: ignore[attr-defined]
+        return cast(Function, parsed)
+
+    return decorate
+
+
+def _annotation(option: Field[Any]) -> Any:
+    flag, help = option.metadata["flag"], option.metadata["help"]
+    name = "--" + option.name.replace("_", "-")
+    # A switch that is not off by default needs its opposite.
+    if option.type in (bool, bool | None) and option.default is not False:
+        name += f"/--no-{name[2:]}"
+    if get_origin(flag.type) is list:
+        help += " Repeatable."
+    shown = option.default != ""
+    info = typer.Option(name, *flag.aliases, help=help, metavar=flag.metavar, show_default=shown)
+    return Annotated[flag.type or option.type, info]
 
 
 def compression(
-    format: str | None,
+    chosen: dict[str, Any],
     rules: list[str] | None,
     method: str | None,
     block_size: int | None,
     group_size: int | None,
-    max_size: str | None,
-    calibration: list[Path] | None,
 ) -> "Compression | None":
+    """Takes the options that are about compression out of `chosen`."""
     from pippin.compression import Compression
 
     by_module = {}
@@ -95,22 +79,11 @@ def compression(
             raise PippinError(f"--rule takes MODULE=FORMAT, and was given {rule!r}.")
         by_module[module] = name
     return Compression.of(
-        format,
+        chosen.pop("compress"),
         rules=by_module or None,
         method=method,
         block_size=block_size,
         group_size=group_size,
-        max_size=max_size,
-        calibration=calibration or None,
+        max_size=chosen.pop("max_size"),
+        calibration=chosen.pop("calibration"),
     )
-
-
-def parse_sizes(given: list[str] | None) -> dict[str, list[int]] | None:
-    sizes: dict[str, list[int]] = {}
-    for item in given or ():
-        name, _, values = item.partition("=")
-        try:
-            sizes.setdefault(name.strip(), []).extend(map(int, values.split(",")))
-        except ValueError:
-            raise PippinError(f"--sizes takes NAME=16,32, and was given {item!r}.") from None
-    return sizes or None

@@ -1,7 +1,7 @@
 """`pippin verify`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -10,6 +10,7 @@ from pippin.cli.output import JsonFlag, emit
 from pippin.errors import Mismatch
 
 
+@options.flags("samples", "tolerance", "trust_remote_code", "allow_pickle")
 def verify(
     package: Annotated[Path, typer.Argument(help="An .mlpackage.")],
     source: options.Source,
@@ -19,11 +20,9 @@ def verify(
             metavar="[NAME=]FILE...", help="Your own inputs, as `pippin run` takes them."
         ),
     ] = None,
-    samples: options.Samples = None,
-    tolerance: options.Tolerance = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    allow_pickle: options.AllowPickle = False,
+    *,
     as_json: JsonFlag = False,
+    **chosen: Any,
 ) -> None:
     """Run a saved package against the model that it was converted from."""
     startup.import_coremltools_alone()
@@ -34,15 +33,7 @@ def verify(
         files.read_inputs(inputs, load(package, "portable").interface.inputs) if inputs else None
     )
     try:
-        agreement = conversion.verify(
-            package,
-            source,
-            inputs=given,
-            samples=samples or None,
-            tolerance=tolerance,
-            trust_remote_code=trust_remote_code,
-            allow_pickle=allow_pickle,
-        )
+        agreement = conversion.verify(package, source, inputs=given, **chosen)
     except Mismatch as mismatch:
         emit({"matches": False, "message": str(mismatch)}, str(mismatch), as_json)
         raise typer.Exit(1) from None

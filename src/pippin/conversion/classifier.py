@@ -7,9 +7,9 @@ from numbers import Integral
 import numpy as np
 
 from pippin.conversion.edits import Chain
-from pippin.conversion.options import Labels
 from pippin.errors import PippinError
 from pippin.lowering.bounds import Bounds
+from pippin.options import Labels
 from pippin.package.constant import ArrayConstant
 from pippin.package.flow import Flow
 from pippin.package.interface import Feature

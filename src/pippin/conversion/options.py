@@ -2,64 +2,39 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 from pippin.compression import Compression
-from pippin.conversion.images import Image
 from pippin.errors import PippinError, require_choice
-from pippin.package.language_model import Layout
-from pippin.package.types import Target, TargetName, parse_target
-
-Precision = Literal["auto", "float16", "float32"]
-SizeChoices = Mapping[str, Sequence[int]] | Sequence[Mapping[str, int]]
-Labels = Sequence[str] | Sequence[int] | Mapping[int, str]
+from pippin.options import OPTIONS, ConvertOptions, Precision
+from pippin.package.types import Target, parse_target
 
 LANGUAGE_OPTIONS = ("layout", "context", "parts", "tokenizer")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """`convert` documents each."""
+class Options(ConvertOptions):
+    """The caller's options, parsed, and those that the path and the source imply."""
 
-    dynamic_shapes: Any = None
-    sizes: SizeChoices | None = None
-    precision: Precision = "auto"
-    target: Target = Target.IOS18
-    verify: bool = True
-    samples: Any = None
-    tolerance: float | None = None
-    fallback: bool | None = None
+    target: Target = Target.IOS18  # type: ignore[assignment]
     compression: Compression | None = None
-    layout: Layout | None = None
-    context: int | None = None
-    parts: int | None = None
-    tokenizer: Any = None
-    images: Mapping[str, Image] | None = None
-    labels: Labels | None = None
+    """All that `compress`, `max_size` and `calibration` ask for."""
     for_executorch: bool = False
     attachments: Mapping[str, bytes] | None = None
-    author: str = ""
-    license: str = ""
-    description: str = ""
-    version: str = ""
-    trust_remote_code: bool = False
-    allow_pickle: bool = False
 
     @staticmethod
-    def of(
-        target: TargetName = "ios18",
-        compress: Any = None,
-        max_size: int | str | None = None,
-        calibration: Any = None,
-        **others: Any,
-    ) -> "Options":
+    def of(for_executorch: bool = False, **chosen: Any) -> "Options":
         """From the keywords of `convert`."""
-        if unknown := sorted(others.keys() - {each.name for each in fields(Options)}):
+        if unknown := sorted(chosen.keys() - OPTIONS.keys()):
             raise PippinError(f"There is no option {unknown[0]}. See help(pippin.convert).")
-        compression = Compression.of(compress, max_size=max_size, calibration=calibration)
-        return Options(target=parse_target(target), compression=compression, **others)
+        given = ConvertOptions(**chosen)
+        compression = Compression.of(
+            given.compress, max_size=given.max_size, calibration=given.calibration
+        )
+        chosen["target"] = parse_target(given.target)
+        return Options(**chosen, compression=compression, for_executorch=for_executorch)
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, get_args(Precision))

@@ -25,11 +25,12 @@ from pippin.executorch.backend import deferring, pack
 from pippin.executorch.partitioner import Partitioner, localize_sizes, log_gaps
 from pippin.executorch.running import Program
 from pippin.executorch.specs import compile_specs
+from pippin.options import TargetName
 from pippin.package.interface import Feature, Interface
 from pippin.package.metadata import Loading
 from pippin.package.program import Block, Function, Model
 from pippin.package.signature import Leaf, Signature, ends
-from pippin.package.types import DType, TargetName
+from pippin.package.types import DType
 from pippin.partition import Split
 from pippin.progress import Steps
 from pippin.quiet import quietly

@@ -9,9 +9,9 @@ import sympy
 
 from pippin.capture.program import Capture, shape_at
 from pippin.capture.trace.internals import ValueRanges
-from pippin.conversion.options import SizeChoices
 from pippin.errors import PippinError
 from pippin.lowering import Lowered, lower
+from pippin.options import SizeChoices
 from pippin.package.program import Function
 from pippin.package.types import Target
 from pippin.runtime.model import VARIANT_MARK

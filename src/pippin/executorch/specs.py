@@ -9,8 +9,9 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 
 from pippin.compression import Compression
 from pippin.errors import PippinError, require_choice
+from pippin.options import TargetName
 from pippin.package.metadata import ComputeUnits
-from pippin.package.types import Target, TargetName, parse_target
+from pippin.package.types import Target, parse_target
 
 Precision = Literal["float16", "float32"]
 

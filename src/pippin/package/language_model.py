@@ -4,10 +4,10 @@ from typing import Literal
 
 import pydantic
 
+from pippin.options import Layout
 from pippin.package.metadata import Section, damaged
 from pippin.package.program import Model
 
-Layout = Literal["gpu", "swift", "ane"]
 InputRole = Literal["token_ids", "position", "token_count", "causal_mask", "length_mask"]
 """A `length_mask` has any values, and is one longer than the text."""
 

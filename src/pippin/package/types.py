@@ -3,14 +3,14 @@
 import math
 from dataclasses import dataclass
 from enum import Enum, IntEnum
-from typing import Literal, get_args
+from typing import get_args
 
 import numpy as np
 
 from pippin.errors import require_choice
+from pippin.options import TargetName
 
 MAX_RANK = 5
-TargetName = Literal["ios17", "ios18", "ios26"]
 """Those that Pippin converts for."""
 
 

@@ -1,0 +1,157 @@
+"""The options of `convert`, each declared once, for Python and the command alike.
+
+Nothing heavy is imported here, since `pippin --help` reads it.
+"""
+
+# ruff: noqa: RUF009
+
+import inspect
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import Field, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from pippin.errors import PippinError
+
+Precision = Literal["auto", "float16", "float32"]
+TargetName = Literal["ios17", "ios18", "ios26"]
+Layout = Literal["gpu", "swift", "ane"]
+SizeChoices = Mapping[str, Sequence[int]] | Sequence[Mapping[str, int]]
+Labels = Sequence[str] | Sequence[int] | Mapping[int, str]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Flag(NamedTuple):
+    """How the command takes an option, where that is not as Python does."""
+
+    type: Any = None
+    metavar: str | None = None
+    parse: Callable[[Any], Any] | None = None
+    """From what was typed to what Python takes."""
+    aliases: tuple[str, ...] = ()
+
+
+def option(default: Any, help: str, flag: Flag | None = Flag(), python: str = "") -> Any:  # noqa: B008
+    """With no `flag` it is for Python only. `python` is help that the command leaves out."""
+    return field(default=default, metadata={"help": help, "flag": flag, "python": python})
+
+
+def _parse_sizes(given: list[str]) -> dict[str, list[int]]:
+    sizes: dict[str, list[int]] = {}
+    for item in given:
+        name, _, values = item.partition("=")
+        try:
+            sizes.setdefault(name.strip(), []).extend(map(int, values.split(",")))
+        except ValueError:
+            raise PippinError(f"--sizes takes NAME=16,32, and was given {item!r}.") from None
+    return sizes
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertOptions:
+    """A field here is a keyword of `convert`, a line of its help, and a flag of the command."""
+
+    dynamic_shapes: Any = option(
+        None, "The flexible sizes, as `torch.export.export` takes them.", flag=None
+    )
+    sizes: SizeChoices | None = option(
+        None,
+        "The values of each flexible size, by name.",
+        Flag(list[str], "NAME=16,32", _parse_sizes),
+        python="Lists to combine, or a list of combinations.",
+    )
+    precision: Precision = option("auto", "auto is float16 wherever that is safe.")
+    target: TargetName = option("ios18", "The oldest OS that must load the package.")
+    fallback: bool | None = option(
+        None,
+        "Run on the CPU what Core ML cannot. The default only for a path that ends in .pte, which"
+        " gets an ExecuTorch program.",
+    )
+    verify: bool = option(True, "Run the saved package against PyTorch.")
+    samples: Any = option(
+        None,
+        "More texts, or inputs of real calls, to verify with.",
+        Flag(list[Path], "FILE", aliases=("--sample",)),
+        python="In the forms that `calibration` takes.",
+    )
+    tolerance: float | None = option(
+        None,
+        "The relative error allowed, by default 0.01; for a language model the mean KL divergence,"
+        " by default 0.005. If it is given, a compressed package is held to it too.",
+    )
+    compress: Any = option(
+        None,
+        "int8, int4, palette4, palette6, palette8 or w8a8; also palette2 and palette3.",
+        Flag(str, "FORMAT"),
+        python="Or a `Compression`, for rules and more.",
+    )
+    max_size: int | str | None = option(
+        None,
+        "The most that the package may take, such as 80MB. Formats are chosen to fit.",
+        Flag(str, "SIZE"),
+    )
+    calibration: Any = option(
+        None,
+        "For compression: texts for a language model, or the inputs of some calls.",
+        Flag(list[Path], "FILE"),
+    )
+    layout: Layout | None = option(None, "For a language model: gpu (the default), swift or ane.")
+    context: int | None = option(
+        None, "The most tokens that its cache holds. By default 2048, or the model's own limit."
+    )
+    parts: int | None = option(
+        None, "Into how many packages to cut the ane layout. By default, as few as fit."
+    )
+    tokenizer: Any = option(
+        None,
+        "The Hub id or folder of a tokenizer, if not the checkpoint's own.",
+        Flag(str),
+        python="Or a tokenizer.",
+    )
+    images: Mapping[str, Any] | None = option(
+        None, "The inputs and outputs that an app sees as images: an `Image` by name.", flag=None
+    )
+    labels: Labels | None = option(
+        None, "The classes of the first output. They make the package a classifier.", flag=None
+    )
+    author: str = option("", "Shown in Xcode.")
+    license: str = option("", "Shown in Xcode.")
+    description: str = option("", "Shown in Xcode.")
+    version: str = option("", "Shown in Xcode.")
+    trust_remote_code: bool = option(False, "Run a checkpoint's own Python code.")
+    allow_pickle: bool = option(False, "Load pickled weights, which can run code.")
+
+
+OPTIONS: dict[str, Field[Any]] = {each.name: each for each in fields(ConvertOptions)}
+
+
+def signature_with(function: Callable[..., Any], types: Mapping[str, Any]) -> inspect.Signature:
+    """The function's signature, with options of these types in place of its `**options`."""
+    signature = inspect.signature(function)
+    own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    added = [
+        inspect.Parameter(name, keyword, default=OPTIONS[name].default, annotation=annotation)
+        for name, annotation in types.items()
+    ]
+    last = [each for each in own if each.kind is keyword and each.default is not each.empty]
+    return signature.replace(parameters=[*(x for x in own if x not in last), *added, *last])
+
+
+def takes_options(function: Function) -> Function:
+    """Shows every option in a function's signature, and at `{options}` in its docstring."""
+    types = {name: each.type for name, each in OPTIONS.items()}
+    function.__signature__ = signature_with(function, types)  # type: ignore[attr-defined]
+    lines = (
+        textwrap.fill(
+            "{}: {help} {python}".format(name, **each.metadata),
+            96,
+            initial_indent=" " * 4,
+            subsequent_indent=" " * 8,
+        )
+        for name, each in OPTIONS.items()
+    )
+    function.__doc__ = (inspect.getdoc(function) or "").replace("    {options}", "\n".join(lines))
+    return function
