@@ -11,15 +11,18 @@ from pippin.checker.report import (
     neural_engine,
     state_avoids_neural_engine,
 )
+from pippin.checker.traffic import Traffic, traffic
 
 __all__ = [
     "Eligibility",
     "Finding",
     "Report",
+    "Traffic",
     "check",
     "check_model",
     "check_report",
     "checked",
     "neural_engine",
     "state_avoids_neural_engine",
+    "traffic",
 ]

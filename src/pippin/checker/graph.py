@@ -134,7 +134,11 @@ def conflict(one: tuple[int | None, ...], other: tuple[int | None, ...]) -> bool
 
 
 def _inline(op: Operation, parameter: str) -> np.ndarray | None:
-    operand = op.operand(parameter) if parameter in op.inputs else None
+    return inline(op.operand(parameter)) if parameter in op.inputs else None
+
+
+def inline(operand: Operand) -> np.ndarray | None:
+    """A constant's values, if that reads no weight."""
     if not isinstance(operand, Constant) or isinstance(operand, AbsentConstant):
         return None
     limit = _INLINE_ELEMENTS if isinstance(operand, ArrayConstant) else _PARAMETER_ELEMENTS

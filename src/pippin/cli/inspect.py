@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pippin.cli.output import JsonFlag, emit, table
+from pippin.cli.startup import import_coremltools_alone
 from pippin.errors import PippinError
 
 if TYPE_CHECKING:
+    from pippin.checker import Traffic
     from pippin.package.interface import Feature
     from pippin.package.plan import Route
     from pippin.package.program import Model
@@ -26,10 +28,15 @@ _MOST_FUNCTIONS_IN_FULL = 4
 def inspect(
     package: Annotated[Path, typer.Argument(help="An .mlpackage, or a folder of its parts.")],
     function: Annotated[str | None, typer.Option(help="Show only this function.")] = None,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(help="Count a call with this shape of an input, such as x=1,128. Repeatable."),
+    ] = None,
     mil: Annotated[bool, typer.Option("--mil", help="Print the program, one op a line.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show a package's functions, ops, weight formats and metadata."""
+    """Show a package's functions, ops, weight formats and metadata, and what a call moves."""
+    import_coremltools_alone()
     from pippin.package.plan import Plan
     from pippin.package.reader import read_parts
     from pippin.package.summary import summarize
@@ -38,17 +45,45 @@ def inspect(
     models = read_parts(package)
     if function is not None:
         models = _keep_only(function, models)
+    shapes = dict(map(_parse_shape, shape or ()))
+    inputs = {each.name for model in models.values() for each in _inputs(model)}
+    if unknown := shapes.keys() - inputs:
+        raise PippinError(f"There is no input {min(unknown)!r}. Use {', '.join(sorted(inputs))}.")
     reports, texts = [], []
     for path, model in models.items():
-        summary = summarize(model)
-        reports.append({"path": path, **vars(summary)})
+        summary, calls = summarize(model), list(_calls(model, shapes))
+        reports.append({"path": path, **vars(summary), "traffic": calls})
         if mil:
             reports[-1]["mil"] = program_text(model)
             texts.append(f"// {path}\n{reports[-1]['mil']}")
         else:
             routes = plan.routes.items() if (plan := Plan.read(model)) else ()
-            texts.append("\n\n".join([str(path), *starmap(_route, routes), *_sections(summary)]))
+            sections = [str(path), *starmap(_route, routes), *_sections(summary)]
+            sections.append("\n".join(["One call", *(f"{_INDENT}{c.function} {c}" for c in calls)]))
+            texts.append("\n\n".join(sections))
     emit(reports[0] if len(reports) == 1 else {"parts": reports}, "\n\n".join(texts), as_json)
+
+
+def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.partition("=")
+    try:
+        return name, tuple(map(int, sizes.split(",")))
+    except ValueError:
+        raise PippinError(f"--shape must be like x=1,128, not {text!r}.") from None
+
+
+def _inputs(model: "Model") -> Iterator["Feature"]:
+    return (each for function in model.functions.values() for each in function.interface.inputs)
+
+
+def _calls(model: "Model", shapes: dict[str, tuple[int, ...]]) -> Iterator["Traffic"]:
+    from pippin.checker import traffic
+
+    for stage in model.stages:
+        yield from _calls(stage, shapes)
+    for name, function in model.functions.items() if not model.stages else ():
+        own = {each.name for each in function.interface.inputs} & shapes.keys()
+        yield traffic(model, name, {key: shapes[key] for key in own})
 
 
 def _keep_only(function: str, models: dict[Path, "Model"]) -> dict[Path, "Model"]:

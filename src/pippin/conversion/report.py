@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from pippin.checker import Finding
+from pippin.checker import Finding, Traffic, traffic
 from pippin.checker.arithmetic import arithmetic
 from pippin.checker.graph import result_type
 from pippin.compression import CompressionReport
@@ -52,6 +52,8 @@ class Report:
     float32_bytes: int = 0
     """What constants take beyond their size in float16."""
     findings: list[Finding] = field(default_factory=list)
+    traffic: list[Traffic] = field(default_factory=list)
+    """What a call moves and holds, for each function of each part."""
 
     @staticmethod
     def of(models: list[Model], path: Path, size: int, started: float, **results: Any) -> "Report":
@@ -63,6 +65,7 @@ class Report:
         constants = (each for part in models for each in part.constants())
         facts: dict[str, Any] = {
             "ops": len(ops),
+            "traffic": [traffic(part, name) for part in models for name in part.functions],
             "float32_share": sum(n for n, is_wide in work if is_wide)
             / (sum(n for n, _ in work) or 1),
             "float32_bytes": sum(each.nbytes for each in constants if each.dtype is DType.FP32)
@@ -87,11 +90,16 @@ class Report:
         verified = str(self.verification or "no")
         if self.compression:
             verified = f"before compression, {verified}" if self.verification else ""
+        is_one = len(self.traffic) == 1
+        calls = [str(each) if is_one else f"{each.function} {each}" for each in self.traffic]
+        if len(calls) > _MOST_LISTED:
+            calls[_MOST_LISTED:] = [f"and {len(calls) - _MOST_LISTED} more (see `pippin inspect`)"]
         lines = {
             "Verified": verified,
             **(self.compression.lines() if self.compression else {}),
             "Split": str(self.split or ""),
             "Functions": ", ".join(self.functions) if len(self.functions) > 1 else "",
+            "One call": f"\n{'':14}".join(calls),
             "In float32": "; ".join(kept),
             "Warnings": f"{', '.join(rules)} (see `pippin check`)" if rules else "",
             "In Python": self.usage,

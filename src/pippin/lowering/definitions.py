@@ -1,50 +1,23 @@
-"""Apple's op definitions, asked through coremltools' MIL builder once for each distinct form."""
+"""What Apple's op definitions allow, with a refusal for what they do not."""
 
 import functools
-import threading
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import sympy
 
-from pippin.apple import coremltools, mil
+from pippin.apple import mil
 from pippin.lowering.unsupported import Unsupported
-from pippin.package.constant import ArrayConstant
-from pippin.package.program import Operand
+from pippin.package import inference
+from pippin.package.inference import Form, Inferred
 from pippin.package.types import DType, Target
-
-# The MIL builder keeps the current block in a global.
-_builder_lock = threading.Lock()
-# These need not be constant, yet type inference reads their values.
-_ALSO_INSPECTED = {("conv", "weight"), ("conv_transpose", "bias")}
-
-
-class Form(NamedTuple):
-    """All that type inference may know of an operand. Run-time sizes are symbols."""
-
-    dtype: DType
-    shape: tuple[Any, ...]
-    is_constant: bool = False
-    values: tuple[Any, ...] | None = None
-    is_state: bool = False
-
-
-class Inferred(NamedTuple):
-    outputs: tuple[Form, ...]
-    defaults: dict[str, tuple[Operand, ...]]
-    """Devices require these "optional" parameters to be written."""
 
 
 @functools.cache
 def definition(op_type: str, target: Target) -> Any:
-    versions = mil.ops.registry.SSAOpRegistry.core_ops.get(op_type)
-    if not versions:
-        raise KeyError(f"MIL has no op {op_type}")
-    if target < min(versions):
-        first = Target(min(versions))
+    if target < (first := min(inference.versions(op_type), default=target)):
+        first = Target(first)
         raise Unsupported(f"Core ML has `{op_type}` only from {first}", f'Pass target="{first}".')
-    # The registry ends at the last opset that changed an op.
-    return versions[min(target, max(versions))]
+    return inference.definition(op_type, target)
 
 
 @functools.cache
@@ -53,7 +26,8 @@ def accepts(op_type: str, target: Target, parameter: str, dtype: DType) -> bool:
     declared = op.input_spec.input_types[parameter]
     if not isinstance(declared, mil.input_type.TensorInputType):
         return True
-    return _builtin(dtype) in (op.type_domains.get(declared.type_domain_id) or declared.type_domain)
+    domain = op.type_domains.get(declared.type_domain_id) or declared.type_domain
+    return inference.builtin(dtype) in domain
 
 
 @functools.cache
@@ -61,49 +35,11 @@ def placeholder_size(index: int) -> sympy.Symbol:
     return sympy.Symbol(f"size{index}")
 
 
-@functools.lru_cache(maxsize=8192)
 def infer(
     op_type: str, target: Target, inputs: tuple[tuple[str, tuple[Form, ...]], ...]
 ) -> Inferred:
-    """Type-checks one op, and gives its result types and default parameters."""
-    declared = definition(op_type, target).input_spec.input_types
-    with _builder_lock, np.errstate(all="ignore"):
-        scratch = mil.Function({}, opset_version=coremltools.target(target))
-        with scratch:
-            arguments = {}
-            for name, forms in inputs:
-                is_inspected = declared[name].const or (op_type, name) in _ALSO_INSPECTED
-                made = [_variable(form, is_inspected) for form in forms]
-                variadic = isinstance(declared[name], mil.input_type.TupleInputType)
-                arguments[name] = made if variadic else made[0]
-            try:
-                getattr(mil.Builder, op_type)(name=op_type, **arguments)
-            except (ValueError, AssertionError, NotImplementedError) as error:
-                detail = " ".join(str(error.args[0] if error.args else error).split()).rstrip(".")
-                raise Unsupported(f"Core ML's `{op_type}` rejects this form ({detail})") from error
-    op = scratch.operations[-1]
-    defaults: dict[str, tuple[Operand, ...]] = {
-        name: (ArrayConstant(var.val),) for name, var in op.inputs.items() if name not in arguments
-    }
-    return Inferred(tuple(map(_form, op.outputs)), defaults)
-
-
-def _builtin(dtype: DType) -> Any:
-    return mil.types.string_to_builtin("str" if dtype is DType.STRING else dtype.value)
-
-
-def _variable(form: Form, must_be_constant: bool) -> Any:
-    if form.values is not None:
-        array = np.array(form.values, form.dtype.numpy).reshape(form.shape)
-        return mil.Builder.const(val=array[()])
-    if form.is_constant and must_be_constant:
-        # Zero strides: a weight of any size costs nothing here.
-        return mil.Builder.const(val=np.broadcast_to(np.ones((), form.dtype.numpy), form.shape))
-    element = _builtin(form.dtype)
-    tensor = mil.types.tensor(element, form.shape) if form.shape else element
-    return mil.Var("operand", mil.types.state(tensor) if form.is_state else tensor)
-
-
-def _form(var: Any) -> Form:
-    shape = tuple(size if getattr(size, "free_symbols", None) else int(size) for size in var.shape)
-    return Form(DType(mil.types.builtin_to_string(var.dtype)), shape)
+    definition(op_type, target)
+    try:
+        return inference.infer(op_type, target, inputs)
+    except ValueError as error:
+        raise Unsupported(f"Core ML's `{op_type}` rejects this form ({error})") from error

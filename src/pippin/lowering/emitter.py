@@ -10,11 +10,12 @@ import torch
 
 from pippin.lowering import high_rank
 from pippin.lowering.constants import TorchConstant, logical_dtype
-from pippin.lowering.definitions import Form, infer, placeholder_size
+from pippin.lowering.definitions import infer, placeholder_size
 from pippin.lowering.sizes import Sizes
 from pippin.lowering.unsupported import Unsupported
 from pippin.lowering.value import Ops, Shape, Size, Value, is_static, tensors_in
 from pippin.package.constant import ArrayConstant, Constant
+from pippin.package.inference import Form
 from pippin.package.program import Block, Operation, Origin, Variable
 from pippin.package.types import MAX_RANK, DType, StateType, Target, TensorType
 
