@@ -79,8 +79,9 @@ def page():
         " random weights and a layer of each kind that its default configuration has. It feeds the"
         " package a prompt, single tokens, and a second text that shares a prefix, and compares"
         " the logits with a whole pass in PyTorch. In `gpu` with float32, each token must be within"
-        " 1%. In `ane`, where rounding may send a token to another expert, the median of each of"
-        " the three must be within 2%. None was run on Apple hardware.",
+        " 1%. In `ane`, the median of each of the three must be within 2%. A mixture of experts"
+        " gets three texts to pass on, as rounding can tip a near-tie. None was run on Apple"
+        " hardware.",
         100,
     )
     return f"""# Model types

@@ -9,6 +9,12 @@ from tests.support.causal_types import TYPES, tiny_of
 from tests.support.language import conversation_errors, converted
 
 
+def in_several_texts(package, model):
+    """Float16, even in the cache, can tip a near-tie between experts. A fault is in each text."""
+    has_experts = any("expert" in name for name, _ in model.named_parameters())
+    return (conversation_errors(package, model, seed=n) for n in range(1, 4 if has_experts else 2))
+
+
 def test_the_page_lists_every_type_and_nine_in_ten_convert():
     page = PAGE.read_text("utf-8")
     assert [name for name in TYPES if f"`{name}`" not in page] == []
@@ -22,10 +28,12 @@ def test_converts(model_type, tmp_path):
     model = tiny_of(model_type)
     options = {"context": context_of(model), "verify": False}
     package = converted(model, tmp_path, precision="float32", **options)
-    # The cache is still float16, which in some texts tips a near-tie between experts.
-    assert any(conversation_errors(package, model, seed=seed).max() < 0.01 for seed in range(1, 4))
-    errors = conversation_errors(converted(model, tmp_path, layout="ane", **options), model)
-    assert max(map(np.median, np.split(errors, [70, 80]))) < 0.02
+    assert any(errors.max() < 0.01 for errors in in_several_texts(package, model))
+    package = converted(model, tmp_path, layout="ane", **options)
+    assert any(
+        max(map(np.median, np.split(errors, [70, 80]))) < 0.02
+        for errors in in_several_texts(package, model)
+    )
 
 
 @pytest.mark.sweep
