@@ -1,9 +1,11 @@
 """A package that differs from its source is mended or refused, and the message says where."""
 
+import numpy as np
 import pytest
 import torch
 
 import pippin
+from tests.support.causal_types import tiny_of
 from tests.support.language import assert_matches, byte_tokenizer, converted, tiny
 from tests.support.zoo import LOCAL_GLOBAL
 
@@ -142,3 +144,17 @@ def test_pytorch_never_attends_over_the_square_of_a_window(tmp_path):
     lengths.clear()
     assert "2120 random tokens" in pippin.verify(path, model).inputs
     assert max(lengths) <= 256
+
+
+def test_a_model_that_float16_alone_upsets_is_told_so(tmp_path):
+    model = tiny(num_hidden_layers=4)
+    for layer in model.model.layers:
+        layer.self_attn.q_proj.weight.mul_(30)
+    with pytest.raises(pippin.Mismatch, match=r"PyTorch's own logits move.*float16.*gpu layout"):
+        converted(model, tmp_path, layout="ane")
+
+
+def test_near_ties_are_followed_past_a_sparse_index(tmp_path):
+    model = tiny_of("dots3_note")
+    package = converted(model, tmp_path, layout="ane", context=224)
+    assert_matches(package, model, summary=np.median)

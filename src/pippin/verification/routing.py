@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pippin.capture.trace.internals import TorchDispatchMode
-from pippin.package.program import Operation
+from pippin.package.program import Operation, tensor_type
 
 # Of the spread of a token's routing scores.
 _NEAR_TIE = 0.02
@@ -33,7 +33,9 @@ class SameRouting(TorchDispatchMode):
         return self
 
     def observe(self, operation: Operation, values: tuple[Any, ...]) -> None:
-        if operation.type == "topk":
+        if operation.type == "topk" and (
+            tensor_type(operation.operand("x")).shape[-1] != values[1].shape[-1]
+        ):
             self._choices.append(values[1].flatten().clone())
 
     def end_run(self, tokens: int) -> None:
@@ -48,6 +50,8 @@ class SameRouting(TorchDispatchMode):
         if func is not torch.ops.aten.topk.default or self._calls >= len(self._runs[0][1]):
             return result
         scores, (values, indices) = args[0], result
+        if scores.shape[-1] == indices.shape[-1]:
+            return result  # It keeps them all, like a sparse index that the package leaves out.
         start, stop = self._span
         each = indices.numel() // (stop - start)
         theirs = torch.cat(

@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.resources import files
@@ -174,6 +174,11 @@ class TextVerifier(Verifier[Text]):
         ):
             # Some models add the same large number, such as 1,000, to all of them.
             return f"Its logits reach {logits.abs().max():.0f}, where float16 is too coarse."
+        if (moved := self._moved_by_rounding(trial, package)) is not None:
+            return (
+                f"PyTorch's own logits move by up to {moved:.0%} when each layer's result is"
+                " rounded to float16: the model is that sensitive."
+            )
         # Only as many as go in one call, so that tensors have PyTorch's shapes.
         block = trial.tokens[:_BLOCK]
         module = first_divergence(
@@ -185,6 +190,26 @@ class TextVerifier(Verifier[Text]):
         if module is None:
             return f"No module is far off on the first {len(block)} tokens, fed at once."
         return f"They first part in {module or type(self._model).__name__}."
+
+    def _moved_by_rounding(self, trial: Text, package: Generator) -> float | None:
+        """How far float16 alone moves PyTorch's logits, if that explains the package's error."""
+
+        def rounded(_module: Any, _args: Any, result: Any) -> Any:
+            if not isinstance(result, Tensor) or not result.is_floating_point():
+                return result
+            # To float16's 11 bits. `InFloat32` would undo a cast.
+            fraction, exponent = result.frexp()
+            return ((fraction * 2048).round() / 2048).ldexp(exponent)
+
+        if trial.expected is None:
+            return None
+        with ExitStack() as hooks:
+            for module in self._model.modules():
+                hooks.enter_context(module.register_forward_hook(rounded))
+            moved = logit_errors(self._logits(trial.tokens), trial.expected)
+        errors = logit_errors(self._run(trial, package, None), trial.expected)
+        is_alike = errors.max() <= 5 * moved.max() and errors.median() <= 5 * moved.median()
+        return float(moved.max()) if is_alike else None
 
     def _difference(self, trial: Text, actual: Tensor, expected: Tensor) -> Difference:
         errors, kl = logit_errors(actual, expected), float(kl_divergences(actual, expected).mean())
