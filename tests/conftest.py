@@ -28,6 +28,16 @@ def backend(request):
     return request.config.getoption("--backend")
 
 
+@pytest.fixture
+def a_mac(monkeypatch):
+    """Makes this machine a Mac, with a stand-in for Core ML."""
+    from tests.support.core_ml import installed
+
+    machine = installed(monkeypatch)
+    yield machine
+    machine.go_idle()
+
+
 @dataclass
 class Outcome:
     status: int

@@ -78,7 +78,7 @@ def _verifier(part: LoweredModel, options: Options) -> CallVerifier:
     usual = FULL_TOLERANCE if options.precision == "float32" else HALF_TOLERANCE
     return CallVerifier(
         given_runs(calls, has_state=False),
-        lambda models: from_model(models[0]),
+        lambda models, **how: from_model(models[0], **how),
         options.tolerance or usual,
         against="the program in float32",
     )

@@ -33,7 +33,7 @@ from pippin.verification.runs import all_runs
 
 FALLBACK_ADVICE = "Or pass fallback=True (--fallback) to run these calls on the CPU."
 
-Loader = Callable[[Sequence[Model]], LoadedModel]
+Loader = Callable[..., LoadedModel]
 
 
 class Captured:
@@ -98,7 +98,9 @@ class Captured:
 
         return Draft(
             [part],
-            functools.partial(self.verifier, lambda models: from_model(models[0], ops=ops)),
+            functools.partial(
+                self.verifier, lambda models, **how: from_model(models[0], ops=ops, **how)
+            ),
             decorate=decorate,
             needs_verifying=self.needs_verifying,
             examples=self._first_calls,

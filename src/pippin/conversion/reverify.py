@@ -105,7 +105,7 @@ def verify(
         usable = [maker.example for maker in makers if maker.usual_sizes in sizes[maker]]
         runs = all_runs(sizes, usable, given, has_state)
     limit = tolerance or (COLLAPSED_ERROR if is_compressed else HALF_TOLERANCE)
-    verifier = CallVerifier(runs, lambda _: package, limit)
+    verifier = CallVerifier(runs, lambda _, **how: from_model(parts[0], ops=ops, **how), limit)
     verifier.require_answers(package.package)
     return verifier.verify(parts, _ADVICE)
 

@@ -28,9 +28,16 @@ class Target(IntEnum):
         return f"CoreML{self.value - 1}"
 
     @property
+    def ios(self) -> int:
+        return int(self.name.removeprefix("IOS"))
+
+    @property
+    def macos(self) -> int:
+        return self.ios if self.ios >= 26 else self.ios - 3
+
+    @property
     def systems(self) -> str:
-        ios = int(self.name.removeprefix("IOS"))
-        return f"iOS {ios}, macOS {ios if ios >= 26 else ios - 3}"
+        return f"iOS {self.ios}, macOS {self.macos}"
 
     def __str__(self) -> str:
         return self.name.lower()

@@ -1,8 +1,8 @@
 """Runs any ML Program package: on PyTorch's kernels anywhere, or on Core ML on a Mac."""
 
 import os
-import sys
 import weakref
+from collections.abc import Callable
 from typing import Literal, get_args
 
 import torch
@@ -12,8 +12,10 @@ from pippin.package import layout
 from pippin.package.metadata import ComputeUnits, Loading
 from pippin.package.program import Model
 from pippin.package.reader import read
+from pippin.runtime import mac
 from pippin.runtime.calling import Record
 from pippin.runtime.debugging import NonFinite
+from pippin.runtime.engine import Engine
 from pippin.runtime.graph import Observer
 from pippin.runtime.model import LoadedModel
 from pippin.runtime.plan import Ops, with_plan
@@ -48,8 +50,8 @@ def load(
     """Opens a package for prediction. Its weights are mapped, and none of its code is run.
 
     Args:
-        backend: "auto" is what `PIPPIN_BACKEND` says, or else Core ML on a Mac and the portable
-            runtime elsewhere.
+        backend: "auto" is what `PIPPIN_BACKEND` says, or else Core ML on a Mac that can run
+            the package, and otherwise the portable runtime.
         function: An entry point or function of a multifunction package.
         compute_units: What Core ML may use. By default, what the package asks for.
         device: The PyTorch device of the portable runtime.
@@ -59,7 +61,7 @@ def load(
         round_fp16: If false, the portable runtime holds fp16 values in fp32, as a device may.
     """
     if backend == "auto":
-        backend = os.environ.get("PIPPIN_BACKEND", backend)  # type: ignore[assignment]
+        backend = mac.chosen_backend()  # type: ignore[assignment]
     require_choice("backend", backend, get_args(Backend))
     # coremltools' `ComputeUnit` members have the same names, in capitals.
     units = getattr(compute_units, "name", compute_units)
@@ -67,14 +69,16 @@ def load(
         require_choice("compute_units", units := str(units).lower(), get_args(ComputeUnits))
     package = read(path)
     if backend == "auto":
-        native = sys.platform == "darwin" and str(device) == "cpu" and round_fp16
+        native = str(device) == "cpu" and round_fp16 and not mac.why_not_coreml(package)
         backend = "coreml" if native else "portable"
     if backend == "portable":
         return from_model(package, function, device, keep_bytes, ops, round_fp16)
-    from pippin.runtime.coreml import CoreMLEngine  # Importing coremltools takes seconds.
+    if reason := mac.why_not_coreml(package):
+        raise PippinError(f'This cannot run on Core ML: {reason}. Use backend="portable".')
+    from pippin.runtime.coreml import Compiled, CoreMLEngine  # Importing coremltools takes seconds.
 
     units = units or (Loading.read(package) or Loading()).compute_units
-    engine = CoreMLEngine(layout.locate(path), package, units)
+    engine = CoreMLEngine(Compiled(layout.locate(path)), package, units)
     model = LoadedModel(*with_plan(package, engine, ops), function)
     # So that a package which Core ML refuses fails here.
     first = model.functions[0]
@@ -89,12 +93,15 @@ def from_model(
     keep_bytes: int = 1 << 30,
     ops: Ops | None = None,
     round_fp16: bool = True,
+    engine_for: Callable[[Model], Engine] | None = None,
 ) -> LoadedModel:
-    """Runs a model that is in memory, on the portable runtime.
+    """Runs a model that is in memory, on the portable runtime or on what `engine_for` gives.
 
     Weights that are not mapped from a file are kept up to `keep_bytes`, and past that are asked
     for again at each use.
     """
+    if engine_for:
+        return LoadedModel(*with_plan(model, engine_for(model), ops), function)
     store = Store(_device(device), keep_bytes, round_fp16)
     engine = PortableEngine(model, store)
     weakref.finalize(engine, store.forget)

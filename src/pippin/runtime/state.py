@@ -42,6 +42,16 @@ class State(ABC):
             )
         return self.features[name]
 
+    def _fitting(self, wanted: Feature) -> Feature:
+        """The state that a function declares, which must have been made the same."""
+        feature = self._feature(wanted.name)
+        if (feature.shape, feature.dtype) != (wanted.shape, wanted.dtype):
+            raise PippinError(
+                f"State {wanted.name!r} was made as {feature.dtype} {feature.shape}, and this"
+                f" function needs {wanted.dtype} {wanted.shape}. Make a state with this function."
+            )
+        return feature
+
     @abstractmethod
     def _read(self, feature: Feature) -> Tensor: ...
 
@@ -67,12 +77,7 @@ class PortableState(State):
         self._cells: dict[str, Cell] = {}
 
     def cell(self, wanted: Feature) -> Cell:
-        feature = self._feature(wanted.name)
-        if (feature.shape, feature.dtype) != (wanted.shape, wanted.dtype):
-            raise PippinError(
-                f"State {wanted.name!r} was made as {feature.dtype} {feature.shape}, and this"
-                f" function needs {wanted.dtype} {wanted.shape}. Make a state with this function."
-            )
+        feature = self._fitting(wanted)
         if wanted.name not in self._cells:
             try:
                 shape = within_limit(feature.shape)

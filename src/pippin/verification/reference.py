@@ -34,7 +34,7 @@ class CallVerifier(Verifier[Run]):
     def __init__(
         self,
         runs: Sequence[Run],
-        load: Callable[[Sequence[Model]], LoadedModel],
+        load: Callable[..., LoadedModel],
         tolerance: float,
         skipped: Sequence[str] = (),
         against: str = "PyTorch",

@@ -33,8 +33,8 @@ class Verifier(ABC, Generic[T]):
     collapse: ClassVar[float]
     """The tolerance past which the outputs are those of another model."""
 
-    def __init__(self, load: Callable[[Sequence[Model]], Any], tolerance: float) -> None:
-        """`load` makes models runnable."""
+    def __init__(self, load: Callable[..., Any], tolerance: float) -> None:
+        """`load` makes models runnable. It takes the options of `from_model`."""
         self._load = load
         self.tolerance = tolerance
 
@@ -55,10 +55,14 @@ class Verifier(ABC, Generic[T]):
         """A sentence on where the two part, if that can be found."""
 
     def each(
-        self, models: Sequence[Model], trials: Sequence[T] | None = None, gauge: Gauge | None = None
+        self,
+        models: Sequence[Model],
+        trials: Sequence[T] | None = None,
+        gauge: Gauge | None = None,
+        **options: Any,
     ) -> Iterator[tuple[T, Agreement]]:
         """Each trial once it has run, with the agreement so far. `gauge` sees every value."""
-        package, agreement = self._load(models), self._agreement()
+        package, agreement = self._load(models, **options), self._agreement()
         for trial in self.trials if trials is None else trials:
             first = len(agreement.differences)
             try:
