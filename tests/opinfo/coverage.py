@@ -30,10 +30,13 @@ Integers and bools must be equal, and floats must agree to 1e-4 of the largest v
 `auto`). For `kthvalue` and `topk` of integers only the values are compared, as PyTorch leaves ties
 open.
 
-To write this page again (`make sweep` runs the same samples as tests):
+`tests/opinfo/gaps.csv` lists each op with a sample that does not match, with the refusal's code and
+reason. The tests fail if any sample fares otherwise, better or worse; `make sweep` runs them all.
+To write that table and this page again:
 
 ```sh
 python -m tests.opinfo.sweep sweep.jsonl
+python -m tests.opinfo.gaps sweep.jsonl
 python -m tests.opinfo.peer peer.json
 python -m tests.opinfo.coverage sweep.jsonl peer.json
 ```

@@ -1,7 +1,10 @@
+"""Each sample matches or is refused, just as the table of known gaps says."""
+
 import random
 
 import pytest
 
+from tests.opinfo.gaps import expected_letters, known_gaps, letters
 from tests.opinfo.samples import OPS
 from tests.opinfo.trial import FAULTS, Verdict, try_op
 from tests.opinfo.variants import VARIANTS
@@ -9,30 +12,31 @@ from tests.opinfo.variants import VARIANTS
 SLICE = random.Random(0).sample(sorted(OPS), 100)
 
 
-def verdicts(name, variant):
-    outcomes = try_op(OPS[name], variant)
+def assert_as_known(name, variant, samples=None):
+    settings = VARIANTS[variant]
+    outcomes = try_op(OPS[name], settings._replace(samples=samples or settings.samples))
     faults = [outcome for outcome in outcomes if outcome.verdict in FAULTS]
     assert not faults, f"{name}: {faults}"
-    return {verdict for verdict, *_ in outcomes}
+    moved = f"{name} ({variant}) has moved. If that is meant, update gaps.csv. {outcomes}"
+    assert letters(outcomes) == expected_letters(name, variant, len(outcomes)), moved
+    codes = {outcome.code for outcome in outcomes if outcome.verdict is Verdict.REFUSED}
+    assert codes <= set(known_gaps().get(name, {}).get("codes", "").split()), moved
 
 
-def test_a_slice_of_the_ops():
-    found = [verdicts(name, VARIANTS["float32"]._replace(samples=3)) for name in SLICE]
+@pytest.mark.parametrize(("variant", "samples"), [("float32", 3), ("int64", 2), ("bool", 1)])
+def test_a_slice_of_the_ops(variant, samples):
     for name in SLICE:
-        verdicts(name, VARIANTS["int64"]._replace(samples=2))
-        verdicts(name, VARIANTS["bool"]._replace(samples=1))
-    judged = [each for each in found if each & {Verdict.MATCHES, Verdict.REFUSED}]
-    assert sum(Verdict.REFUSED not in each for each in judged) >= 0.8 * len(judged)
+        assert_as_known(name, variant, samples)
 
 
 @pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "float32"])
 def test_a_smaller_slice_in_each_other_variant(variant):
-    found = [verdicts(name, VARIANTS[variant]) for name in random.Random(variant).sample(SLICE, 12)]
-    assert any(Verdict.MATCHES in each for each in found)
+    for name in random.Random(variant).sample(SLICE, 12):
+        assert_as_known(name, variant)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", OPS)
-def test_every_sample_matches_or_is_refused(name):
-    for variant in VARIANTS.values():
-        verdicts(name, variant)
+def test_every_sample_matches_or_is_a_known_gap(name):
+    for variant in VARIANTS:
+        assert_as_known(name, variant)
