@@ -130,7 +130,7 @@ class _Count:
             return True
         if op.type not in _IN_PLACE and op.type not in _UPDATES:
             return False
-        source = op.operand("input" if op.type == "read_state" else "x")
+        source = op.operand(next(name for name in ("input", "data", "x") if name in op.inputs))
         if op.type in _UPDATES:
             if self._stored(source).kind != "state":
                 return False
