@@ -5,6 +5,7 @@ import itertools
 import math
 import random
 import re
+import types
 from pathlib import Path
 from typing import get_args
 
@@ -127,6 +128,19 @@ def suppresses(attempt):
 def test_a_branch_by_catching_what_an_op_raises_for_some_sizes(model, size):
     refusal, *_ = pippin.explain(model, rand(size), dynamic_shapes=(dims(n=(1, 16)),))
     assert "does something else" in refusal.reason
+
+
+def test_a_convolution_is_traced_once_whichever_kernel_its_sizes_would_choose():
+    calls = types.ModuleType("calls")  # Tracing puts back what a model changes in other objects.
+    calls.count, layer = 0, torch.nn.Conv2d(3, 3, 1)
+
+    def model(x):
+        calls.count += 1
+        return layer(x)
+
+    flexible = [*dims(b=(1, 64)), None, *dims(h=(8, 512), w=(8, 512))]
+    capture(model, (rand(2, 3, 8, 8),), None, (flexible,))
+    assert calls.count == 1
 
 
 def test_each_code_of_a_refusal_is_documented():

@@ -7,6 +7,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from pippin.capture.movement import SHAPE_READERS
 from pippin.capture.nodes import operator_of
 from pippin.capture.program import Capture, Weight
 from pippin.capture.trace.internals import FloorDiv, free_unbacked_symbols
@@ -19,11 +20,7 @@ aten = torch.ops.aten
 EXACT = "exact"
 """The key in a node's `meta` that keeps its ops in fp32."""
 
-# These look at a tensor's shape or type, and not at what it holds.
-_BLIND_TO_FIRST = {
-    *(aten.sym_size, aten.sym_numel, aten.zeros_like, aten.ones_like, aten.full_like),
-    *(aten.empty_like, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty),
-}
+# These read only the shape or dtype of their second operand.
 _BLIND_TO_SECOND = {aten.type_as, aten.expand_as, aten.view_as, aten.reshape_as, aten.to}
 
 
@@ -91,7 +88,7 @@ class Decoder:
 
 
 def data_inputs(node: fx.Node) -> list[fx.Node]:
-    if operator_of(node) in _BLIND_TO_FIRST:
+    if operator_of(node) in SHAPE_READERS:
         return []
     if operator_of(node) in _BLIND_TO_SECOND:
         return node.all_input_nodes[:1]

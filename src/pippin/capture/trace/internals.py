@@ -34,6 +34,7 @@ from torch._subclasses.fake_tensor import (
 from torch.amp.autocast_mode import _enter_autocast as enter_autocast
 from torch.amp.autocast_mode import _exit_autocast as exit_autocast
 from torch.export._trace import DEFAULT_EXPORT_DYNAMO_CONFIG
+from torch.export._trace import _ignore_backend_decomps as ignore_backend_decomps
 from torch.export._tree_utils import reorder_kwargs
 from torch.export.dynamic_shapes import _DimHint as DimHint
 from torch.fx._lazy_graph_module import _use_lazy_graph_module as use_lazy_graph_module

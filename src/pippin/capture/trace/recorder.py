@@ -5,6 +5,7 @@ The real tensors are never computed with or written to, wherever the model keeps
 
 import inspect
 from collections.abc import Container
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from pippin.capture.trace.internals import (
     FakeTensor,
     GuardOnDataDependentSymNode,
     get_proxy_mode,
+    ignore_backend_decomps,
     is_functorch_wrapped_tensor,
     no_dispatch,
 )
@@ -97,7 +99,7 @@ class Recorder(TorchFunctionMode):
         self.replayer = Replayer(self.tracer, replays)
         self._assumptions = fakes.shape_env
         self._placed = self.tracer.graph._root.prev
-        self._fake_mode = fakes.mode
+        self._fake_mode, self._is_flexible = fakes.mode, bool(fakes.symbols)
         self._changing = changing
         self._widens = widens
 
@@ -141,7 +143,10 @@ class Recorder(TorchFunctionMode):
             func = traceable(func, args, self._assumptions)
         if self._widens and func in (Tensor.half, Tensor.bfloat16):
             func = Tensor.float
-        result = self.replayer.call(func, args, kwargs)
+        # The choice of a kernel would test flexible sizes. Its flags are those of every thread.
+        is_choosing = self._is_flexible and "conv" in getattr(func, "__name__", "")
+        with ignore_backend_decomps() if is_choosing else nullcontext():
+            result = self.replayer.call(func, args, kwargs)
         for node in self.place_new_nodes():
             if (error := self._error_for_some_data(node)) and self._assumptions.should_raise():
                 raise error("for some data")

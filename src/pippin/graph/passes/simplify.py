@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from pippin.capture.movement import CASTS, COPIES, SPLITS
 from pippin.capture.nodes import arguments_of, dtype_of, operator_of
 from pippin.capture.origins import refusal_of
 from pippin.capture.program import Weight
@@ -15,11 +16,8 @@ from pippin.graph.ops.tokenwise import swap_halves
 
 aten = torch.ops.aten
 
-_CHANGE_TYPE_AT_MOST = {
-    *(aten.to, aten._to_copy, aten.type_as, aten.contiguous, aten.clone, aten.alias, aten.detach),
-    *(aten.slice, aten.view, aten.reshape, aten.expand),
-}
-_SPLITS = (aten.split, aten.split_with_sizes, aten.tensor_split, aten.chunk)
+_CHANGE_TYPE_AT_MOST = {*CASTS, *COPIES, aten.slice, aten.view, aten.reshape, aten.expand}
+_SPLITS = SPLITS | {aten.tensor_split}
 
 
 def simplify(decoder: Decoder) -> None:
