@@ -47,7 +47,7 @@ def test_a_package_is_compiled_once_and_its_copy_removed(a_mac, counter):
     model = pippin.load(counter)
     assert [model([1]), model.entry("other")([1])] == [1, 2]
     assert (model.backend, len(a_mac.compiled), len(a_mac.loaded)) == ("coreml", 1, 2)
-    compiled = Path(model._engine._compiled.path)
+    compiled = Path(model._engine.compiled.path)
     del model
     gc.collect()
     assert not compiled.exists()

@@ -13,7 +13,9 @@ from pippin.errors import Mismatch
 @options.flags("samples", "tolerance", "trust_remote_code", "allow_pickle")
 def verify(
     package: Annotated[Path, typer.Argument(help="An .mlpackage.")],
-    source: options.Source,
+    source: Annotated[
+        str, typer.Argument(help="A Hub id, a checkpoint's folder, a .pt2 file or a recording.")
+    ],
     inputs: Annotated[
         list[str] | None,
         typer.Argument(
@@ -21,10 +23,22 @@ def verify(
         ),
     ] = None,
     *,
+    save: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Record the inputs and PyTorch's outputs, for a Mac."),
+    ] = None,
+    compute_units: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="UNITS",
+            help="On a Mac, report on these too: all, cpu_only, cpu_and_gpu or cpu_and_ne."
+            " Repeatable. With a recording, each by default.",
+        ),
+    ] = None,
     as_json: JsonFlag = False,
     **chosen: Any,
 ) -> None:
-    """Run a saved package against the model that it was converted from."""
+    """Run a saved package against the model that it was converted from, or a recording of it."""
     startup.import_coremltools_alone()
     from pippin import conversion
     from pippin.runtime import files, load
@@ -33,8 +47,10 @@ def verify(
         files.read_inputs(inputs, load(package, "portable").interface.inputs) if inputs else None
     )
     try:
+        chosen |= {"save": save, "compute_units": compute_units}
         agreement = conversion.verify(package, source, inputs=given, **chosen)
     except Mismatch as mismatch:
-        emit({"matches": False, "message": str(mismatch)}, str(mismatch), as_json)
+        native = getattr(mismatch, "runs", [])
+        emit({"matches": False, "message": str(mismatch), "native": native}, str(mismatch), as_json)
         raise typer.Exit(1) from None
     emit({"matches": True, "verification": agreement}, f"Verified: {agreement}", as_json)

@@ -11,15 +11,19 @@ from pippin.compression import Compression
 from pippin.conversion.compressing import save_compressed, verify_compressed
 from pippin.conversion.options import Options
 from pippin.conversion.report import Report, size_on_disk
-from pippin.conversion.saving import planner_for, save
+from pippin.conversion.saving import Saved, planner_for, save
 from pippin.conversion.sources import draft_for, local_paths
 from pippin.errors import Refusal, Refused
 from pippin.isolation import isolated
 from pippin.options import takes_options
 from pippin.package.atomic import output_path, staged
 from pippin.package.layout import PathLike
+from pippin.package.reader import read_parts
 from pippin.partition import Split
 from pippin.progress import Steps
+from pippin.runtime import mac
+from pippin.verification.agreement import Kind
+from pippin.verification.native import also_natively
 
 
 @isolated()
@@ -66,6 +70,8 @@ def convert(
             )
             if saved.verifier:
                 verify_compressed(saved.verifier, file, options, steps)
+        if options.verify and not options.for_executorch:
+            _verify_on_a_mac(saved, file, options, steps)
         findings = checked(models)
         size = size_on_disk(file)
     results = {
@@ -76,6 +82,17 @@ def convert(
         "findings": findings,
     }
     return Report.of(models, destination, size, started, **results, **draft.reported)
+
+
+def _verify_on_a_mac(saved: Saved, file: Path, options: Options, steps: Steps) -> None:
+    verifier, trials = saved.verifier, None
+    if not (mac.is_mac() and verifier and saved.agreement):
+        return
+    if options.compression:
+        verifier.tolerance = options.tolerance or verifier.collapse
+        trials = [x for x in verifier.trials if x.kind is Kind.GIVEN] or verifier.trials[:1]
+    with steps.step("Verifying on Core ML"):
+        also_natively(saved.agreement, verifier, read_parts(file), trials)
 
 
 @isolated()

@@ -1,7 +1,7 @@
 """What `convert` returns."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from pippin.checker import Finding, Traffic, traffic
 from pippin.checker.arithmetic import arithmetic
 from pippin.checker.graph import result_type
 from pippin.compression import CompressionReport
-from pippin.package.language_model import LanguageModel
+from pippin.package.language_model import TOKENIZER_FILE, LanguageModel
 from pippin.package.metadata import ComputeUnits, Loading
 from pippin.package.program import Model
 from pippin.package.types import DType
@@ -27,6 +27,7 @@ _SWIFT_UNITS = {
 _MOST_LISTED = 4
 _USAGE = "pippin.load({path!r})"
 _LANGUAGE_USAGE = "pippin.load_lm({path!r}).generate('Hello')"
+_TOKEN_USAGE = "pippin.load_lm({path!r}).session().feed([1, 2, 3])  # it has no tokenizer"
 
 
 @dataclass
@@ -74,7 +75,8 @@ class Report:
         for first in models[:1]:
             facts["target"], facts["functions"] = str(first.target), list(first.functions)
             facts["compute_units"] = (Loading.read(first) or Loading()).compute_units
-            facts["usage"] = _LANGUAGE_USAGE if LanguageModel.read(first) else _USAGE
+            language = _LANGUAGE_USAGE if TOKENIZER_FILE in first.attachments else _TOKEN_USAGE
+            facts["usage"] = language if LanguageModel.read(first) else _USAGE
         facts |= results
         facts["usage"] = facts["usage"].format(path=str(path))
         return Report(path=path, size_bytes=size, seconds=time.perf_counter() - started, **facts)
@@ -87,7 +89,8 @@ class Report:
             cost = f"{self.float32_share:.2%} of the arithmetic"
             kept = [f"{cost}, and {decimal(self.float32_bytes)} more of weights", *kept]
         rules = dict.fromkeys(finding.rule for finding in self.findings)
-        verified = str(self.verification or "no")
+        native = self.verification.native if self.verification else []
+        verified = str(replace(self.verification, native=[])) if self.verification else "no"
         if self.compression:
             verified = f"before compression, {verified}" if self.verification else ""
         is_one = len(self.traffic) == 1
@@ -97,6 +100,7 @@ class Report:
         lines = {
             "Verified": verified,
             **(self.compression.lines() if self.compression else {}),
+            "On Core ML": "; ".join(map(str, native)),
             "Split": str(self.split or ""),
             "Functions": ", ".join(self.functions) if len(self.functions) > 1 else "",
             "One call": f"\n{'':14}".join(calls),

@@ -1,8 +1,10 @@
 """Verifies a package that was saved earlier, whoever converted it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, get_args
 
 import numpy as np
 
@@ -11,11 +13,15 @@ from pippin.capture.program import Capture
 from pippin.conversion.classifier import class_names
 from pippin.conversion.draft import read_with_origins
 from pippin.conversion.options import Options
-from pippin.conversion.sources import open_source
-from pippin.errors import Mismatch, PippinError
+from pippin.conversion.sources import local_paths, open_source
+from pippin.errors import Mismatch, PippinError, require_choice
 from pippin.isolation import isolated
+from pippin.package import layout
+from pippin.package.atomic import staged
 from pippin.package.language_model import LanguageModel
 from pippin.package.layout import PathLike
+from pippin.package.metadata import ComputeUnits
+from pippin.package.program import Model
 from pippin.package.signature import Signature, Signatures, leaves
 from pippin.quiet import quietly
 from pippin.runtime import LoadedModel, features, from_model
@@ -24,8 +30,12 @@ from pippin.runtime.plan import Ops
 from pippin.verification.agreement import HALF_TOLERANCE, Agreement
 from pippin.verification.calls import CallMaker, Sizes, example_call, sample_calls
 from pippin.verification.metrics import COLLAPSED_ERROR, COLLAPSED_KL
+from pippin.verification.native import also_natively, unobserved, verify_natively, why_not_native
+from pippin.verification.recording import RECORDING, Recording, is_recording, record
 from pippin.verification.reference import CallVerifier
 from pippin.verification.runs import all_runs, given_runs
+from pippin.verification.texts import MOST_KL
+from pippin.verification.verifier import Verifier
 
 _ADVICE = "If this is the right source, convert it again, with any inputs of your own as samples."
 
@@ -40,25 +50,98 @@ def verify(
     inputs: Mapping[str, Any] | None = None,
     samples: Any = None,
     tolerance: float | None = None,
+    save: PathLike | None = None,
+    compute_units: Sequence[ComputeUnits] | None = None,
     ops: Ops | None = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
 ) -> Agreement:
     """Runs a package beside its source, and raises `Mismatch` if they differ.
 
+    On a Mac it also runs on Core ML, under the compute units that it recommends.
+
     Args:
-        model: The source, as `convert` takes it.
+        model: The source, as `convert` takes it; or a recording, which `save` wrote. On a Mac, a
+            recording is run on Core ML alone, under every choice of compute units.
         args, kwargs: The call to try. By default, all that `convert` tries for the source.
         inputs: The call to try, as `predict` takes it.
         samples: More calls, or texts, as `convert` takes them.
         tolerance: The relative error allowed, or for a language model the mean KL. By default as
             in `convert`; with compressed weights 0.5 or 1.5, so that only a collapse fails.
+        save: A file in which to record what was tried, with the source's answers.
+        compute_units: On a Mac, those to report on beside the recommended ones.
         ops: The custom ops of a partitioned package, as `load` takes them.
     """
     parts = read_with_origins(path)
+    by_path = dict(zip(layout.packages_at(path), parts, strict=True))
     options = Options(
-        tolerance=tolerance, trust_remote_code=trust_remote_code, allow_pickle=allow_pickle
+        samples=samples,
+        tolerance=tolerance,
+        trust_remote_code=trust_remote_code,
+        allow_pickle=allow_pickle,
     )
+    units: Any = [compute_units] if isinstance(compute_units, str) else compute_units
+    for each in units or ():
+        require_choice("compute_units", each, get_args(ComputeUnits))
+    if (file := next(map(layout.expand, local_paths(model)), None)) and is_recording(file):
+        if _is_own_call(args, kwargs, inputs) or samples is not None or save:
+            raise PippinError(f"{file} has its own inputs. To try or save others, give the source.")
+        return _replay(Recording(file), by_path, tolerance, units or get_args(ComputeUnits), ops)
+    sources = [layout.locate(path), *local_paths(model)]
+    with staged(save, sources, RECORDING) if save else nullcontext() as file:
+        verifier = _verifier(path, parts, model, args, kwargs, inputs, options, ops)
+        agreement = verifier.verify(parts, _ADVICE)
+        if file:
+            record(verifier, file, tolerance, agreement.skipped)
+    also_natively(agreement, verifier, by_path, other_units=units or ())
+    return agreement
+
+
+def _replay(
+    recording: Recording,
+    by_path: Mapping[Path, Model],
+    tolerance: float | None,
+    units: Sequence[ComputeUnits],
+    ops: Ops | None,
+) -> Agreement:
+    parts = list(by_path.values())
+    verifier = recording.verifier(parts, tolerance or recording.tolerance or _limit(parts), ops)
+    advice = "Check that the recording was saved for this package."
+    if not (reason := why_not_native(parts)):
+        advice += " With PIPPIN_BACKEND=portable, it is checked on the portable runtime."
+        return verify_natively(verifier, by_path, advice, other_units=units)
+    agreement = unobserved(verifier, parts, None)
+    if not agreement.matches:
+        raise Mismatch(
+            f"On the portable runtime, the package does not match the recording: {agreement.worst}."
+            f" {advice}"
+        )
+    agreement.skipped.insert(0, f"Core ML itself, but the portable runtime ({reason})")
+    return agreement
+
+
+def _limit(parts: Sequence[Model]) -> float:
+    is_compressed = any(part.is_compressed for part in parts)
+    if LanguageModel.read(parts[0]):
+        return COLLAPSED_KL if is_compressed else MOST_KL
+    return COLLAPSED_ERROR if is_compressed else HALF_TOLERANCE
+
+
+def _is_own_call(args: Any, kwargs: Any, inputs: Any) -> bool:
+    return bool(inputs is not None or kwargs or not isinstance(args, tuple | list) or args)
+
+
+def _verifier(
+    path: PathLike,
+    parts: Sequence[Model],
+    model: Any,
+    args: Any,
+    kwargs: dict[str, Any] | None,
+    inputs: Mapping[str, Any] | None,
+    options: Options,
+    ops: Ops | None,
+) -> Verifier:
+    samples, limit = options.samples, options.tolerance or _limit(parts)
     if is_language_package := LanguageModel.read(parts[0]) is not None:
         from pippin.sources.tokenizer import is_the_checkpoints
 
@@ -71,21 +154,19 @@ def verify(
         from pippin.sources.tokenizer import require_same_tokenizer
 
         require_same_tokenizer(parts[0].attachments, own_files)
-    is_compressed = any(part.is_compressed for part in parts)
     if is_language_package and (isinstance(source, dict) or inputs):
         raise PippinError(f"{path} is a language model. Give its source alone, with no inputs.")
     if not isinstance(source, dict):
-        from pippin.conversion.language_models import MOST_KL, text_verifier
+        from pippin.conversion.language_models import text_verifier
 
-        limit = tolerance or (COLLAPSED_KL if is_compressed else MOST_KL)
-        return text_verifier(source, parts, limit, samples).verify(parts, _ADVICE)
+        return text_verifier(source, parts, limit, samples)
 
     package = from_model(parts[0], ops=ops)
     _require_same_labels(package, options)
     if len(source) == 1 and "main" in source:
         source = {entry_of(package.package.default_function): source["main"]}
     stored = (Signatures.read(package.package) or Signatures(functions={})).functions
-    is_own_call = inputs is not None or kwargs or not isinstance(args, tuple | list) or args
+    is_own_call = _is_own_call(args, kwargs, inputs)
     with quietly():
         captures = {} if is_own_call and source.keys() <= stored.keys() else capture_entries(source)
     examples = []
@@ -104,10 +185,9 @@ def verify(
         sizes = {each: list(_taken_sizes(each, package)) or [each.usual_sizes] for each in makers}
         usable = [maker.example for maker in makers if maker.usual_sizes in sizes[maker]]
         runs = all_runs(sizes, usable, given, has_state)
-    limit = tolerance or (COLLAPSED_ERROR if is_compressed else HALF_TOLERANCE)
     verifier = CallVerifier(runs, lambda _, **how: from_model(parts[0], ops=ops, **how), limit)
     verifier.require_answers(package.package)
-    return verifier.verify(parts, _ADVICE)
+    return verifier
 
 
 def _paired(capture: Capture, package: LoadedModel) -> Signature:

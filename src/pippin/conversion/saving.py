@@ -1,6 +1,5 @@
 """The one way from a draft to a saved file: plan, write, verify, and plan again if need be."""
 
-import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ from pippin.conversion.draft import Draft
 from pippin.conversion.options import Options
 from pippin.errors import Mismatch
 from pippin.lowering import Caution
+from pippin.package.atomic import discard
 from pippin.package.program import Model
 from pippin.progress import Steps
 from pippin.verification.agreement import Agreement
@@ -54,7 +54,7 @@ def save(draft: Draft, path: Path | None, options: Options, steps: Steps) -> Sav
         models = planner.models()
         try:
             if path:
-                shutil.rmtree(path, ignore_errors=True)
+                discard(path)
                 draft.write(models, path, steps)
         except Mismatch:
             if adapts and planner.keep_unfit_weights():

@@ -40,7 +40,7 @@ class Program:
             raise PippinError(f"ExecuTorch cannot read {path} as a program.") from error
         self._ops = ops or {}
         self._plans = {plan.name: plan for plan in self._file.program.execution_plan}
-        self._folder = tempfile.TemporaryDirectory()
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         for delegate in (each for plan in self._plans.values() for each in plan.delegates):
             if delegate.id != DELEGATE:
                 raise PippinError(f"This program uses {delegate.id}, which Pippin cannot run.")

@@ -2,19 +2,22 @@
 
 import ctypes
 import errno
+import gc
 import os
 import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Container, Iterable, Iterator
+import traceback
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 
 from pippin.errors import PippinError
-from pippin.package import layout, limits
+from pippin.package import layout, limits, weights
 from pippin.package.encoding import WEIGHTS_FILE
 from pippin.package.layout import PathLike
 
@@ -23,6 +26,15 @@ _LOCK, _NEW, _OLD = "lock", "new", "old"
 _DISK_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _SECONDS_TO_LOCK = 600
 _FORMATS = (layout.SUFFIX, ".pte", ".mlmodel", ".mlmodelc")
+# Windows neither deletes a file that is open or mapped, nor renames a folder that holds one.
+_LOCKS_OPEN_FILES = sys.platform == "win32"
+
+
+class FileKind(NamedTuple):
+    """An output that is one file. It replaces only another of its kind."""
+
+    name: str
+    recognizes: Callable[[Path], bool]
 
 
 def output_path(path: PathLike, suffix: str = layout.SUFFIX) -> Path:
@@ -40,17 +52,21 @@ def output_path(path: PathLike, suffix: str = layout.SUFFIX) -> Path:
 
 
 @contextmanager
-def staged(path: PathLike, sources: Iterable[PathLike] = ()) -> Iterator[Path]:
+def staged(
+    path: PathLike, sources: Iterable[PathLike] = (), kind: FileKind | None = None
+) -> Iterator[Path]:
     """Yield a path of the same name, not yet made, and move it to `path` if the block succeeds.
 
-    The caller makes a package, a folder of parts or a .pte file there. `sources` are the files and
-    folders that it is made from, which are never replaced.
+    The caller makes a package, a folder of parts, a .pte file or a file of `kind` there. `sources`
+    are the files and folders that it is made from, which are never replaced.
     """
     name = Path(path).name
+    if kind is None and name.endswith(".pte"):
+        kind = FileKind("an ExecuTorch program", _is_executorch_program)
     with _explaining(path):
         destination = _real(path)
         _require_apart(destination, sources)
-        _require_replaceable(destination, name)
+        _require_replaceable(destination, kind)
         destination.parent.mkdir(parents=True, exist_ok=True)
         _clear_abandoned(destination.parent)
         stage = Path(tempfile.mkdtemp(prefix=_STAGE_PREFIX, dir=destination.parent))
@@ -62,10 +78,29 @@ def staged(path: PathLike, sources: Iterable[PathLike] = ()) -> Iterator[Path]:
             yield new
             with _explaining(path):
                 _sync_tree(new)
-                _swap_in(new, destination, stage)
+                _close_files(stage)
+                _swap_in(new, destination, stage, kind)
                 _sync(destination.parent)
+    except BaseException as error:
+        if _LOCKS_OPEN_FILES:
+            traceback.clear_frames(error.__traceback__)
+            _close_files(stage)
+        raise
     finally:
         _clear(stage)
+
+
+def discard(path: Path) -> None:
+    """Removes a staged package, to write it again. Models read from it must not be used after."""
+    if path.is_dir():
+        _close_files(path)
+        shutil.rmtree(path)
+
+
+def _close_files(folder: Path) -> None:
+    if _LOCKS_OPEN_FILES:
+        gc.collect()  # A mapping cannot be closed while garbage holds a view of it.
+        weights.close_within(folder)
 
 
 @contextmanager
@@ -97,13 +132,12 @@ def _require_apart(destination: Path, sources: Iterable[PathLike]) -> None:
             )
 
 
-def _require_replaceable(destination: Path, name: str) -> None:
-    is_program = name.endswith(".pte")
+def _require_replaceable(destination: Path, kind: FileKind | None) -> None:
     while True:
         try:
             identity = destination.stat().st_ino
-            if is_program:
-                other = None if _is_executorch_program(destination) else destination
+            if kind:
+                other = None if kind.recognizes(destination) else destination
             else:
                 other = next(_not_of_a_model(destination), None)
             # Otherwise another writer replaced it while it was being read.
@@ -113,7 +147,7 @@ def _require_replaceable(destination: Path, name: str) -> None:
             if not destination.exists():
                 return
     if other:
-        what = "an ExecuTorch program" if is_program else "a Core ML package"
+        what = kind.name if kind else "a Core ML package"
         example = "" if other == destination else f" ({other.relative_to(destination)})"
         raise PippinError(
             f"{destination} holds something other than {what}{example}, so it is left alone. Move"
@@ -186,17 +220,17 @@ def _is_executorch_program(path: Path) -> bool:
     return not start or start[4:6] == b"ET"
 
 
-def _swap_in(new: Path, destination: Path, stage: Path) -> None:
+def _swap_in(new: Path, destination: Path, stage: Path, kind: FileKind | None) -> None:
     while True:
         # Asked again, because converting takes long and others may have written meanwhile.
-        _require_replaceable(destination, new.name)
+        _require_replaceable(destination, kind)
         if new.is_dir() and destination.exists():
             if _exchange(new, destination):
                 return
             # This file system cannot swap. `_clear` puts the old one back if we get no further.
             shutil.rmtree(stage / _OLD, ignore_errors=True)
             (stage / _OLD).mkdir()
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError), _explaining_use(destination):
                 destination.rename(stage / _OLD / destination.name)
         try:
             new.replace(destination)
@@ -205,6 +239,19 @@ def _swap_in(new: Path, destination: Path, stage: Path) -> None:
                 raise
         else:
             return
+
+
+@contextmanager
+def _explaining_use(package: Path) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError:
+        if not _LOCKS_OPEN_FILES:
+            raise
+        raise PippinError(
+            f"Windows cannot replace {package} while it is in use. Delete any model that was loaded"
+            " from it and close other programs that have it open, or choose another path."
+        ) from None
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -245,6 +292,7 @@ def _clear_abandoned(folder: Path) -> None:
             if was_locked or time.time() - stage.stat().st_mtime > _SECONDS_TO_LOCK:
                 with FileLock(stage / _LOCK, timeout=0):
                     _clear(stage)
+                stage.rmdir()  # On Windows, its lock could not be deleted while it was held.
 
 
 def _clear(stage: Path) -> None:

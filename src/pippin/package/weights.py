@@ -8,6 +8,7 @@ import struct
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
@@ -46,6 +47,15 @@ _PIECE_BYTES = 4 * CHUNK_ELEMENTS
 _SAMPLE_BYTES = 512
 _MAP_NORESERVE = 0x4000
 
+_OPEN: "weakref.WeakSet[WeightsFile]" = weakref.WeakSet()
+
+
+def close_within(folder: Path) -> None:
+    """Closes the weights files in a folder. Their constants cannot be read after."""
+    for file in list(_OPEN):
+        if file.path.is_relative_to(folder):
+            file.close()
+
 
 class WeightsFile:
     """An open weights file. It is mapped when some data is first asked for."""
@@ -53,6 +63,8 @@ class WeightsFile:
     def __init__(self, path: Path) -> None:
         self._file = path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
+        self.path = path
+        _OPEN.add(self)
         self._size = os.fstat(self._file.fileno()).st_size
         _, version = self._fields(_HEADER, 0)
         if version != _VERSION:
@@ -68,6 +80,13 @@ class WeightsFile:
             raise damaged(f"the blob at offset {offset:,} is not of type {constant.type}")
         self._require(start + size)
         return constant
+
+    def close(self) -> None:
+        self._file.close()
+        # A view that is still in use keeps the mapping.
+        with suppress(BufferError):
+            if "_mapping" in vars(self):
+                self._mapping.close()
 
     def view(self, start: int, stop: int) -> np.ndarray:
         return np.frombuffer(self._mapping, np.uint8, stop - start, start)

@@ -62,7 +62,7 @@ class CoreMLEngine:
     name = "coreml"
 
     def __init__(self, compiled: Compiled, package: Model, compute_units: str) -> None:
-        self._compiled = compiled
+        self.compiled = compiled
         self.package = package
         self._units = coremltools.ComputeUnit[compute_units.upper()]
         self._models: dict[str, Any] = {}
@@ -103,9 +103,9 @@ class CoreMLEngine:
         with self._lock:
             if function not in self._models:
                 name = None if function == self.package.default_function else function
-                with _explained(f"load function {function!r} of {self._compiled.package.name}"):
+                with _explained(f"load function {function!r} of {self.compiled.package.name}"):
                     self._models[function] = coremltools.models.CompiledMLModel(
-                        self._compiled.path, self._units, name
+                        self.compiled.path, self._units, name
                     )
             return self._models[function]
 
@@ -116,7 +116,7 @@ class CoreMLEngine:
         """
         plans = import_module("coremltools.models.compute_plan").MLComputePlan
         with _explained("make a compute plan"):
-            plan = plans.load_from_path(self._compiled.path, self._units)
+            plan = plans.load_from_path(self.compiled.path, self._units)
             program = plan.model_structure.program
             blocks = [each.block for each in program.functions.values()] if program else []
             counts: Counter[str] = Counter()

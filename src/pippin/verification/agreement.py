@@ -69,6 +69,34 @@ class Difference:
 
 
 @dataclass
+class NativeRun:
+    """What Core ML itself did with a package, under one choice of compute units."""
+
+    compute_units: str
+    is_recommended: bool
+    loads: bool = False
+    matches: bool = False
+    detail: str = ""
+    """The figures, or what went wrong."""
+    ops: dict[str, int] = field(default_factory=dict)
+    """By processor, in the compute plan of the default function. Empty if none was made."""
+    load_seconds: float = 0.0
+    call_seconds: dict[str, float] = field(default_factory=dict)
+    """The median of each function's calls, added up over the parts."""
+
+    def __str__(self) -> str:
+        head = self.compute_units + " (recommended)" * self.is_recommended
+        if not self.loads:
+            return f"{head}: does not load. {self.detail}"
+        facts = ["does not match: " * (not self.matches) + self.detail]
+        if self.ops:
+            facts.append("ops: " + ", ".join(f"{n} on the {name}" for name, n in self.ops.items()))
+        facts.append(f"loads in {self.load_seconds:.2f} s")
+        facts += (f"{name} takes {s * 1e3:.1f} ms" for name, s in self.call_seconds.items())
+        return f"{head}: {'; '.join(facts)}"
+
+
+@dataclass
 class Agreement:
     """The outcome of running a package beside its source."""
 
@@ -80,6 +108,8 @@ class Agreement:
     skipped: list[str] = field(default_factory=list)
     """What could not be tried, with the reason."""
     differences: list[Difference] = field(default_factory=list)
+    native: list[NativeRun] = field(default_factory=list)
+    """Empty unless Core ML itself has run the package."""
 
     @property
     def worst(self) -> Difference:
@@ -90,16 +120,17 @@ class Agreement:
         return self.worst.excess <= self.tolerance
 
     def __str__(self) -> str:
-        text = self._headline()
+        text = self.headline()
         if ties := sum(found.near_ties for found in self.differences):
             text += f", apart from {ties} near-ties"
         skipped = self.skipped[:_MOST_LISTED]
         if more := len(self.skipped) - len(skipped):
             skipped.append(f"{more} more")
         tried = f"tried: {', '.join(self.inputs)}"
-        return "; ".join([text, tried, *(f"not tried: {reason}" for reason in skipped)])
+        text = "; ".join([text, tried, *(f"not tried: {reason}" for reason in skipped)])
+        return "\n".join([text, *(f"On Core ML, {run}" for run in self.native)])
 
-    def _headline(self) -> str:
+    def headline(self) -> str:
         given = [found for found in self.differences if found.kind is Kind.GIVEN]
         error = max((found.error for found in given or self.differences), default=0)
         return (
@@ -120,7 +151,7 @@ class LanguageAgreement(Agreement):
     worst_error: float = 0.0
     """The greatest relative error in a token's logits."""
 
-    def _headline(self) -> str:
+    def headline(self) -> str:
         return (
             f"mean KL {self.mean_kl:.1e} (limit {self.tolerance:g}) and the same top token for"
             f" {self.same_choice:.0%} of {self.tokens} tokens, against PyTorch in float32"

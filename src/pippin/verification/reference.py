@@ -78,7 +78,9 @@ class CallVerifier(Verifier[Run]):
 
     def _run(self, trial: Run, package: LoadedModel, observer: Observer | None) -> Answers:
         state, answers = package.make_state(), {}
-        for at, call in enumerate(trial.calls):
+        if package.backend != "coreml":
+            trial.stops_at = None
+        for at, call in enumerate(trial.calls[: trial.stops_at]):
             is_compared = at in trial.expected
             try:
                 outputs = package.entry(call.entry).run(
@@ -86,7 +88,8 @@ class CallVerifier(Verifier[Run]):
                 )
             except PippinError:
                 # PyTorch may drop a write past the end of a full cache, where a package stops.
-                if trial.is_long and at > 1:
+                if trial.is_long and at > 1 and package.backend != "coreml":
+                    trial.stops_at = at
                     break
                 raise
             if is_compared:

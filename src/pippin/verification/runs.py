@@ -19,6 +19,8 @@ class Run(Trial):
     """If so, it ends where a cache is full, and only some of its calls are compared."""
     expected: dict[int, Outputs] = field(default_factory=dict)
     """PyTorch's answers to the calls that are compared, by their place."""
+    stops_at: int | None = None
+    """The call of a long run that the portable runtime refused. On Core ML it is undefined."""
 
     @staticmethod
     def of(*calls: Call) -> "Run":

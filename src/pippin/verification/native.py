@@ -1,0 +1,144 @@
+"""Runs a verifier's trials on Apple's own runtime, under each of some compute units."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from pippin.errors import Mismatch, PippinError
+from pippin.package.metadata import ComputeUnits, Loading
+from pippin.package.program import Model
+from pippin.runtime import Observer, State, mac
+from pippin.runtime.coreml import Compiled, CoreMLEngine
+from pippin.verification.agreement import Agreement, LanguageAgreement, NativeRun
+from pippin.verification.verifier import Trial, Verifier
+
+
+class NativeMismatch(Mismatch):
+    """The package fails on Core ML, under the compute units that it recommends."""
+
+    def __init__(self, runs: list[NativeRun], advice: str) -> None:
+        super().__init__("\n".join(["The package fails on Core ML.", *map(str, runs), advice]))
+        self.runs = runs
+
+
+class _Engine(CoreMLEngine):
+    """Times each prediction. Verifiers' observers are for the portable runtime alone."""
+
+    def __init__(self, compiled: Compiled, package: Model, compute_units: str) -> None:
+        super().__init__(compiled, package, compute_units)
+        self.seconds: dict[str, list[float]] = defaultdict(list)
+
+    def run(
+        self,
+        function: str,
+        inputs: Mapping[str, Tensor],
+        state: State | None,
+        observer: Observer | None,
+    ) -> dict[str, Any]:
+        return super().run(function, inputs, state, None)
+
+    def _predict(self, function: str, data: dict[str, Any], state: Any) -> dict[str, Any]:
+        started = time.perf_counter()
+        outputs = super()._predict(function, data, state)
+        self.seconds[function].append(time.perf_counter() - started)
+        return outputs
+
+
+def recommended_units(parts: Sequence[Model]) -> ComputeUnits:
+    return (Loading.read(parts[0]) or Loading()).compute_units
+
+
+def why_not_native(parts: Sequence[Model]) -> str | None:
+    if mac.is_mac() and mac.chosen_backend() == "portable":
+        return "PIPPIN_BACKEND is portable"
+    return mac.why_not_coreml(parts[0])
+
+
+def unobserved(
+    verifier: Verifier, parts: Sequence[Model], trials: Sequence[Trial] | None, **options: Any
+) -> Agreement:
+    """All the trials, where the choices that a package makes cannot be matched with PyTorch's."""
+    *_, (_, agreement) = verifier.each(parts, trials, **options)
+    ops = (op for part in parts for each in part.functions.values() for op in each.block.walk())
+    if isinstance(agreement, LanguageAgreement) and any(op.type == "topk" for op in ops):
+        # Rounding may give a token another expert, so only the mean over a text can be judged.
+        agreement.differences = [replace(x, peak_error=0) for x in agreement.differences]
+    return agreement
+
+
+def verify_natively(
+    verifier: Verifier,
+    parts: Mapping[Path, Model],
+    advice: str,
+    trials: Sequence[Trial] | None = None,
+    other_units: Sequence[ComputeUnits] = (),
+) -> Agreement:
+    """The agreement under the recommended units, with a `NativeRun` for those and for each other.
+
+    Raises:
+        NativeMismatch: If it fails under the recommended units. Others may fail.
+    """
+    models, compiled = list(parts.values()), list(map(Compiled, parts))
+    runs: list[NativeRun] = []
+    agreements = []
+    for units in dict.fromkeys([recommended_units(models), *other_units]):
+        run = NativeRun(units, is_recommended=not runs)
+        runs.append(run)
+        engines = {id(x): _Engine(c, x, units) for c, x in zip(compiled, models, strict=True)}
+        if not _load(list(engines.values()), run):
+            continue
+        found = unobserved(verifier, models, trials, engine_for=lambda x, of=engines: of[id(x)])
+        agreements.append(found)
+        run.matches = found.matches
+        run.detail = found.headline() if found.matches else str(found.worst)
+        for engine in engines.values():
+            for function, seconds in engine.seconds.items():
+                before = run.call_seconds.get(function, 0)
+                run.call_seconds[function] = before + statistics.median(seconds)
+            # A plan takes as long as a load, and needs macOS 14.4.
+            with suppress(PippinError):
+                for processor, count in engine.placement().items() if other_units else ():
+                    run.ops[processor] = run.ops.get(processor, 0) + count
+    if not runs[0].matches:
+        raise NativeMismatch(runs, advice)
+    return replace(agreements[0], native=runs)
+
+
+def _load(engines: Sequence[_Engine], run: NativeRun) -> bool:
+    try:
+        for engine in engines:
+            engine.compiled.path  # noqa: B018
+            started = time.perf_counter()
+            for function in engine.package.functions:
+                engine.native(function)
+            run.load_seconds += time.perf_counter() - started
+    except PippinError as error:
+        run.detail = " ".join(str(error).split())
+    else:
+        run.loads = True
+    return run.loads
+
+
+def also_natively(
+    agreement: Agreement,
+    verifier: Verifier,
+    parts: Mapping[Path, Model],
+    trials: Sequence[Trial] | None = None,
+    other_units: Sequence[ComputeUnits] = (),
+) -> None:
+    """On a Mac, adds to the portable runtime's agreement how Core ML does on the same trials."""
+    if reason := why_not_native(list(parts.values())):
+        agreement.skipped[:0] = [f"Core ML, since {reason}"] * mac.is_mac()
+    else:
+        advice = (
+            'It matches on the portable runtime. Try precision="float32", or set'
+            " PIPPIN_BACKEND=portable to leave Core ML out."
+        )
+        agreement.native = verify_natively(verifier, parts, advice, trials, other_units).native
