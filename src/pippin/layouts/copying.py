@@ -38,10 +38,13 @@ class Copier:
         self.copies: dict[fx.Node, fx.Node] = {}
         self.origin: dict[str, Any] = {}
         """The `meta` that new calls inherit."""
-        self._made: dict[Any, fx.Node] = {}
+        self._made: dict[Any, Any] = {}
 
     def example(self, *shape: Any, dtype: torch.dtype = torch.float32) -> Any:
-        return self.decoder.ids.meta["val"].new_empty(shape, dtype=dtype)
+        key = dtype, *(size if isinstance(size, int) else size.node.expr for size in shape)
+        if key not in self._made:
+            self._made[key] = self.decoder.ids.meta["val"].new_empty(shape, dtype=dtype)
+        return self._made[key]
 
     def call(self, target: Any, *args: Any, example: Any, **kwargs: Any) -> fx.Node:
         """A new call, unless an equal one was made."""

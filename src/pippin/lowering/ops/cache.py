@@ -11,7 +11,7 @@ from pippin.lowering.value import Size, Value, plain
 # These are lowered as their reference code reads.
 for _op in (
     *(attention.attention_bias, cache.ring_positions, cache.ring_row, cache.ring_sources),
-    *(attention.relative_bias, tokenwise.embed_in_pieces, tokenwise.rms_norm_by_layer_norm),
+    *(attention.relative_bias, tokenwise.embed_in_pieces),
 ):
     decomposes(_op)(_op)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import ops
 
+from pippin.graph.ops import tokenwise
 from pippin.lowering import shapes
 from pippin.lowering.builder import Builder
 from pippin.lowering.registry import lowers, uses_only_first
@@ -46,6 +47,14 @@ def rms_norm(
         total = b.emit("reduce_sum_square", x=x, axes=axes, keep_dims=True)
         unit = x * b.emit("rsqrt", x=total, epsilon=float(eps * size))
         return unit * ((1 if weight is None else weight) * math.sqrt(size))
+
+
+@lowers(tokenwise.rms_norm_by_layer_norm)
+def rms_norm_by_layer_norm(
+    b: Builder, x: Value, shape: list[int], weight: Value | None, eps: float
+) -> Value:
+    doubled = b.emit("layer_norm", x=shapes.concat([x, -x], -1), axes=[-1], epsilon=float(eps))
+    return _affine(shapes.narrow(doubled, -1, 0, x.shape[-1]), weight, None)
 
 
 @lowers(aten.batch_norm, promote=True)
