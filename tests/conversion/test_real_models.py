@@ -18,6 +18,7 @@ import transformers as tf
 
 import pippin
 from pippin.checker import neural_engine
+from pippin.package.reader import read
 
 pytestmark = [pytest.mark.hub, pytest.mark.sweep]
 
@@ -117,7 +118,7 @@ def measure(name, path):
     model = model.get_encoder() if re.search("whisper", name) else model
     example, *others = make_calls(name)
     report = pippin.convert(model, kwargs=example, path=path)
-    (eligibility,) = neural_engine(path)
+    (eligibility,) = neural_engine(read(path))
     package, errors = pippin.load(path), []
     for call in others:
         with torch.no_grad():
