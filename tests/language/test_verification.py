@@ -65,7 +65,7 @@ def test_other_overflows_are_mended_or_named(tmp_path):
     model.model.layers[1].mlp.up_proj.weight.mul_(1e3)
     model.model.layers[1].mlp.down_proj.weight.mul_(1e3)
     with pytest.raises(pippin.Mismatch, match=r"model\.layers\.1\.mlp\.down_proj.*float16"):
-        converted(model, tmp_path, layout="ane")
+        converted(model, tmp_path, layout="ane", precision="float16")
     assert not (tmp_path / "model.mlpackage").exists()
     report = pippin.convert(model, path=tmp_path / "model.mlpackage")
     assert_matches(pippin.load_lm(report.path), model)

@@ -27,11 +27,14 @@ def run(
         list[str] | None, typer.Option(metavar="NAME", help="Also give this intermediate value.")
     ] = None,
     find_nan: Annotated[
-        bool, typer.Option("--find-nan", help="Stop at the first op that gives inf or NaN.")
+        bool, typer.Option("--find-nan", help="Name the op whose inf or NaN reaches an output.")
     ] = False,
     round_fp16: Annotated[
         bool, typer.Option(help="Round each fp16 result. A device may keep it in fp32 instead.")
     ] = True,
+    emulate: Annotated[
+        Literal["ane"] | None, typer.Option(help="Use the Neural Engine's reported numerics.")
+    ] = None,
     backend: Literal["auto", "portable", "coreml"] = "auto",
     compute_units: Literal["all", "cpu_only", "cpu_and_gpu", "cpu_and_ne"] | None = None,
     device: Annotated[str, typer.Option(help="The portable runtime's PyTorch device.")] = "cpu",
@@ -44,7 +47,9 @@ def run(
         output = files.destination(output, force)
     if backend == "auto" and (show or find_nan):
         backend = "portable"
-    model = load(package, backend, function, compute_units, device, round_fp16=round_fp16)
+    model = load(
+        package, backend, function, compute_units, device, round_fp16=round_fp16, emulate=emulate
+    )
     given = files.read_inputs(inputs or [], model.interface.inputs)
     state = model.make_state if model.interface.states else lambda: None
     if find_nan and (found := model.first_non_finite(given, state())):

@@ -18,6 +18,8 @@ from pippin.conversion.draft import Draft, one_package
 from pippin.conversion.images import add_images, mark_images
 from pippin.conversion.options import LANGUAGE_OPTIONS, Options
 from pippin.errors import PippinError, Refusal, Refused
+from pippin.graph.editor import Editor
+from pippin.graph.passes.wide_layers import split_wide_layers
 from pippin.lowering import Lowered, lower
 from pippin.lowering.bounds import Interval
 from pippin.package.metadata import Loading
@@ -84,7 +86,6 @@ class Captured:
         """`ops` are the custom ops that a partitioned package leaves to its caller."""
         part = one_package(functions, self.options)
         self.signatures().store(part.shell)
-        sources = (getattr(each.model, "__self__", each.model) for each in self.entries.values())
         gives_probabilities = functools.cache(self._gives_probabilities)
 
         def decorate(model: Model) -> None:
@@ -104,8 +105,13 @@ class Captured:
             decorate=decorate,
             needs_verifying=self.needs_verifying,
             examples=self._first_calls,
-            quantized={key: x for each in sources for key, x in quantized_weights(each).items()},
+            quantized=self.quantized,
         )
+
+    @functools.cached_property
+    def quantized(self) -> dict[str, Any]:
+        sources = (getattr(each.model, "__self__", each.model) for each in self.entries.values())
+        return {name: held for each in sources for name, held in quantized_weights(each).items()}
 
     @property
     def needs_verifying(self) -> bool:
@@ -189,4 +195,9 @@ class Captured:
 
 def module_draft(entries: Mapping[str, Entry], options: Options) -> Draft:
     captured = Captured(entries, options)
+    for name, capture in captured.captures.items():
+        # Only fixed shapes in fp16 reach the Neural Engine. Quantized weights keep their own form.
+        is_fixed = name in captured.rows or not capture.example_sizes()
+        if is_fixed and options.precision != "float32" and not captured.quantized:
+            split_wide_layers(Editor(capture))
     return captured.draft(captured.lower())

@@ -34,7 +34,7 @@ from pippin.package.types import DType
 from pippin.partition import Split
 from pippin.progress import Steps
 from pippin.quiet import quietly
-from pippin.runtime import LoadedModel, Observer, calling
+from pippin.runtime import Emulation, LoadedModel, Observer, calling
 from pippin.runtime.plan import as_feature
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -110,7 +110,7 @@ class _File:
         self._path, self._read = path, Program(path)
         return self._read.segments
 
-    def load(self, segments: Sequence[Model]) -> LoadedModel:
+    def load(self, segments: Sequence[Model], emulate: Emulation | None = None) -> LoadedModel:
         """The program that was last read, as a package with a function for each entry point."""
         target, signatures = self._captured.options.target, self._captured.signatures()
         functions = {
@@ -119,7 +119,7 @@ class _File:
         }
         model = Model(target, functions, next(iter(functions)))
         signatures.store(model)
-        program = Program(self._path, self._ops, segments)
+        program = Program(self._path, self._ops, segments, emulate)
         return LoadedModel(model, _Engine(program, signatures.functions), None)
 
 

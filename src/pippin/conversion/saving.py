@@ -12,7 +12,7 @@ from pippin.package.program import Model
 from pippin.progress import Steps
 from pippin.verification.agreement import Agreement
 from pippin.verification.planner import Planner
-from pippin.verification.ranges import Gauge
+from pippin.verification.ranges import Gauge, allows_neural_engine
 from pippin.verification.verifier import Verifier
 
 _IN_FLOAT32 = (
@@ -49,7 +49,6 @@ def save(draft: Draft, path: Path | None, options: Options, steps: Steps) -> Sav
     """
     planner, verifier = planner_for(draft, options), None
     verifies = options.verify or draft.needs_verifying
-    adapts = verifies and options.precision == "auto" and draft.caution > Caution.CERTAIN
     while True:
         models = planner.models()
         try:
@@ -57,40 +56,45 @@ def save(draft: Draft, path: Path | None, options: Options, steps: Steps) -> Sav
                 discard(path)
                 draft.write(models, path, steps)
         except Mismatch:
-            if adapts and planner.keep_unfit_weights():
+            if verifies and planner.may_widen and planner.keep_unfit_weights():
                 continue
             raise
         agreement = None
         if verifies:
             saved = draft.read(path) if path else models
             with steps.step("Verifying against PyTorch"):
-                verifier = verifier or draft.verifier(saved)
-                if adapts and not planner.plan.is_full:
-                    if not (agreement := _verify_or_replan(saved, verifier, planner)):
-                        continue
-                else:
-                    advice = _IN_FLOAT16 if options.precision == "float16" else _ON_NEURAL_ENGINE
-                    agreement = verifier.verify(
-                        saved, _IN_FLOAT32 if planner.plan.is_full else advice
-                    )
+                if verifier is None:
+                    verifier = draft.verifier(saved)
+                    if allows_neural_engine(saved) and not planner.plan.is_full:
+                        verifier.add_emulation(repeats_all=planner.is_small)
+                if not (agreement := _verify_or_replan(saved, verifier, planner, options)):
+                    continue
         kept = planner.kept_in_float32() if options.precision == "auto" else []
         return Saved(models, kept, verifier, agreement)
 
 
 def _verify_or_replan(
-    models: list[Model], verifier: Verifier, planner: Planner
+    models: list[Model], verifier: Verifier, planner: Planner, options: Options
 ) -> Agreement | None:
-    """None if the planner has had to change its plan."""
-    gauge, agreement = Gauge.of_growth(models), None
+    """None if the planner has had to change its plan. Raises `Mismatch` if it has no cure."""
+    if planner.plan.is_full:
+        return verifier.verify(models, _IN_FLOAT32)
+    measures_room = options.precision == "auto"
+    gauge, agreement = Gauge.of_growth(models if measures_room else []), None
     for trial, agreement in verifier.each(models, gauge=gauge):
         drifts = planner.score(agreement) > 1
-        is_suspect = (
-            drifts or gauge.is_crowded or (planner.is_small and trial is verifier.trials[0])
-        )
+        is_first = planner.is_small and planner.may_widen and trial is verifier.trials[0]
+        is_suspect = measures_room and (drifts or gauge.is_crowded or is_first)
         if is_suspect and planner.make_room(verifier, trial):
             return None
-        if drifts:
+        is_harmed = trial.is_emulated and (drifts or verifier.is_harmed_by_emulation(agreement))
+        if is_harmed and planner.expand_activations():
+            return None
+        if drifts and planner.may_widen:
             planner.stop_drift(verifier, trial)
             return None
+        if drifts:
+            advice = _ON_NEURAL_ENGINE if measures_room else _IN_FLOAT16
+            raise verifier.mismatch(models, trial, agreement, advice)
         gauge.peaks.clear()
     return agreement

@@ -20,19 +20,23 @@ from pippin.executorch.instructions import call_kernel
 from pippin.executorch.memory import Memory
 from pippin.package.layout import PathLike
 from pippin.package.program import Model
-from pippin.runtime import Observer, from_model
+from pippin.runtime import Emulation, Observer, from_model
 from pippin.runtime.plan import Ops, as_feature
 
 
 class Program:
     """A .pte file that you trust. Its methods take and give flat lists, and keep their state.
 
-    `ops` has a function for each custom op, as `pippin.load` takes them. `segments` run in place
+    `ops` has a function for each custom op, as `pippin.load` takes them, and so is `emulate`. `segments` run in place
     of those in the file.
     """
 
     def __init__(
-        self, path: PathLike, ops: Ops | None = None, segments: Sequence[Model] | None = None
+        self,
+        path: PathLike,
+        ops: Ops | None = None,
+        segments: Sequence[Model] | None = None,
+        emulate: Emulation | None = None,
     ) -> None:
         try:
             self._file = deserialize_pte_binary(Path(path).expanduser().read_bytes())
@@ -51,7 +55,9 @@ class Program:
             found = [(segment, *feature_names(segment)) for segment in segments]
         self.segments = [segment for segment, _, _ in found]
         self._delegates = {
-            name: [_Delegate(*found[each.processed.index]) for each in plan.delegates]
+            name: [
+                _Delegate(*found[each.processed.index], emulate=emulate) for each in plan.delegates
+            ]
             for name, plan in self._plans.items()
         }
         self.reset_state()
@@ -90,9 +96,11 @@ class Program:
 class _Delegate:
     """Does as the Core ML delegate does: only tensors, of rank 1 or more, cast both ways."""
 
-    def __init__(self, package: Model, inputs: list[str], outputs: list[str]) -> None:
+    def __init__(
+        self, package: Model, inputs: list[str], outputs: list[str], *, emulate: Emulation | None
+    ) -> None:
         self._inputs, self._outputs = inputs, outputs
-        self.model = from_model(package)
+        self.model = from_model(package, emulate=emulate)
 
     def run(self, indices: list[int], memory: Memory, observer: Observer | None) -> None:
         tensors = [memory[index] for index in indices]

@@ -9,8 +9,9 @@ from torch import Tensor, fx
 
 from pippin.capture.movement import SHAPE_READERS
 from pippin.capture.nodes import operator_of
-from pippin.capture.program import Capture, Weight
+from pippin.capture.program import Capture
 from pippin.capture.trace.internals import FloorDiv, free_unbacked_symbols
+from pippin.graph.editor import Editor
 from pippin.graph.masks import Mask
 from pippin.graph.ops.attention import cached_attention
 from pippin.graph.ops.recurrence import RECURRENT
@@ -24,12 +25,11 @@ EXACT = "exact"
 _BLIND_TO_SECOND = {aten.type_as, aten.expand_as, aten.view_as, aten.reshape_as, aten.to}
 
 
-class Decoder:
+class Decoder(Editor):
     """From token ids of shape (1, length) to logits."""
 
     def __init__(self, capture: Capture, context: int) -> None:
-        self.capture = capture
-        self.graph = capture.graph
+        super().__init__(capture)
         self.context = context
         self._masks: list[Mask] = []
         (self.ids,) = capture.inputs.values()
@@ -55,25 +55,8 @@ class Decoder:
                 found[node] = None
         return found
 
-    def calls_of(self, *targets: Any) -> list[fx.Node]:
-        return [node for node in self.graph.nodes if node.target in targets]
-
     def stateful_calls(self) -> list[fx.Node]:
         return self.calls_of(cached_attention, *RECURRENT)
-
-    def call(self, before: fx.Node, target: Any, *args: Any, example: Any = None) -> fx.Node:
-        """A new call that takes its origin, and by default its type, from the node `before`."""
-        with self.graph.inserting_before(before):
-            node = self.graph.call_function(target, args)
-        node.meta = before.meta | ({} if example is None else {"val": example})
-        return node
-
-    def constant(self, tensor: Tensor, name: str = "") -> fx.Node:
-        with self.graph.inserting_before(self.ids):
-            node = self.graph.placeholder("constant")
-        node.meta["val"] = self.ids.meta["val"].new_empty(tensor.shape, dtype=tensor.dtype)
-        self.capture.weights[node] = Weight(name, tensor)
-        return node
 
     def intern(self, mask: Mask) -> Mask:
         """The one object that stands for this mask and all that equal it."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from pippin.graph.decoder import shape_of
-from pippin.layouts.head import WIDEST_AXIS
+from pippin.graph.passes.wide_layers import WIDEST_AXIS
 from pippin.layouts.layout import BLOCK
 
 SLACK = BLOCK

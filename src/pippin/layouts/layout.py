@@ -9,7 +9,8 @@ from pippin.graph.decoder import EXACT, Decoder
 from pippin.graph.ops.attention import cached_attention
 from pippin.graph.ops.recurrence import SCANS
 from pippin.graph.ops.tokenwise import expert_linear, rms_norm_by_layer_norm, swap_halves
-from pippin.layouts.head import WIDEST_AXIS, split_head
+from pippin.graph.passes.wide_layers import WIDEST_AXIS
+from pippin.layouts.head import split_head
 from pippin.layouts.residual import scale_residual_stream, widen_residual_stream
 from pippin.package.language_model import LONGEST_CONTEXT, InputRole
 from pippin.package.metadata import ComputeUnits

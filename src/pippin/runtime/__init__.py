@@ -35,6 +35,7 @@ __all__ = [
 ]
 
 Backend = Literal["auto", "portable", "coreml"]
+Emulation = Literal["ane"]
 
 
 def load(
@@ -46,6 +47,7 @@ def load(
     keep_bytes: int = 3 << 30,
     ops: Ops | None = None,
     round_fp16: bool = True,
+    emulate: Emulation | None = None,
 ) -> LoadedModel:
     """Opens a package for prediction. Its weights are mapped, and none of its code is run.
 
@@ -59,7 +61,12 @@ def load(
             are decoded at each use.
         ops: For a partitioned package, the function to call for each custom op, by name.
         round_fp16: If false, the portable runtime holds fp16 values in fp32, as a device may.
+        emulate: "ane" gives the portable runtime the Neural Engine's reported numerics.
     """
+    if emulate and backend == "coreml":
+        raise PippinError('Only the portable runtime emulates. Leave out backend="coreml".')
+    if backend == "auto" and emulate:
+        backend = "portable"
     if backend == "auto":
         backend = mac.chosen_backend()  # type: ignore[assignment]
     require_choice("backend", backend, get_args(Backend))
@@ -72,7 +79,7 @@ def load(
         native = str(device) == "cpu" and round_fp16 and not mac.why_not_coreml(package)
         backend = "coreml" if native else "portable"
     if backend == "portable":
-        return from_model(package, function, device, keep_bytes, ops, round_fp16)
+        return from_model(package, function, device, keep_bytes, ops, round_fp16, emulate)
     if reason := mac.why_not_coreml(package):
         raise PippinError(f'This cannot run on Core ML: {reason}. Use backend="portable".')
     from pippin.runtime.coreml import Compiled, CoreMLEngine  # Importing coremltools takes seconds.
@@ -94,6 +101,7 @@ def from_model(
     ops: Ops | None = None,
     round_fp16: bool = True,
     engine_for: Callable[[Model], Engine] | None = None,
+    emulate: Emulation | None = None,
 ) -> LoadedModel:
     """Runs a model that is in memory, on the portable runtime or on what `engine_for` gives.
 
@@ -102,7 +110,11 @@ def from_model(
     """
     if engine_for:
         return LoadedModel(*with_plan(model, engine_for(model), ops), function)
-    store = Store(_device(device), keep_bytes, round_fp16)
+    if emulate is not None:
+        require_choice("emulate", emulate, get_args(Emulation))
+        if not round_fp16:
+            raise PippinError("The Neural Engine rounds to fp16. Leave out round_fp16 or emulate.")
+    store = Store(_device(device), keep_bytes, round_fp16, emulate)
     engine = PortableEngine(model, store)
     weakref.finalize(engine, store.forget)
     return LoadedModel(*with_plan(model, engine, ops), function)

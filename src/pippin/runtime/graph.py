@@ -18,6 +18,7 @@ from pippin.package.program import Block, Function, Operand, Operation, Variable
 from pippin.package.types import DType, Target, TensorType, Type
 from pippin.runtime import ops
 from pippin.runtime.lifetimes import last_uses, plan_updates
+from pippin.runtime.neural_engine import emulated
 from pippin.runtime.ops.registry import Form, Kernel, Parameter
 from pippin.runtime.tensors import (
     MAX_LOOP_TRIPS,
@@ -106,6 +107,8 @@ class _Writer:
         if operation.type.startswith("constexpr_"):
             self.decode(operation, kernel)
             return
+        if self.store.emulate:
+            kernel = emulated(operation, kernel)
         if kernel.broadcasts and _may_outgrow_operands(operation):
             shapes = (f"{self.operand(each, Form.TENSOR)}.shape" for each in operation.operands())
             self.line(depth, f"{self.hold(broadcast_within_limit)}({', '.join(shapes)})", operation)

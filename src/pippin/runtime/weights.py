@@ -19,9 +19,12 @@ SMALL_ELEMENTS = 1 << 14
 class Store:
     """The weights of one loaded package, shared by its functions and threads."""
 
-    def __init__(self, device: torch.device, keep_bytes: int, round_fp16: bool) -> None:
+    def __init__(
+        self, device: torch.device, keep_bytes: int, round_fp16: bool, emulate: str | None = None
+    ) -> None:
         self.device = device
         self.round_fp16 = round_fp16
+        self.emulate = emulate
         self._room = keep_bytes
         self._lock = threading.Lock()
         self._weights: dict[Hashable, Weight] = {}

@@ -7,6 +7,9 @@ HALF_TOLERANCE = 1e-2
 FULL_TOLERANCE = 5e-4
 PEAK_ALLOWANCE = 5
 """One element may be this many times further off than the output as a whole."""
+SMALL_MODEL = 1 << 20
+"""Up to this many weights, fp32 costs so little that a package is judged more strictly."""
+EMULATED = "with the Neural Engine's reported numerics"
 _MOST_LISTED = 3
 
 
@@ -53,6 +56,14 @@ class Difference:
     kind: Kind = Kind.GIVEN
     near_ties: int = 0
     """Elements left out because they follow from a comparison that rounding can flip."""
+    step: int = 0
+    """The call's place in its run."""
+    is_emulated: bool = False
+
+    @property
+    def allowance(self) -> float:
+        """The Neural Engine's numerics are coarser, and our model of them is rough."""
+        return self.kind.allowance * (2 if self.is_emulated else 1)
 
     @property
     def drift(self) -> float:
@@ -61,11 +72,12 @@ class Difference:
     @property
     def excess(self) -> float:
         """The least tolerance at which it passes."""
-        return self.drift / self.kind.allowance
+        return self.drift / self.allowance
 
     def __str__(self) -> str:
         what = self.detail or f"has relative error {self.error:.2g}"
-        return f"{self.output} {what}" + (f", on {self.call}" if self.call else "")
+        where = f", on {self.call}" * bool(self.call) + f", {EMULATED}" * self.is_emulated
+        return f"{self.output} {what}{where}"
 
 
 @dataclass
@@ -127,6 +139,8 @@ class Agreement:
         if more := len(self.skipped) - len(skipped):
             skipped.append(f"{more} more")
         tried = f"tried: {', '.join(self.inputs)}"
+        if emulated := [found.error for found in self._given() if found.is_emulated]:
+            tried += f"; {EMULATED}, {max(emulated):.1e}"
         text = "; ".join([text, tried, *(f"not tried: {reason}" for reason in skipped)])
         return "\n".join([text, *(f"On Core ML, {run}" for run in self.native)])
 

@@ -1,5 +1,6 @@
 """Chooses each op's precision: from the graph first, and then from what verification finds."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -10,12 +11,18 @@ from pippin.lowering.lowered import LoweredModel
 from pippin.lowering.passes.plan import PRODUCTS, weights_of
 from pippin.package.flow import MOVES
 from pippin.package.program import Model, Operand, Operation, Origin
-from pippin.verification.agreement import Agreement
-from pippin.verification.ranges import Gauge, feeding_steep_ops, unfit_weights, with_room
+from pippin.runtime.neural_engine import COARSE_OPS
+from pippin.verification.agreement import SMALL_MODEL, Agreement
+from pippin.verification.ranges import (
+    Gauge,
+    allows_neural_engine,
+    feeding_steep_ops,
+    unfit_weights,
+    with_room,
+)
 from pippin.verification.verifier import Trial, Verifier
 
-# Up to this many weights, fp32 costs so little that even drift on an odd sample is cured.
-_SMALL_MODEL = 1 << 20
+# In a small model, drift on an odd sample is cured from this many times the tolerance.
 _SMALL_MODELS_ALLOWANCE = 2
 # A search aims at this share of the tolerance, to leave room for other inputs.
 _MARGIN = 0.5
@@ -41,7 +48,7 @@ class Planner:
         *,
         will_compress: bool = False,
     ) -> None:
-        """`decorate` adds to each finished model."""
+        """`decorate` adds to each finished model. At `Caution.CERTAIN`, no cure uses fp32."""
         self._parts, self._decorate, self._will_compress = parts, decorate, will_compress
         found = [hazards(each, caution) for each in self._functions()]
         levels = [frozenset().union(*sets) for sets in zip(*found, strict=True)]
@@ -49,11 +56,13 @@ class Planner:
         # Those that are fp32 as a matter of course, which the report does not list.
         certain, unproven, outside = (*levels, *[frozenset()] * 3)[:3]
         self._routine = certain | (outside - unproven)
+        self.may_widen = Caution.CERTAIN < caution < Caution.EVERYTHING
         self._gauge = Gauge()
         self._surveyed: set[Trial] = set()
         self._searches = 0
         weights = {weight for op in self._ops for weight in weights_of(op)}
-        self.is_small = self._is_strict = sum(weight.size for weight in weights) <= _SMALL_MODEL
+        self.is_small = sum(weight.size for weight in weights) <= SMALL_MODEL
+        self._is_strict = self.is_small and self.may_widen
 
     def models(
         self, plan: Plan | None = None, copies: dict[Operand, Operand] | None = None
@@ -73,7 +82,7 @@ class Planner:
         """The share of the tolerance that the package takes. Above 1, it should be improved."""
         scores = (
             found.drift / (1 if found.kind.is_natural else _SMALL_MODELS_ALLOWANCE)
-            if self._is_strict
+            if self._is_strict and not found.is_emulated
             else found.excess
             for found in agreement.differences
         )
@@ -96,20 +105,48 @@ class Planner:
         trials = [each for each in verifier.trials if each.cost <= most or each is failed]
         copies: dict[Operand, Operand] = {}
         gauge, full = Gauge(), self.models(Plan(is_full=True), copies)
-        verifier.survey(full, [each for each in trials if each not in self._surveyed], gauge)
+        # A trial and its emulated twin have the same inputs.
+        fresh = {each.inputs_key: each for each in trials if each not in self._surveyed}
+        verifier.survey(full, list(fresh.values()), gauge)
         self._surveyed.update(trials)
         peaks, faint = self._gauge.peaks, self._gauge.faint
         for value, copy in copies.items():
             peaks[value] = max(peaks.get(value, 0), gauge.peaks.get(copy, 0))
         faint.update(value for value, copy in copies.items() if copy in gauge.faint)
-        before = self.plan
-        for each in self._functions():
-            block = each.function.block
-            if self.is_small:
-                exact = self.plan.exact | feeding_steep_ops(block, peaks)
+        before, has_cliffs = self.plan, allows_neural_engine(full)
+        passing: dict[tuple[str, str], tuple[int, float]] = {}
+        for name, each in (item for part in self._parts for item in part.functions.items()):
+            function = each.function
+            if self._is_strict:
+                exact = self.plan.exact | feeding_steep_ops(function.block, peaks)
                 self.plan = replace(self.plan, exact=exact)
-            self.plan = with_room(self.plan, block, peaks, faint)
+            passed = dict(self.plan.passed)
+            for given in function.inputs:
+                if (name, given.name) in passing:
+                    passed[given], peaks[given] = passing[name, given.name]
+            plan = with_room(
+                self.plan,
+                function.block,
+                self._gauge,
+                has_cliffs=has_cliffs,
+                may_widen=self.may_widen,
+            )
+            shifted = {x: shift for op, shift in plan.shifts.items() for x in op.outputs}
+            for x, feature in zip(function.block.outputs, function.interface.outputs, strict=True):
+                if x in shifted and (name, feature.name) in self._passed_on:
+                    passed[x] = shifted[x]
+                    passing[name, feature.name] = shifted[x], peaks[x]
+            self.plan = replace(plan, passed=passed)
         return self.plan != before
+
+    def expand_activations(self) -> bool:
+        """Writes out those that are coarse on the Neural Engine. False if there are none left."""
+        before = self.plan.expanded
+        top_level = (op for each in self._functions() for op in each.function.block.operations)
+        self.plan = replace(
+            self.plan, expanded=frozenset(op for op in top_level if op.type in COARSE_OPS)
+        )
+        return self.plan.expanded != before
 
     def stop_drift(self, verifier: Verifier, failed: Trial) -> None:
         """Widens as few calls as make `failed` pass, and failing that, everything."""
@@ -144,16 +181,29 @@ class Planner:
         """The calls among the layers that need fp32, beyond those that always do."""
         if self.plan.is_full:
             return ["everything"]
+        read = {x for op in self._ops if self.plan.is_wide(op) for x in op.operands()}
+        before_wide = {op for op in self.plan.shifts if not read.isdisjoint(op.outputs)}
         kept = (
             op.origin
             for op in self._ops
             if (self.plan.is_wide(op) and op not in self._routine and _computes(op))
-            or op in self.plan.shifts
+            or (op in self.plan.shifts and op in before_wide and weights_of(op))
         )
         return list(dict.fromkeys(_described(origin) for origin in kept if origin.call))
 
     def _functions(self) -> Iterator[Lowered]:
         return (each for part in self._parts for each in part.functions.values())
+
+    @cached_property
+    def _passed_on(self) -> set[tuple[str, str]]:
+        """By function, the outputs that only later parts read, of a model that must be all fp16."""
+        found: set[tuple[str, str]] = set()
+        for earlier, later in itertools.combinations(() if self.may_widen else self._parts, 2):
+            for name in earlier.functions.keys() & later.functions.keys():
+                taken = {x.name for x in later.functions[name].function.inputs}
+                given = earlier.functions[name].function.interface.outputs
+                found.update((name, each.name) for each in given if each.name in taken)
+        return found
 
     @cached_property
     def _ops(self) -> list[Operation]:

@@ -11,15 +11,17 @@ from torch import Tensor
 from pippin.lowering.bounds import AVERAGING, SELECTING
 from pippin.lowering.passes.masks import masking_operations
 from pippin.lowering.passes.plan import LARGEST_HALF, SMALLEST_HALF, Plan, weights_of
-from pippin.lowering.passes.scaling import can_shift
+from pippin.lowering.passes.scaling import shifted_parameters
 from pippin.package.flow import MOVES, Flow
+from pippin.package.metadata import Loading
 from pippin.package.program import Block, Model, Operand, Operation, Variable
 from pippin.package.types import DType
 from pippin.runtime import Observer
+from pippin.runtime.neural_engine import largest_result
 from pippin.verification.agreement import Kind
 
 # A shifted layer gets this much more room than a value must have.
-_EXTRA_ROOM = 4
+_EXTRA_ROOM = 2
 # Past this shift, an ordinary value beside the largest would underflow.
 _LARGEST_SHIFT = 10
 # A layer that gives this share of a residual stream's peak may give all of it on another input.
@@ -36,7 +38,8 @@ _NEVER_GROW = {
 class Gauge:
     """Records the largest magnitude of each value, times the room that its sample must leave."""
 
-    def __init__(self, watched: Container[Operation] | None = None) -> None:
+    def __init__(self, watched: Mapping[Operation, float] | None = None) -> None:
+        """`watched` gives the share of float16's range that each op's results may take."""
         self._watched = watched
         self.peaks: dict[Operand, float] = {}
         self.faint: set[Operand] = set()
@@ -45,15 +48,17 @@ class Gauge:
     @staticmethod
     def of_growth(models: Sequence[Model]) -> "Gauge":
         """Watches only the float16 ops that can give more than they take. Masks are left out."""
-        watched: set[Operation] = set()
+        watched: dict[Operation, float] = {}
+        has_cliffs = allows_neural_engine(models)
         for function in (function for model in models for function in model.functions.values()):
             flow = Flow(function.block)
             masking = masking_operations(flow)
-            watched.update(
-                op
-                for op in flow.ops
-                if op.type not in _NEVER_GROW and op not in masking and _gives_half(op)
-            )
+            shares = {op: _share(op, has_cliffs) for op in flow.ops if _gives_half(op)}
+            watched |= {
+                op: share
+                for op, share in shares.items()
+                if op not in masking and (op.type not in _NEVER_GROW or share < 1)
+            }
         return Gauge(watched)
 
     @property
@@ -62,44 +67,57 @@ class Gauge:
 
     def observer(self, kind: Kind) -> Observer:
         def observe(operation: Operation, values: tuple[Any, ...]) -> None:
-            if self._watched is None or operation in self._watched:
+            if share := 1 if self._watched is None else self._watched.get(operation):
                 for output, value in zip(operation.outputs, values, strict=False):
                     if isinstance(value, Tensor) and value.is_floating_point():
-                        self._record(output, value, kind)
+                        self._record(output, value, kind, share)
 
         return observe
 
-    def _record(self, output: Variable, value: Tensor, kind: Kind) -> None:
+    def _record(self, output: Variable, value: Tensor, kind: Kind, share: float) -> None:
         peak = _peak(value, counts_infinity=self._watched is not None)
-        self.peaks[output] = max(self.peaks.get(output, 0), peak * kind.room)
+        self.peaks[output] = max(self.peaks.get(output, 0), peak * kind.room / share)
         if 0 < peak < SMALLEST_HALF and kind.is_natural:
             self.faint.add(output)
 
 
-def with_room(
-    plan: Plan, block: Block, peaks: Mapping[Operand, float], faint: Container[Operand]
-) -> Plan:
-    """The plan, with a shift or fp32 for each op that makes or uses a value unfit for fp16."""
+def allows_neural_engine(models: Sequence[Model]) -> bool:
+    """Whether the compute units that they recommend include it."""
+    units = {(Loading.read(model) or Loading()).compute_units for model in models}
+    return not units.isdisjoint(("all", "cpu_and_ne"))
+
+
+def with_room(plan: Plan, block: Block, gauge: Gauge, *, has_cliffs: bool, may_widen: bool) -> Plan:
+    """The plan, with a shift or fp32 for each op that makes or uses a value unfit for fp16.
+
+    With `has_cliffs`, the Neural Engine's lower limits apply.
+    """
     flow = Flow(block)
     masking = masking_operations(flow)
-    peaks = _with_streams(flow, peaks, masking)
-    widened, shifts, top_level = set(plan.widened), dict(plan.shifts), set(block.operations)
-    for op in flow.ops:
+    peaks = _with_streams(flow, gauge.peaks, masking)
+    large = {x for x, peak in peaks.items() if peak > LARGEST_HALF / 2}
+    widened, shifts, top_level = set(), dict(plan.shifts), set(block.operations)
+    for op in (op for op in flow.ops if not plan.is_wide(op)):
         values = [x for x in (*op.operands(), *op.outputs) if isinstance(x, Variable)]
         # What a mask adds is made finite in any case.
         scores = (x for x in values if op not in masking or flow.producer(x) not in masking)
-        peak = max((peaks.get(x, 0) for x in scores), default=0)
-        if any(x in faint for x in values):
+        share = _share(op, has_cliffs and op not in masking)
+        peak = max((peaks.get(x, 0) / (share if x in op.outputs else 1) for x in scores), default=0)
+        if not gauge.faint.isdisjoint(values):
             widened.add(op)
-        elif peak > LARGEST_HALF / 2 and not plan.is_wide(op):
+        elif peak > LARGEST_HALF / 2:
             shift = math.ceil(math.log2(peak * _EXTRA_ROOM / LARGEST_HALF))
-            if can_shift(op) and op in top_level and shift <= _LARGEST_SHIFT:
+            divided = shifted_parameters(op) if op in top_level and op not in masking else []
+            others = (x for name, xs in op.inputs.items() if name not in divided for x in xs)
+            if divided and large.isdisjoint(others) and (shift <= _LARGEST_SHIFT or not may_widen):
                 shifts[op] = max(shift, shifts.get(op, 0))
             else:
                 widened.add(op)
+    if not may_widen:
+        return replace(plan, shifts=shifts)
     # Large scores stay so until their softmax.
-    scoring = flow.descendants((widened & masking) - plan.widened, masking.__contains__)
-    return replace(plan, widened=frozenset(widened | (scoring & masking)), shifts=shifts)
+    widened |= flow.descendants(widened & masking, masking.__contains__) & masking
+    return replace(plan, widened=plan.widened | widened, shifts=shifts, large=plan.large | large)
 
 
 def feeding_steep_ops(block: Block, peaks: Mapping[Operand, float]) -> set[Operation]:
@@ -110,12 +128,17 @@ def feeding_steep_ops(block: Block, peaks: Mapping[Operand, float]) -> set[Opera
     flow = Flow(block)
     masking = masking_operations(flow)
 
+    def only_offsets(op: Operation) -> bool:
+        """A mask or a constant makes a value large, and does not magnify its error."""
+        is_offset = op.type in ("add", "sub") and len(flow.before(op)) == 1
+        return op in masking or is_offset
+
     def largest_operand(op: Operation) -> float:
-        before_masks = flow.ancestors([op], masking.__contains__) if op in masking else {op}
-        operands = (x for each in before_masks & {op, *masking} for x in each.operands())
-        return max(
-            (peaks.get(x, 0) for x in operands if flow.producer(x) not in masking), default=0
+        sources = flow.ancestors([op], only_offsets)
+        found = (
+            x for each in sources if not only_offsets(each) and each is not op for x in each.outputs
         )
+        return max((peaks.get(x, 0) for x in found), default=0)
 
     return flow.ancestors(
         op for op in flow.ops if op.type in _STEEP and largest_operand(op) > _COARSE
@@ -153,6 +176,10 @@ def _with_streams(
         top = max((peaks[x] for x in values), default=0)
         raised.update({x: max(top, raised[x]) for x in values if peaks[x] >= top * _LARGE_SHARE})
     return raised
+
+
+def _share(op: Operation, has_cliffs: bool) -> float:
+    return ((has_cliffs and largest_result(op)) or LARGEST_HALF) / LARGEST_HALF
 
 
 def _gives_half(op: Operation) -> bool:

@@ -12,7 +12,7 @@ from pippin.errors import Mismatch, PippinError
 from pippin.lowering.passes.plan import SMALLEST_HALF
 from pippin.package.program import Model
 from pippin.runtime import LoadedModel, Observer
-from pippin.verification.agreement import Agreement, Difference, Kind
+from pippin.verification.agreement import SMALL_MODEL, Agreement, Difference, Kind
 from pippin.verification.calls import Call, Outputs
 from pippin.verification.divergence import first_divergence
 from pippin.verification.labels import label_differences
@@ -42,6 +42,8 @@ class CallVerifier(Verifier[Run]):
         super().__init__(load, tolerance)
         self._against, self._skipped = against, list(skipped)
         self._modules = list({call.module: None for run in runs for call in run.calls})
+        weights = {weight for module in self._modules for weight in module.parameters()}
+        self._is_large = sum(weight.numel() for weight in weights) > SMALL_MODEL
         self._pieces = functools.lru_cache(8)(joined_pieces)
         self._perturbed = functools.cache(self._answers_when_perturbed)
         snapshot = Snapshot(*self._modules)
@@ -120,12 +122,13 @@ class CallVerifier(Verifier[Run]):
                     self._pieces(function).get(name),
                     others=list(self._like(call, name)) if is_natural else (),
                     is_fine=is_natural and not is_compressed,
+                    allows_outliers=self._is_large,
                 )
                 found = comparison.difference(outputs[name])
-                if found.drift > self.tolerance:
+                if found.drift > self.tolerance * (trial.kind.allowance if self._is_large else 1):
                     found = self._excused(found, comparison, outputs[name], trial, at)
                 kind = Kind.MEANINGLESS if not is_natural and _is_faint(wanted) else trial.kind
-                agreement.differences.append(replace(found, call=label, kind=kind))
+                agreement.differences.append(replace(found, call=label, kind=kind, step=at))
 
     def _excused(
         self, found: Difference, comparison: Comparison, actual: Tensor, run: Run, at: int
@@ -142,8 +145,7 @@ class CallVerifier(Verifier[Run]):
         return without_ties(found, comparison, actual, nudged, self.tolerance, run.kind.is_natural)
 
     def _explain(self, trial: Run, package: LoadedModel, worst: Difference) -> str:
-        _, _, number = worst.call.removesuffix(" of a run").rpartition(", call ")
-        *earlier, call = trial.calls[: int(number) if number.isdigit() else 1]
+        *earlier, call = trial.calls[: worst.step + 1]
         state = package.make_state()
 
         def run(which: Call, observer: Observer | None = None) -> None:

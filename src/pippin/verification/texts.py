@@ -87,7 +87,7 @@ class Text(Trial):
 class TextVerifier(Verifier[Text]):
     """Prefill and decode must both match. The tolerance is on the mean KL divergence."""
 
-    collapse = COLLAPSED_KL
+    collapse, noticeable = COLLAPSED_KL, (0.01 / _MOST_ERROR) ** 2
 
     def __init__(
         self, model: Any, package: Generator, tolerance: float, samples: Sequence[list[int]] = ()
@@ -110,6 +110,7 @@ class TextVerifier(Verifier[Text]):
         self.trials += (self._trial("the samples", tokens) for tokens in samples)
         if self._context > _ROWS:
             self.trials.append(self._of_length(max([usual, *passed])))
+        self._longest = self.trials[-1].tokens
 
     def _agreement(self) -> Agreement:
         return LanguageAgreement(self.tolerance)
@@ -142,7 +143,9 @@ class TextVerifier(Verifier[Text]):
 
     def _measure(self, trial: Text, package: Any, answers: Tensor, agreement: Any) -> None:
         if trial.expected is None:
-            trial.expected = self._logits(trial.tokens)
+            twins = (each.expected for each in self.trials if each.inputs_key is trial.inputs_key)
+            known = [logits for logits in twins if logits is not None]
+            trial.expected = known[0] if known else self._logits(trial.tokens)
         expected = trial.expected
         if expected.isnan().any():
             raise PippinError(
@@ -162,11 +165,16 @@ class TextVerifier(Verifier[Text]):
                 found = self._difference(trial, answers, expected)
         agreement.differences.append(replace(found, call=trial.title, kind=trial.kind))
         agreement.calls += 1
-        if trial.kind.is_natural:
+        if trial.kind.is_natural and not trial.is_emulated:
             _add_figures(agreement, answers, expected, found.error)
-        is_last = trial is self.trials[-1] and len(trial.tokens) < self._context
-        if is_last and self.tolerance * _WORRYING < found.error <= self.tolerance <= MOST_KL:
+        is_last = trial.tokens is self._longest and len(trial.tokens) < self._context
+        if (
+            is_last
+            and not trial.is_emulated
+            and self.tolerance * _WORRYING < found.error <= self.tolerance <= MOST_KL
+        ):
             self.trials.append(self._of_length(self._context))
+            self._longest = []
 
     def _explain(self, trial: Text, package: Generator, worst: Difference) -> str:
         if (logits := trial.expected) is not None and (

@@ -1,15 +1,18 @@
 """Runs a package through trials. Each kind of model supplies the trials and the metric."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, TypeVar
 
 from pippin.errors import Mismatch, PippinError
+from pippin.lowering.passes.plan import LARGEST_HALF
 from pippin.package.program import Model
 from pippin.runtime import Observer
 from pippin.runtime.debugging import NonFiniteTracker
+from pippin.runtime.neural_engine import largest_result
 from pippin.verification.agreement import Agreement, Difference, Kind
 from pippin.verification.ranges import Gauge
 
@@ -23,6 +26,10 @@ class Trial:
     kind: Kind
     cost: int
     """About how many values it computes."""
+    is_emulated: bool = field(default=False, kw_only=True)
+    """Whether the package runs with the Neural Engine's reported numerics."""
+    inputs_key: object = field(default_factory=object, kw_only=True)
+    """The same for a trial and its emulated copy."""
 
 
 T = TypeVar("T", bound=Trial)
@@ -32,6 +39,8 @@ class Verifier(ABC, Generic[T]):
     trials: list[T]
     collapse: ClassVar[float]
     """The tolerance past which the outputs are those of another model."""
+    noticeable: ClassVar[float] = 1
+    """The share of the tolerance that stands for an error of about 1%."""
 
     def __init__(self, load: Callable[..., Any], tolerance: float) -> None:
         """`load` makes models runnable. It takes the options of `from_model`."""
@@ -54,6 +63,26 @@ class Verifier(ABC, Generic[T]):
     def _explain(self, trial: T, package: Any, worst: Difference) -> str:
         """A sentence on where the two part, if that can be found."""
 
+    def add_emulation(self, repeats_all: bool) -> None:
+        """Has each trial run under emulation. Made-up ones run only so, unless `repeats_all`."""
+        plain = [each for each in self.trials if repeats_all or each.kind is Kind.GIVEN]
+        emulated = [replace(each, is_emulated=True) for each in self.trials]
+        # The first shows soonest whether the package must be written again.
+        self.trials = [*plain[:1], *emulated[:1], *plain[1:], *emulated[1:]]
+
+    def is_harmed_by_emulation(self, agreement: Agreement) -> bool:
+        """Whether real inputs come out several times worse under it, and noticeably so."""
+        given = [found for found in agreement.differences if found.kind is Kind.GIVEN]
+        plain, emulated = (
+            max((found.drift for found in given if found.is_emulated == which), default=0)
+            for which in (False, True)
+        )
+        return emulated > max(2 * plain, self.tolerance * self.noticeable)
+
+    def _package(self, models: Sequence[Model], is_emulated: bool, **options: Any) -> Any:
+        """With `options`, which name another engine, nothing is emulated."""
+        return self._load(models, **options or ({"emulate": "ane"} if is_emulated else {}))
+
     def each(
         self,
         models: Sequence[Model],
@@ -62,9 +91,10 @@ class Verifier(ABC, Generic[T]):
         **options: Any,
     ) -> Iterator[tuple[T, Agreement]]:
         """Each trial once it has run, with the agreement so far. `gauge` sees every value."""
-        package, agreement = self._load(models, **options), self._agreement()
+        load = functools.lru_cache(2)(functools.partial(self._package, models, **options))
+        agreement = self._agreement()
         for trial in self.trials if trials is None else trials:
-            first = len(agreement.differences)
+            package, first = load(trial.is_emulated), len(agreement.differences)
             try:
                 answers = self._run(trial, package, gauge.observer(trial.kind) if gauge else None)
             except PippinError as error:
@@ -73,7 +103,11 @@ class Verifier(ABC, Generic[T]):
                 agreement.differences.append(failure)
             else:
                 self._measure(trial, package, answers, agreement)
-            if agreement.differences[first:] and trial.title not in agreement.inputs:
+            found = agreement.differences[first:]
+            agreement.differences[first:] = [
+                replace(x, is_emulated=trial.is_emulated) for x in found
+            ]
+            if found and trial.title not in agreement.inputs:
                 agreement.inputs.append(trial.title)
             yield trial, agreement
 
@@ -100,13 +134,13 @@ class Verifier(ABC, Generic[T]):
         self, models: Sequence[Model], trial: T, agreement: Agreement, advice: str
     ) -> Mismatch:
         """The error for a trial that failed. The ops must have their origins."""
-        package, worst = self._load(models), agreement.worst
+        package, worst = self._package(models, trial.is_emulated), agreement.worst
         try:
             cause = self._overflow(models, trial, package) if math.isinf(worst.error) else ""
             cause = cause or self._explain(trial, package, worst)
         except PippinError:
             cause = ""
-        limit = f"the limit is {self.tolerance * worst.kind.allowance:g}"
+        limit = f"the limit is {self.tolerance * worst.allowance:g}"
         head = f"The package does not match {agreement.against}: {worst}"
         head += f"; {limit}." if math.isfinite(worst.drift) else "."
         return Mismatch(" ".join(filter(None, (head, cause, advice))))
@@ -116,7 +150,8 @@ class Verifier(ABC, Generic[T]):
         self._run(trial, package, tracker)
         if (found := tracker.cause()) is None or not found.is_half:
             return ""
+        limit = (trial.is_emulated and largest_result(found.operation)) or LARGEST_HALF
         return (
             f"They first part in {found.operation.origin.module or 'the top-level module'}, where"
-            f" `{found.operation.type}` gives inf or NaN: float16 holds nothing above 65504."
+            f" `{found.operation.type}` gives inf or NaN: float16 holds nothing above {limit:.0f} there."
         )

@@ -1,9 +1,11 @@
 """What turns a lowered function into the one that is saved."""
 
+from dataclasses import replace
 from enum import IntEnum
 
 from pippin.lowering.lowered import Lowered
 from pippin.lowering.passes.boundary import complete_boundary
+from pippin.lowering.passes.expansion import with_expansions
 from pippin.lowering.passes.lean import make_lean
 from pippin.lowering.passes.naming import name_variables
 from pippin.lowering.passes.plan import Plan
@@ -42,7 +44,10 @@ def static_plan(lowered: Lowered, caution: Caution) -> Plan:
 
 def finish(lowered: Lowered, plan: Plan, copies: dict[Operand, Operand] | None = None) -> Function:
     """A new function, ready to write. `copies` is told what each variable has become in it."""
-    finished, made = with_precision(*with_shifts(lowered.function, plan))
+    function, plan = with_shifts(lowered.function, plan)
+    narrow = {op for op in plan.expanded if not plan.is_wide(op)}
+    function = replace(function, block=with_expansions(function.block, narrow))
+    finished, made = with_precision(function, plan)
     if copies is not None:
         copies.update(made)
     complete_boundary(finished)

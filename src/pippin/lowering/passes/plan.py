@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from pippin.package.constant import Constant
 from pippin.package.flow import GATHERS
-from pippin.package.program import Operation
+from pippin.package.program import Operand, Operation
 from pippin.package.types import DType
 
 LARGEST_HALF, SMALLEST_HALF = 65504.0, 2.0**-14
@@ -23,7 +23,13 @@ class Plan:
     widened: frozenset[Operation] = frozenset()
     """These compute in fp32, on weights that are stored in fp16."""
     shifts: Mapping[Operation, int] = field(default_factory=dict)
-    """These layers stay in fp16, and work on values divided by two to this power."""
+    """These stay in fp16, and work on values divided by two to this power."""
+    passed: Mapping[Operand, int] = field(default_factory=dict)
+    """The shift at which a value goes from one part of a model to the next."""
+    large: frozenset[Operand] = frozenset()
+    """These are fp32 wherever they are not shifted."""
+    expanded: frozenset[Operation] = frozenset()
+    """These activations are written out in simpler ops."""
     is_full: bool = False
     """Whether everything is fp32, the inputs and outputs too."""
 
