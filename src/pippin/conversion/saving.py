@@ -88,7 +88,7 @@ def _verify_or_replan(
         if is_suspect and planner.make_room(verifier, trial):
             return None
         is_harmed = trial.is_emulated and (drifts or verifier.is_harmed_by_emulation(agreement))
-        if is_harmed and planner.expand_activations():
+        if is_harmed and planner.expand_activations(verifier, trial):
             return None
         if drifts and planner.may_widen:
             planner.stop_drift(verifier, trial)

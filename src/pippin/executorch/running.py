@@ -27,8 +27,8 @@ from pippin.runtime.plan import Ops, as_feature
 class Program:
     """A .pte file that you trust. Its methods take and give flat lists, and keep their state.
 
-    `ops` has a function for each custom op, as `pippin.load` takes them, and so is `emulate`. `segments` run in place
-    of those in the file.
+    `ops` has a function for each custom op, as `pippin.load` takes them, and so is `emulate`.
+    `segments` run in place of those in the file.
     """
 
     def __init__(

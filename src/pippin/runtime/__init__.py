@@ -79,7 +79,7 @@ def load(
         native = str(device) == "cpu" and round_fp16 and not mac.why_not_coreml(package)
         backend = "coreml" if native else "portable"
     if backend == "portable":
-        return from_model(package, function, device, keep_bytes, ops, round_fp16, emulate)
+        return from_model(package, function, device, keep_bytes, ops, round_fp16, emulate=emulate)
     if reason := mac.why_not_coreml(package):
         raise PippinError(f'This cannot run on Core ML: {reason}. Use backend="portable".')
     from pippin.runtime.coreml import Compiled, CoreMLEngine  # Importing coremltools takes seconds.

@@ -4,7 +4,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from pippin.lowering import Caution, Lowered, Plan, finish, hazards
 from pippin.lowering.lowered import LoweredModel
@@ -139,22 +139,35 @@ class Planner:
             self.plan = replace(plan, passed=passed)
         return self.plan != before
 
-    def expand_activations(self) -> bool:
-        """Writes out those that are coarse on the Neural Engine. False if there are none left."""
-        before = self.plan.expanded
+    def expand_activations(self, verifier: Verifier, harmed: Trial) -> bool:
+        """Writes out those that are coarse on the Neural Engine. False if there are none left.
+
+        In a small model, where it is quick to find, only those that do the harm.
+        """
+        plan = self.plan
         top_level = (op for each in self._functions() for op in each.function.block.operations)
-        self.plan = replace(
-            self.plan, expanded=frozenset(op for op in top_level if op.type in COARSE_OPS)
-        )
-        return self.plan.expanded != before
+        coarse = [op for op in top_level if op.type in COARSE_OPS and op not in plan.expanded]
+
+        def expand(calls: Calls) -> Plan:
+            chosen = set(calls)
+            expanded = plan.expanded.union(op for op in coarse if op.origin in chosen)
+            return replace(plan, expanded=expanded)
+
+        def suffices(calls: Calls) -> bool:
+            agreement = self._outcome(expand(calls), verifier, harmed)
+            goal = verifier.tolerance * verifier.noticeable * harmed.kind.allowance
+            return max(found.drift for found in agreement.differences) <= goal
+
+        calls = list(dict.fromkeys(op.origin for op in coarse))
+        if self._is_strict and not plan.expanded and len(calls) > 1 and suffices(calls):
+            calls = _search(calls, suffices, _runs(harmed))
+        self.plan = expand(calls)
+        return bool(coarse)
 
     def stop_drift(self, verifier: Verifier, failed: Trial) -> None:
         """Widens as few calls as make `failed` pass, and failing that, everything."""
 
-        def outcome(plan: Plan) -> Agreement:
-            ((_, agreement),) = verifier.each(self.models(plan), [failed])
-            return agreement
-
+        outcome = partial(self._outcome, verifier=verifier, trial=failed)
         self._searches += 1
         for calls, widen in self._remedies():
             if (best := self.score(outcome(widen(calls)))) <= (1 + _MARGIN) / 2:
@@ -163,10 +176,9 @@ class Planner:
                 def suffices(some: Calls, widen: Callable = widen, goal: float = goal) -> bool:
                     return self.score(outcome(widen(some))) <= goal
 
-                runs = min(max(_SEARCH_WORK // failed.cost, _FEWEST_RUNS), _MOST_RUNS)
                 is_last = self._searches > _MOST_SEARCHES
                 if (
-                    cured := widen(calls if is_last else _search(calls, suffices, runs))
+                    cured := widen(calls if is_last else _search(calls, suffices, _runs(failed)))
                 ) != self.plan:
                     self.plan = cured
                     return
@@ -190,6 +202,10 @@ class Planner:
             or (op in self.plan.shifts and op in before_wide and weights_of(op))
         )
         return list(dict.fromkeys(_described(origin) for origin in kept if origin.call))
+
+    def _outcome(self, plan: Plan, verifier: Verifier, trial: Trial) -> Agreement:
+        ((_, agreement),) = verifier.each(self.models(plan), [trial])
+        return agreement
 
     def _functions(self) -> Iterator[Lowered]:
         return (each for part in self._parts for each in part.functions.values())
@@ -238,6 +254,10 @@ def _is_heavy(op: Operation) -> bool:
 def _computes(op: Operation) -> bool:
     is_float = any(getattr(x.type, "dtype", None) and x.tensor.dtype.is_float for x in op.outputs)
     return is_float and op.type != "cast" and (op.type not in MOVES or bool(weights_of(op)))
+
+
+def _runs(trial: Trial) -> int:
+    return min(max(_SEARCH_WORK // trial.cost, _FEWEST_RUNS), _MOST_RUNS)
 
 
 def _search(calls: Calls, suffices: Test, runs: int) -> Calls:

@@ -153,5 +153,5 @@ class Verifier(ABC, Generic[T]):
         limit = (trial.is_emulated and largest_result(found.operation)) or LARGEST_HALF
         return (
             f"They first part in {found.operation.origin.module or 'the top-level module'}, where"
-            f" `{found.operation.type}` gives inf or NaN: float16 holds nothing above {limit:.0f} there."
+            f" `{found.operation.type}` gives inf or NaN: float16 there ends at {limit:.0f}."
         )
