@@ -144,9 +144,11 @@ class Agreement:
         text = "; ".join([text, tried, *(f"not tried: {reason}" for reason in skipped)])
         return "\n".join([text, *(f"On Core ML, {run}" for run in self.native)])
 
+    def _given(self) -> list[Difference]:
+        return [found for found in self.differences if found.kind is Kind.GIVEN] or self.differences
+
     def headline(self) -> str:
-        given = [found for found in self.differences if found.kind is Kind.GIVEN]
-        error = max((found.error for found in given or self.differences), default=0)
+        error = max((found.error for found in self._given() if not found.is_emulated), default=0)
         return (
             f"matches {self.against} on {self.calls} call{'s' * (self.calls != 1)},"
             f" relative error {error:.1e} (limit {self.tolerance:g})"
