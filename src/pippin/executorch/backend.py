@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from executorch.backends.apple.coreml import executorchcoreml
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.compile_spec_schema import CompileSpec
@@ -27,6 +28,8 @@ from pippin.package.metadata import Loading
 from pippin.package.program import Model
 from pippin.package.reader import read
 from pippin.package.writer import write
+from pippin.runtime import from_model
+from pippin.runtime.ops.control import EndlessLoop
 
 DELEGATE = "CoreMLBackend"
 _ROOT, _PACKAGE, _METADATA = "lowered_module", "model.mlpackage", "metadata.json"
@@ -66,6 +69,7 @@ class Backend(BackendDetails):
         if settings.compression:
             (model,) = Compressed([model], settings.compression).models
         checked([model])
+        predict_on_zeros(model)
         return PreprocessResult(pack(model))
 
     @classmethod
@@ -99,6 +103,26 @@ def _lower(program: ExportedProgram, settings: Settings) -> LoweredModel:
     shell = Model(settings.target, {})
     Loading(compute_units=settings.compute_units).store(shell)
     return LoweredModel({"main": lowered}, shell)
+
+
+def predict_on_zeros(segment: Model) -> None:
+    """Does as the delegate does while it loads a segment, and raises if that would never end.
+
+    The delegate ignores an error and then clears the state, so nothing else can come of it.
+    """
+    function = segment.functions["main"]
+    if any(op.type == "while_loop" for op in function.block.walk()):
+        model = from_model(segment)
+        zeros = {each.name: torch.zeros(each.shape) for each in function.interface.inputs}
+        try:
+            model.run(zeros, model.make_state())
+        except PippinError as error:
+            if isinstance(error.__context__, EndlessLoop):
+                raise PippinError(
+                    "The Core ML delegate would hang as it loads this program: it predicts once on"
+                    " zeros, and a loop does not end on those. Limit the loop's trips in its"
+                    " condition, or write an .mlpackage."
+                ) from None
 
 
 def feature_names(model: Model) -> tuple[list[str], list[str]]:

@@ -13,6 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from pippin.capture.program import Capture, State, Weight
 from pippin.capture.state.buffers import updates_of
 from pippin.capture.trace.internals import FakeTensor, ValueRanges
+from pippin.executorch.loops import GATE
 from pippin.package.names import Names
 from pippin.package.signature import Fixed, Signature
 
@@ -48,7 +49,7 @@ def read_program(program: ExportedProgram, takes_weights: bool = True) -> Captur
         if spec.kind is InputKind.BUFFER and spec.target in updates:
             name = names.claim(spec.target)
             states.append(State(name, node, updates[spec.target], held[spec.target]))
-        elif takes_weights and spec.target in held and node not in returned:
+        elif takes_weights and spec.target in held and spec.target != GATE and node not in returned:
             weights[node] = Weight(spec.target, held[spec.target])
         elif isinstance(node.meta.get("val"), Tensor | torch.SymInt):
             inputs[names.claim(node.name)] = node

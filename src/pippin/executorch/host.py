@@ -7,6 +7,7 @@ from torch import fx
 
 from pippin.capture.program import Capture, State
 from pippin.executorch.kernels import has_kernel
+from pippin.executorch.strides import is_in_plain_order
 from pippin.partition import Host
 
 # The delegate copies these to and from the dtypes of the features, and fails on any other.
@@ -19,15 +20,21 @@ _PASSED = {
 class DelegateHost(Host):
     takes_graph_as_is = True
 
-    def __init__(self, capture: Capture) -> None:
-        self._capture = capture
+    def __init__(self, capture: Capture, has_final_strides: bool) -> None:
+        """Strides are final in the edge dialect, where every view has become a copy."""
+        self._capture, self._has_final_strides = capture, has_final_strides
 
     def can_run(self, call: fx.Node) -> bool:
         return has_kernel(call.target)
 
     def why_not_passed(self, tensor: fx.Node) -> str | None:
         dtype = getattr(tensor.meta["val"], "dtype", "a number")
-        return None if dtype in _PASSED else f"is {dtype}, which the delegate does not take"
+        if dtype not in _PASSED:
+            return f"is {dtype}, which the delegate does not take"
+        is_result = self._has_final_strides and tensor.op != "placeholder"
+        if is_result and not is_in_plain_order(tensor.meta["val"]):
+            return "is not contiguous, as the delegate takes its results to be"
+        return None
 
     def calls_around(self, state: State) -> list[fx.Node] | None:
         """A delegate cannot both keep a value and hand it out, nor keep one that it never reads."""

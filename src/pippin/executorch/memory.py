@@ -39,6 +39,12 @@ class Memory:
         else:
             self._values[index] = value
 
+    def fill(self, index: int, value: Tensor) -> None:
+        """Stores a tensor's elements in their plain order, whatever order the plan expects."""
+        self[index] = value
+        stored = self._values[index]
+        stored.as_strided((stored.numel(),), (1,)).copy_(value.flatten())
+
     def move(self, source: int, destination: int) -> None:
         self._values[destination] = self._values[source]
 

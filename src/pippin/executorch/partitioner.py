@@ -139,7 +139,7 @@ class Partitioner(base.Partitioner):
         cut = partition(
             capture,
             self._settings.target,
-            host=DelegateHost(capture),
+            host=DelegateHost(capture, has_final_strides=program.dialect == "EDGE"),
             on_cpu=dict(self._left_out(capture)),
             host_states=kept,
             precise=not self._settings.is_half,

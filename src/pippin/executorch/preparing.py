@@ -6,11 +6,18 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from pippin.executorch.loops import gated
+from pippin.executorch.strides import contiguous
+
 aten = torch.ops.aten
 
 
 def prepared(program: ExportedProgram) -> ExportedProgram:
     """The program that is given stays as it is."""
+    return gated(contiguous(_mended(program)))
+
+
+def _mended(program: ExportedProgram) -> ExportedProgram:
     buffers = set(program.graph_signature.inputs_to_buffers)
     has_validation = bool(_calls(program.graph, aten._is_all_true.default))
     if not has_validation and not _copies_between(program.graph, buffers):

@@ -15,7 +15,7 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 from torch import Tensor
 
 from pippin.errors import PippinError
-from pippin.executorch.backend import DELEGATE, feature_names, unpack
+from pippin.executorch.backend import DELEGATE, feature_names, predict_on_zeros, unpack
 from pippin.executorch.instructions import call_kernel
 from pippin.executorch.memory import Memory
 from pippin.package.layout import PathLike
@@ -94,13 +94,17 @@ class Program:
 
 
 class _Delegate:
-    """Does as the Core ML delegate does: only tensors, of rank 1 or more, cast both ways."""
+    """Does as the Core ML delegate does: only tensors, of rank 1 or more, cast both ways.
+
+    It reads an input by its strides, but writes each output as if it were contiguous.
+    """
 
     def __init__(
         self, package: Model, inputs: list[str], outputs: list[str], *, emulate: Emulation | None
     ) -> None:
         self._inputs, self._outputs = inputs, outputs
         self.model = from_model(package, emulate=emulate)
+        predict_on_zeros(package)
 
     def run(self, indices: list[int], memory: Memory, observer: Observer | None) -> None:
         tensors = [memory[index] for index in indices]
@@ -110,4 +114,4 @@ class _Delegate:
         given = dict(zip(self._inputs, map(as_feature, tensors[:count]), strict=True))
         outputs = self.model.run(given, self.model.state, observer)
         for index, name in zip(indices[count:], self._outputs, strict=True):
-            memory[index] = outputs[name] if memory[index].ndim else outputs[name].reshape(())
+            memory.fill(index, outputs[name] if memory[index].ndim else outputs[name].reshape(()))

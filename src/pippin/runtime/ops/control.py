@@ -13,6 +13,10 @@ from pippin.runtime.tensors import MAX_LOOP_TRIPS
 Blocks = Sequence[Callable[..., tuple[Any, ...]]]
 
 
+class EndlessLoop(ValueError):
+    """The loops of one prediction have passed their limit."""
+
+
 @op()
 def cond(pred: bool, blocks: Blocks) -> Results:
     if_true, if_false = blocks
@@ -25,7 +29,7 @@ def while_loop(loop_vars: tuple[Any, ...], blocks: Blocks, trips: Iterator[int])
     condition, body = blocks
     while condition(*loop_vars)[0]:
         if next(trips, None) is None:
-            raise ValueError(f"loops passed the limit of {MAX_LOOP_TRIPS:,} trips in a prediction")
+            raise EndlessLoop(f"loops passed the limit of {MAX_LOOP_TRIPS:,} trips in a prediction")
         loop_vars = body(*loop_vars)
     return loop_vars
 
