@@ -3,23 +3,33 @@
 import shutil
 import tempfile
 import weakref
-from collections.abc import MutableMapping
+from collections.abc import Iterable, MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers.exporters.auto import register_backend
-from transformers.exporters.base import HfExporter
+from transformers.exporters.base import (
+    EXPORT_MANIFEST_FILE,
+    ExportedComponent,
+    ExportedModel,
+    HfExporter,
+)
 from transformers.exporters.configs import ExportConfigMixin
 from transformers.exporters.metadata import ExportMetadata
 from transformers.exporters.runners.base import ModelRunner
 
 from pippin.conversion import convert
+from pippin.errors import PippinError
+from pippin.generation import Generator, load_lm
 from pippin.options import Precision, SizeChoices, TargetName
 from pippin.package import layout, origins
 from pippin.package.atomic import staged
-from pippin.runtime import load
+from pippin.package.language_model import LanguageModel
+from pippin.package.reader import read
+from pippin.recipes.source import is_language_model
+from pippin.runtime import Record, load
 
 FORMAT = "coreml"
 
@@ -47,6 +57,24 @@ class Package:
     path: Path
 
 
+def _converted(model: Any, config: Any, **options: Any) -> Package:
+    folder = tempfile.mkdtemp(prefix="pippin-")
+    package = Package(Path(folder, f"model{layout.SUFFIX}"))
+    weakref.finalize(package, shutil.rmtree, folder, ignore_errors=True)
+    options |= {name: value for name, value in config if name != "export_format"}
+    convert(model, path=package.path, **options)
+    return package
+
+
+def _metadata(model: Any, inputs: Iterable[str]) -> ExportMetadata:
+    return ExportMetadata(
+        architecture=type(model).__name__,
+        export_dtype=str(next(model.parameters()).dtype).removeprefix("torch."),
+        export_device="cpu",
+        kwargs={name: {} for name in inputs},
+    )
+
+
 class CoreMLExporter(HfExporter):
     export_format = FORMAT
     config_class = CoreMLConfig
@@ -55,20 +83,35 @@ class CoreMLExporter(HfExporter):
     def export_program(
         self, model: Any, sample_inputs: MutableMapping[str, Any], config: Any
     ) -> tuple[Package, ExportMetadata]:
-        folder = tempfile.mkdtemp(prefix="pippin-")
-        package = Package(Path(folder, f"model{layout.SUFFIX}"))
-        weakref.finalize(package, shutil.rmtree, folder, ignore_errors=True)
-        options = {name: value for name, value in config if name != "export_format"}
-        convert(model, kwargs=dict(sample_inputs), path=package.path, **options)
-        return package, ExportMetadata(
-            architecture=type(model).__name__,
-            export_dtype=str(next(model.parameters()).dtype).removeprefix("torch."),
-            export_device="cpu",
-            kwargs={name: {} for name in sample_inputs},
+        return _converted(model, config, kwargs=dict(sample_inputs)), _metadata(
+            model, sample_inputs
         )
+
+    def export_for_generation(
+        self, model: Any, sample_inputs: MutableMapping[str, Any], config: Any, **stages: Any
+    ) -> ExportedModel:
+        """One package that `pippin.load_lm` opens. Its cache is state, so it needs no stages."""
+        if not is_language_model(model) or not isinstance(config, CoreMLConfig):
+            raise PippinError(
+                "Give export_for_generation a causal language model and one CoreMLConfig. For"
+                " another model, use pippin.convert."
+            )
+        # transformers keeps a tokenizer beside an export, and would not download one inside it.
+        package = _converted(model, config, tokenizer=False)
+        component = ExportedComponent(package, _metadata(model, ["input_ids", "attention_mask"]))
+        settings = stages.get("generation_config")
+        return ExportedModel({"model": component}, FORMAT, model.config, settings)
 
     @classmethod
     def save_program(cls, program: Package, path: str | Path) -> None:
+        path = Path(path)
+        # `save_pretrained` saves to a temporary folder and renames from there, which cannot
+        # replace a folder. So a package that it saved before is replaced here.
+        earlier, is_aside = path.parent.parent / path.name, path.parent.name.startswith("tmp")
+        if is_aside and earlier.is_dir() and earlier.with_name(EXPORT_MANIFEST_FILE).is_file():
+            if earlier.samefile(program.path):
+                return
+            path = earlier
         with staged(path, [program.path]) as copy:
             shutil.copytree(program.path, copy)
 
@@ -91,7 +134,8 @@ class CoreMLRunner(ModelRunner):
         self.metadata = metadata
         self._program = program
         self._device = torch.device(device or "cpu")
-        self._model = load(program.path, device=self._device)
+        is_language = LanguageModel.read(read(program.path)) is not None
+        self._model: Any = (load_lm if is_language else load)(program.path, device=self._device)
 
     @property
     def device(self) -> torch.device:
@@ -106,7 +150,13 @@ class CoreMLRunner(ModelRunner):
     def __call__(
         self, share_inputs: bool = True, share_outputs: bool = False, **kwargs: Any
     ) -> Any:
-        return self._model(**kwargs)
+        if not isinstance(self._model, Generator):
+            return self._model(**kwargs)
+        if not torch.as_tensor(kwargs.get("attention_mask", True)).all():
+            raise PippinError("A language model's package takes no padding. Give each text alone.")
+        texts = kwargs["input_ids"].tolist()
+        rows = [torch.from_numpy(self._model.session().feed(text)) for text in texts]
+        return Record({"logits": torch.stack(rows)})
 
 
 register_backend(CoreMLExporter, CoreMLRunner)

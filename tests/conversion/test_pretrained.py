@@ -237,6 +237,24 @@ def test_transformers_exports_saves_and_reloads_through_pippin(tmp_path):
     read_back(tmp_path / "model.mlpackage")
     assert_same(ExportedModel.from_pretrained(tmp_path)(**inputs), model(**inputs), 1e-4)
 
+    model.get_input_embeddings().weight.data.neg_()
+    AutoHfExporter.from_config(config).export(model, inputs, config).save_pretrained(tmp_path)
+    ExportedModel.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    assert_same(ExportedModel.from_pretrained(tmp_path)(**inputs), model(**inputs), 1e-4)
+
+
+def test_transformers_exports_for_generation(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
+    model = tf.LlamaForCausalLM(tf.LlamaConfig(vocab_size=64, num_hidden_layers=1, **sizes)).eval()
+    config, ids = CoreMLConfig(), torch.tensor([[5, 6, 7]])
+    exporter = AutoHfExporter.from_config(config)
+    exporter.export_for_generation(model, {"input_ids": ids}, config).save_pretrained(tmp_path)
+
+    exported = ExportedModel.from_pretrained(tmp_path)
+    assert_same(exported(input_ids=ids).logits, model(ids).logits, 1e-2)
+    with pytest.raises(pippin.PippinError, match="no padding"):
+        exported(input_ids=ids, attention_mask=torch.tensor([[0, 1, 1]]))
+
 
 @pytest.mark.hub
 @pytest.mark.sweep

@@ -2,8 +2,14 @@ import pytest
 import transformers as tf
 
 import pippin
+from pippin.generation.text import tokenizer_settings
 from pippin.package.reader import read
+from pippin.recipes.source import Source
+from pippin.sources.checkpoint import Checkpoint
+from pippin.sources.tokenizer import tokenizer_files
 from tests.support.language import byte_tokenizer, converted, edit_json, tiny
+
+PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c", "d"]
 
 
 @pytest.fixture
@@ -20,6 +26,36 @@ def test_its_settings_are_carried(folder, tmp_path, settings):
     edit_json(folder / "tokenizer_config.json", **settings)
     text, expected = "Hi </s>", tf.AutoTokenizer.from_pretrained(folder)
     assert converted(folder, tmp_path, verify=False).text.encode(text) == expected(text).input_ids
+
+
+@pytest.mark.parametrize(
+    ("make", "wanted"),
+    [
+        (byte_tokenizer, {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}),
+        (
+            lambda: tf.BertTokenizer(dict(zip(PIECES, range(9), strict=True)), do_lower_case=False),
+            {"tokenizer_class": "BertTokenizer", "do_lower_case": False, "unk_token": "[UNK]"},
+        ),
+        (
+            lambda: tf.T5Tokenizer([(each, -1.0) for each in PIECES], extra_ids=0),
+            {"tokenizer_class": "XLMRobertaTokenizer", "eos_token": "</s>"},
+        ),
+    ],
+)
+def test_swift_transformers_is_told_the_algorithm(make, wanted):
+    """Without a class that it knows it throws, and by default it lowercases and cleans up."""
+    tokenizer = make()
+    settings = tokenizer_settings(tokenizer_files(tokenizer, tiny(vocab_size=len(tokenizer))))
+    assert settings.items() >= (wanted | {"clean_up_tokenization_spaces": False}).items()
+
+
+def test_the_stored_hub_id_is_never_that_of_another_tokenizer(folder):
+    checkpoint = Checkpoint(folder)
+    checkpoint.load_model = lambda _: tiny(vocab_size=259)
+    assert checkpoint.config
+    checkpoint.hub_id = "someone/model"
+    assert Source.open(checkpoint, folder).hub_id is None
+    assert Source.open(checkpoint, byte_tokenizer()).hub_id is None
 
 
 def test_what_it_does_in_python_is_not_lost():

@@ -12,10 +12,10 @@ from pippin.package.language_model import CHAT_TEMPLATE_FILE, TOKENIZER_FILE
 
 Messages = Sequence[Mapping[str, str]]
 TOKENIZER_CONFIG_FILE = "tokenizer/tokenizer_config.json"
-"""For settings that tokenizer.json has no place for. Most packages need none."""
+"""For settings that tokenizer.json has no place for, and those that swift-transformers needs."""
 
 
-def tokenizer_settings(attachments: Mapping[str, bytes]) -> dict[str, bool]:
+def tokenizer_settings(attachments: Mapping[str, bytes]) -> dict[str, object]:
     try:
         return dict(json.loads(attachments.get(TOKENIZER_CONFIG_FILE, "{}")))
     except (ValueError, TypeError) as error:

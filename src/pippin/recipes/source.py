@@ -61,7 +61,10 @@ class Source:
             if any(getattr(each.config, f"{sense}_config", None) for each in (source, model)):
                 notify(f"The package takes only text: it leaves out this model's {sense} tower.")
         is_own = tokenizer is None
+        hub_id = checkpoint.hub_id if checkpoint else None
         if not is_own:
+            # swift-transformers downloads the tokenizer by this id.
+            hub_id = carrying.hub_id_of(tokenizer)
             tokenizer = carrying.given_tokenizer(tokenizer)
         elif checkpoint:
             tokenizer = carrying.own_tokenizer(checkpoint, model)
@@ -70,7 +73,7 @@ class Source:
                 f"{type(tokenizer).__name__} exists only as Python code, which a package cannot"
                 " carry. Pass tokenizer= with one that has a tokenizer.json."
             )
-        return cls(model, tokenizer, checkpoint.hub_id if checkpoint else None, is_own)
+        return cls(model, tokenizer, hub_id, is_own)
 
     def context(self, wanted: int | None) -> int:
         """The user's choice, or else the usual length, as far as the model was trained for it."""

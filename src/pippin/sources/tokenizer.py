@@ -8,7 +8,7 @@ from typing import Any
 import pydantic_core
 import transformers
 from tokenizers import Tokenizer
-from tokenizers.models import BPE
+from tokenizers.models import BPE, Unigram, WordPiece
 
 from pippin.errors import Mismatch, PippinError
 from pippin.generation.text import TOKENIZER_CONFIG_FILE, Text, load_tokenizer, tokenizer_settings
@@ -34,6 +34,9 @@ _TEXTS = (
     "Some apples keep until spring. " * 500,
 )
 _CHAT = [{"role": "user", "content": _TEXTS[3]}]
+# swift-transformers picks the algorithm by the class, and refuses one that it does not know. Given
+# Llama's, it would also replace the file's post-processor.
+_SWIFT_CLASSES = {WordPiece: "BertTokenizer", Unigram: "XLMRobertaTokenizer"}
 _NOT_ITS_OWN = "replaces_checkpoint_tokenizer"
 
 
@@ -69,6 +72,11 @@ def given_tokenizer(given: Any) -> Any:
     return given
 
 
+def hub_id_of(given: Any) -> str | None:
+    """Where an app can download what the `tokenizer` option names. An object may be changed."""
+    return Checkpoint(given, holding=_FILES).hub_id if isinstance(given, str | Path) else None
+
+
 def tokenizer_files(
     tokenizer: Any, model: Any, *, is_own: bool = True, **call: Any
 ) -> dict[str, bytes]:
@@ -86,8 +94,8 @@ def tokenizer_files(
     expected = tokenizer(texts, verbose=False, **call)["input_ids"]
     files = {TOKENIZER_FILE: _compact(backend.to_str()).encode()}
     flags = {"split_special_tokens": tokenizer.split_special_tokens, _NOT_ITS_OWN: not is_own}
-    if flags := {name: True for name, is_on in flags.items() if is_on}:
-        files[TOKENIZER_CONFIG_FILE] = json.dumps(flags).encode()
+    settings = _for_swift(tokenizer) | {name: True for name, is_on in flags.items() if is_on}
+    files[TOKENIZER_CONFIG_FILE] = json.dumps(settings).encode()
     if tokenizer.chat_template and model.can_generate():
         files[CHAT_TEMPLATE_FILE] = tokenizer.get_chat_template().encode()
 
@@ -98,15 +106,38 @@ def tokenizer_files(
         )
     if CHAT_TEMPLATE_FILE in files:
         _require_same_chat(Text(files, special_tokens(tokenizer)), tokenizer)
-    # transformers itself skips the clean-up for BPE.
-    cleans_up = tokenizer.clean_up_tokenization_spaces and not isinstance(backend.model, BPE)
     for name, is_on in (
-        ("clean_up_tokenization_spaces", cleans_up),
+        ("clean_up_tokenization_spaces", _cleans_up(tokenizer)),
         ("sanitize_control_tokens", getattr(tokenizer, "sanitize_control_tokens", False)),
     ):
         if is_on and model.can_generate():
             notify(f"The package does not apply its tokenizer's {name}.")
     return files
+
+
+def _for_swift(tokenizer: Any) -> dict[str, Any]:
+    """What swift-transformers reads from tokenizer_config.json, and not from tokenizer.json."""
+    model, normalizer = tokenizer.backend_tokenizer.model, tokenizer.backend_tokenizer.normalizer
+    settings: dict[str, Any] = {
+        "tokenizer_class": _SWIFT_CLASSES.get(type(model), "PreTrainedTokenizerFast"),
+        "clean_up_tokenization_spaces": _cleans_up(tokenizer),
+        **special_tokens(tokenizer),
+    }
+    if unknown := getattr(model, "unk_token", None):
+        settings["unk_token"] = unknown
+    if isinstance(model, BPE):
+        settings["fuse_unk"] = model.fuse_unk
+    if isinstance(model, WordPiece):
+        normalize = normalizer.normalize_str if normalizer else str
+        settings["do_lower_case"] = normalize("A") == "a"
+        settings["handle_chinese_chars"] = normalize("果") != "果"
+    return settings
+
+
+def _cleans_up(tokenizer: Any) -> bool:
+    # transformers itself skips the clean-up for BPE.
+    is_bpe = isinstance(tokenizer.backend_tokenizer.model, BPE)
+    return bool(tokenizer.clean_up_tokenization_spaces) and not is_bpe
 
 
 def special_tokens(tokenizer: Any) -> dict[str, str]:
