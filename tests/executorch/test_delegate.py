@@ -38,6 +38,8 @@ def written(x):
 
 
 CHANNELS_LAST = {
+    "einsum": lambda x: (Fn(lambda y: torch.einsum("abcd,abed->eacb", y, y)), x),
+    "fourier": lambda x: (Fn(lambda y: torch.fft.rfft(y, dim=2).abs()), x),
     "write": lambda x: (Convolutions(written), x),
     "input": lambda x: (Convolutions(), x.to(**LAST)),
     "weights": lambda x: (Convolutions().to(**LAST), x),
