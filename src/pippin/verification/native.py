@@ -17,7 +17,7 @@ from pippin.package.program import Model
 from pippin.runtime import Observer, State, mac
 from pippin.runtime.coreml import Compiled, CoreMLEngine
 from pippin.verification.agreement import Agreement, LanguageAgreement, NativeRun
-from pippin.verification.verifier import Trial, Verifier
+from pippin.verification.verifier import Trial, Verifier, without_emulation
 
 
 class NativeMismatch(Mismatch):
@@ -65,7 +65,9 @@ def unobserved(
     verifier: Verifier, parts: Sequence[Model], trials: Sequence[Trial] | None, **options: Any
 ) -> Agreement:
     """All the trials, where the choices that a package makes cannot be matched with PyTorch's."""
-    *_, (_, agreement) = verifier.each(parts, trials, **options)
+    *_, (_, agreement) = verifier.each(
+        parts, without_emulation(trials or verifier.trials), **options
+    )
     ops = (op for part in parts for each in part.functions.values() for op in each.block.walk())
     if isinstance(agreement, LanguageAgreement) and any(op.type == "topk" for op in ops):
         # Rounding may give a token another expert, so only the mean over a text can be judged.

@@ -29,7 +29,7 @@ from pippin.verification.reference import Answers, CallVerifier
 from pippin.verification.runs import Run
 from pippin.verification.texts import Text, TextVerifier
 from pippin.verification.ties import Jitter, Nudged
-from pippin.verification.verifier import Verifier
+from pippin.verification.verifier import Verifier, without_emulation
 
 _KEY = "pippin_recording"
 _NO_SIGNATURE = Signature(parameters=[], arguments={}, result=Fixed(value=None))
@@ -68,6 +68,8 @@ class _Index(pydantic.BaseModel):
     tolerance: pydantic.PositiveFloat | None
     """The one that the user gave."""
     skipped: list[str]
+    is_large: bool = False
+    """Whether the source has enough weights for a few outliers to be allowed."""
     runs: list[_Run] = []
     texts: list[_Text] = []
 
@@ -101,11 +103,12 @@ def record(verifier: Verifier, path: Path, tolerance: float | None, skipped: lis
         return {at: keys(outputs) for at, outputs in answers.items()}
 
     index = _Index(tolerance=tolerance, skipped=skipped)
-    for trial in verifier.trials:
+    for trial in without_emulation(verifier.trials):
         about: dict[str, Any] = {"title": trial.title, "kind": trial.kind}
         if isinstance(trial, Text):
             index.texts.append(_Text(**about, tokens=trial.tokens, logits=key(trial.expected)))
         elif isinstance(trial, Run) and isinstance(verifier, CallVerifier):
+            index.is_large = verifier._is_large
             calls = [
                 _Call(entry=x.entry, label=x.label, kind=x.kind, inputs=keys(x.inputs()))
                 for x in trial.calls
@@ -169,7 +172,7 @@ class Recording:
         def load(models: Sequence[Model], **options: Any) -> Any:
             return from_model(models[0], ops=ops, **options)
 
-        return _RecordedCalls(self._runs, load, tolerance, self._index.skipped)
+        return _RecordedCalls(self._runs, load, tolerance, self._index)
 
 
 @dataclass(frozen=True)
@@ -209,6 +212,10 @@ def _restored(run: _Run, tensors: Mapping[str, Tensor]) -> _RecordedRun:
 
 
 class _RecordedCalls(CallVerifier):
+    def __init__(self, runs: Sequence[Run], load: Any, tolerance: float, index: _Index) -> None:
+        super().__init__(runs, load, tolerance, index.skipped)
+        self._is_large = index.is_large
+
     def _answer(self, run: Run) -> None:
         """It has its answers."""
 
@@ -230,7 +237,7 @@ class _RecordedTexts(TextVerifier):
     def __init__(self, texts: list[Text], tolerance: float) -> None:
         Verifier.__init__(self, from_models, tolerance)
         # With no model, no longer text can be added.
-        self.trials, self._context = texts, 0
+        self.trials, self._longest = texts, []
 
     def _logits(self, tokens: list[int], routing: Any = None) -> Any:
         return next(text.expected for text in self.trials if text.tokens == tokens)

@@ -35,6 +35,11 @@ class Trial:
 T = TypeVar("T", bound=Trial)
 
 
+def without_emulation(trials: Sequence[T]) -> list[T]:
+    """Each trial once, whether or not it has an emulated copy."""
+    return list({each.inputs_key: replace(each, is_emulated=False) for each in trials}.values())
+
+
 class Verifier(ABC, Generic[T]):
     trials: list[T]
     collapse: ClassVar[float]
