@@ -61,8 +61,9 @@ def test_gpu_layers_are_lean_and_fused(tmp_path):
         return op_counts(read(tmp_path / "model.mlpackage").functions["main"])
 
     layer = counts(2) - counts(1)
-    assert layer.total() <= 55
-    assert (layer["scaled_dot_product_attention"], layer["write_state"], layer["cos"]) == (1, 2, 0)
+    assert layer.total() <= 56
+    assert (layer["scaled_dot_product_attention"], layer["write_state"]) == (1, 2)
+    assert not {"cos", "gather", "tile"} & layer.keys()
 
 
 def test_swift_is_exact_under_the_mask_that_swift_transformers_sends(tmp_path):

@@ -8,7 +8,7 @@ import torch
 from pippin.graph.decoder import EXACT, Decoder
 from pippin.graph.ops.attention import cached_attention
 from pippin.graph.ops.recurrence import SCANS
-from pippin.graph.ops.tokenwise import expert_linear, rms_norm_by_layer_norm, swap_halves
+from pippin.graph.ops.tokenwise import expert_linear, rms_norm_by_layer_norm
 from pippin.graph.passes.wide_layers import WIDEST_AXIS
 from pippin.layouts.head import split_head
 from pippin.layouts.residual import scale_residual_stream, widen_residual_stream
@@ -39,7 +39,7 @@ def _widen_scans(decoder: Decoder) -> None:
 
 def _use_neural_engine_forms(decoder: Decoder) -> None:
     """There, lookups go to the CPU, fused attention has been wrong, and a square overflows."""
-    for node in decoder.calls_of(expert_linear, swap_halves):
+    for node in decoder.calls_of(expert_linear):
         node.kwargs = {"gathers": False}
     for node in decoder.calls_of(cached_attention):
         node.kwargs = {"fused": False}

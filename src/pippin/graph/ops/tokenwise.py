@@ -32,8 +32,8 @@ def at_positions(table: Tensor, axis: int, positions: Tensor) -> Tensor:
     return take(table, axis, positions.clamp(max=table.shape[axis] - 1))
 
 
-def swap_halves(x: Tensor, gathers: bool = True) -> Tensor:
-    """The rotation of RoPE, without its signs. `gathers` allows the lowering to use a lookup."""
+def swap_halves(x: Tensor) -> Tensor:
+    """The rotation of RoPE, without its signs."""
     return x.roll(x.shape[-1] // 2, -1)
 
 

@@ -103,10 +103,12 @@ def grouped_attention(
     """Fused even with a flexible mask, as in Apple's recipe for the GPU."""
     (_, heads, _, width), groups = query.shape, key.shape[1]
     if fused and not softcap and sinks is None and width <= _WIDEST_FUSED_HEAD:
-        if groups != heads:
-            repeated = b.constant(torch.arange(heads) // (heads // groups))
-            key, value = (b.emit("gather", x=x, indices=repeated, axis=1) for x in (key, value))
-        return fused_attention(query, key, value, bias, scale)
+        if bias.shape[1] == 1 and groups != heads:
+            stacked = 1, 1, heads // groups * query.shape[2], key.shape[2]
+            bias = b.emit("tile", x=bias, reps=[1, 1, heads // groups, 1], sized=stacked)
+        bias = _stacked(bias, key)
+        attended = fused_attention(_stacked(query, key), key, value, bias, scale)
+        return shapes.reshape(attended, b.result.shape)
     weights = attention_weights(query, key, bias, scale, softcap, sinks)
     return shapes.reshape(matmul(b, _stacked(weights, key), value), b.result.shape)
 

@@ -1,7 +1,5 @@
 """Caches, lookups by position and the rotation of RoPE, in forms that are known to work."""
 
-import torch
-
 from pippin.graph.ops import attention, cache, recurrence, tokenwise
 from pippin.lowering import shapes
 from pippin.lowering.builder import Builder
@@ -77,8 +75,6 @@ def at_positions(b: Builder, table: Value, axis: int, positions: Value) -> Value
 
 
 @lowers(tokenwise.swap_halves)
-def swap_halves(b: Builder, x: Value, *, gathers: bool = True) -> Value:
-    if gathers:
-        return take(b, x, x.rank - 1, b.constant(tokenwise.swap_halves(torch.arange(x.shape[-1]))))
+def swap_halves(b: Builder, x: Value) -> Value:
     first, second = b.emit_several("split", x=x, num_splits=2, axis=x.rank - 1)
     return shapes.concat([second, first], -1)
