@@ -255,3 +255,9 @@ def test_flan_t5_on_other_sentences(path):
     for call in others:
         got, expected = pippin.load(path)(**call)[0], model(**call)[0]
         assert (got - expected).norm() / expected.norm() < 0.01
+
+
+def test_an_input_is_not_rounded_before_it_decides_something(path):
+    edges, table = torch.linspace(1000, 9000, 500), nn.Embedding(501, 8)
+    model = Fn(lambda x: table(torch.bucketize(x, edges)))
+    assert_right(path, model, (torch.rand(64) * 100,), (torch.rand(64) * 9000,), verify=False)

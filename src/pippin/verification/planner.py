@@ -1,11 +1,12 @@
 """Chooses each op's precision: from the graph first, and then from what verification finds."""
 
 import itertools
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
+from pippin.checker.arithmetic import arithmetic
 from pippin.lowering import Caution, Lowered, Plan, finish, hazards
 from pippin.lowering.lowered import LoweredModel
 from pippin.lowering.passes.plan import PRODUCTS, weights_of
@@ -25,10 +26,12 @@ from pippin.verification.verifier import Trial, Verifier
 # In a small model, drift on an odd sample is cured from this many times the tolerance.
 _SMALL_MODELS_ALLOWANCE = 2
 # A search aims at this share of the tolerance, to leave room for other inputs.
-_MARGIN = 0.5
+_MARGIN, _LARGE_MODELS_MARGIN = 0.5, 0.8
 _FEWEST_RUNS, _MOST_RUNS = 10, 64
 # One search may compute about this many values, which takes some seconds.
 _SEARCH_WORK = 1 << 29
+# Past this share of the arithmetic in fp32, the heaviest calls get a trial each in fp16.
+_COSTLY = 0.08
 _MOST_SEARCHES = 6
 # Trials up to this many times the first one's cost are all surveyed at once.
 _SURVEYED_COST, _QUICK_SURVEY = 4, 1 << 24
@@ -160,7 +163,7 @@ class Planner:
 
         calls = list(dict.fromkeys(op.origin for op in coarse))
         if self._is_strict and not plan.expanded and len(calls) > 1 and suffices(calls):
-            calls = _search(calls, suffices, _runs(harmed))
+            calls = _search(calls, suffices, _runs(harmed), self._shares)
         self.plan = expand(calls)
         return bool(coarse)
 
@@ -170,15 +173,17 @@ class Planner:
         outcome = partial(self._outcome, verifier=verifier, trial=failed)
         self._searches += 1
         for calls, widen in self._remedies():
-            if (best := self.score(outcome(widen(calls)))) <= (1 + _MARGIN) / 2:
-                goal = max(_MARGIN, (best + 1) / 2 if best > _MARGIN / 2 else 0)
+            if (best := self.score(outcome(widen(calls)))) <= _LARGE_MODELS_MARGIN:
+                goal = max(_MARGIN if self.is_small else _LARGE_MODELS_MARGIN, (3 * best + 1) / 4)
 
                 def suffices(some: Calls, widen: Callable = widen, goal: float = goal) -> bool:
                     return self.score(outcome(widen(some))) <= goal
 
                 is_last = self._searches > _MOST_SEARCHES
                 if (
-                    cured := widen(calls if is_last else _search(calls, suffices, _runs(failed)))
+                    cured := widen(
+                        calls if is_last else _search(calls, suffices, _runs(failed), self._shares)
+                    )
                 ) != self.plan:
                     self.plan = cured
                     return
@@ -222,6 +227,14 @@ class Planner:
         return found
 
     @cached_property
+    def _shares(self) -> dict[Origin, float]:
+        work = Counter[Origin]()
+        for op in self._ops:
+            work[op.origin] += arithmetic(op)
+        total = work.total() or 1
+        return {origin: count / total for origin, count in work.items()}
+
+    @cached_property
     def _ops(self) -> list[Operation]:
         return [op for each in self._functions() for op in each.function.block.walk()]
 
@@ -260,12 +273,19 @@ def _runs(trial: Trial) -> int:
     return min(max(_SEARCH_WORK // trial.cost, _FEWEST_RUNS), _MOST_RUNS)
 
 
-def _search(calls: Calls, suffices: Test, runs: int) -> Calls:
+def _search(calls: Calls, suffices: Test, runs: int, shares: Mapping[Origin, float]) -> Calls:
+    """`shares` is each call's share of the arithmetic."""
     # One stretch first, since each change of precision may be a change of processor too.
     steps = min(runs // 2, len(calls).bit_length())
     for _ in ("end", "start"):
         calls = _shortest_start(calls, suffices, steps)[::-1]
-    return _thinned(calls, suffices, runs - 2 * steps)
+    calls = _thinned(calls, suffices, runs - 2 * steps)
+    heavy = sorted(calls, key=lambda call: -shares[call])
+    for call in heavy[:_FEWEST_RUNS]:
+        is_costly = sum(shares[each] for each in calls) > _COSTLY and shares[call] > _COSTLY / 8
+        if is_costly and (fewer := [x for x in calls if x is not call]) and suffices(fewer):
+            calls = fewer
+    return calls
 
 
 def _shortest_start(calls: Calls, suffices: Test, steps: int) -> Calls:

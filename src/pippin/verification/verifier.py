@@ -44,8 +44,8 @@ class Verifier(ABC, Generic[T]):
     trials: list[T]
     collapse: ClassVar[float]
     """The tolerance past which the outputs are those of another model."""
-    noticeable: ClassVar[float] = 1
-    """The share of the tolerance that stands for an error of about 1%."""
+    noticeable: ClassVar[float] = 2
+    """The multiple of the tolerance from which emulation has shown harm."""
 
     def __init__(self, load: Callable[..., Any], tolerance: float) -> None:
         """`load` makes models runnable. It takes the options of `from_model`."""

@@ -163,7 +163,10 @@ class Hazards:
 
     def _is_safe_on_inputs(self, op: Operation) -> bool:
         """Whether it only moves data, builds a mask, or scales values of a known range."""
-        if op.type in _LOSSLESS or op in self._masking or not any(map(_is_float, op.outputs)):
+        if op.type != "shape" and not all(map(_is_float, op.outputs)):
+            # Rounding first could flip a comparison, or tie a ranking.
+            return all(self._is_modest(x) and self.bounds[x].is_whole for x in _floats(op))
+        if op.type in _LOSSLESS or op in self._masking:
             return True
         return op.type in _AFFINE and all(map(self._is_modest, (*_floats(op), *op.outputs)))
 
