@@ -281,3 +281,28 @@ def test_the_op_whose_nan_reaches_an_output_is_named(path):
     package = pippin.load(path, backend="portable")
     assert package.first_non_finite({"x": [1e30, -1, 6, 7]}).operation.type == "sqrt"
     assert package.first_non_finite({"x": [5, 6, 7, 8]}) is None
+
+
+class Magnifies(nn.Module):
+    """A large model in which one row of fifty depends steeply on a layer's result."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 64))
+        self.register_buffer("gain", torch.ones(50, 1).index_fill(0, torch.tensor(7), 600))
+
+    def forward(self, x):
+        return (self.layers(x) * self.gain).sin()
+
+
+def test_a_large_models_sensitive_elements_are_named_and_excuse_no_others(path):
+    model, x = Magnifies().eval().requires_grad_(False), rand(50, 1024)
+    report = pippin.convert(model, (x,), path=path)
+    assert "that rounding moves most, in PyTorch too" in str(report)
+    assert report.float32_share < 0.01
+    model.gain[20] = -1
+    with pytest.raises(pippin.Mismatch):
+        pippin.verify(path, model, (x,))
+
+    assert "moves most" not in str(pippin.convert(model, (x,), path=path, tolerance=0.01))
+    assert_same(pippin.load(path)(x), model(x), 5e-2)

@@ -138,7 +138,8 @@ class Captured:
         skipped = [note for maker in sizes for note in maker.skipped]
         is_loose = self.options.precision != "float32" or self._rounds_to_half()
         tolerance = self.options.tolerance or (HALF_TOLERANCE if is_loose else FULL_TOLERANCE)
-        verifier = CallVerifier(runs, load, tolerance, skipped)
+        is_strict = self.options.tolerance is not None or not is_loose
+        verifier = CallVerifier(runs, load, tolerance, skipped, is_strict=is_strict)
         verifier.require_answers(package.package)
         return verifier
 

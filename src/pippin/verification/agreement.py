@@ -56,6 +56,8 @@ class Difference:
     kind: Kind = Kind.GIVEN
     near_ties: int = 0
     """Elements left out because they follow from a comparison that rounding can flip."""
+    sensitive: int = 0
+    """Elements left out because PyTorch's own move as far when its layers round."""
     step: int = 0
     """The call's place in its run."""
     is_emulated: bool = False
@@ -135,6 +137,8 @@ class Agreement:
         text = self.headline()
         if ties := sum(found.near_ties for found in self.differences):
             text += f", apart from {ties} near-ties"
+        if any(found.sensitive for found in self.differences):
+            text += ", apart from the 5% of an output that rounding moves most, in PyTorch too"
         skipped = self.skipped[:_MOST_LISTED]
         if more := len(self.skipped) - len(skipped):
             skipped.append(f"{more} more")

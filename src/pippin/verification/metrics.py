@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pippin.verification.agreement import PEAK_ALLOWANCE, Difference
+from pippin.verification.agreement import Difference
 
 COLLAPSED_KL = 1.5
 COLLAPSED_ERROR = 0.5
@@ -22,8 +22,6 @@ _MANY = 16
 _CHANNEL_SLACK = 2
 # Beside values of about 1, no part has a scale below this.
 _LEAST_SHARE = 1e-2
-# A deep network magnifies the rounding of a few tokens or pixels tenfold and more.
-_ELEMENTS_PER_OUTLIER, _OUTLIER_ALLOWANCE = 500, 6
 _LARGEST_WHOLE = 1 << 22
 
 
@@ -38,17 +36,14 @@ class Comparison:
         *,
         others: Sequence[Tensor] = (),
         is_fine: bool = True,
-        allows_outliers: bool = False,
     ) -> None:
         """
         Args:
             pieces: The number of the joined piece that each element is from. It broadcasts.
             others: The same output on like inputs, which give the scale of a small piece.
             is_fine: Whether each channel has a scale of its own.
-            allows_outliers: Whether a few elements may be further off, as in any deep network.
         """
         self._name, self.expected, self._is_fine = name, expected, is_fine
-        self._outliers = expected.numel() // _ELEMENTS_PER_OUTLIER * allows_outliers
         self._others = [other for other in others if other.shape == expected.shape]
         self._pieces = torch.zeros([1] * expected.ndim, dtype=torch.long)
         if pieces is not None and pieces.ndim == expected.ndim:
@@ -70,11 +65,7 @@ class Comparison:
         )
         if math.isfinite(error):
             detail += f" (relative error {error:.2g} in all)"
-        peak = errors[index].item()
-        if self._outliers and peak > error * PEAK_ALLOWANCE:
-            usual = errors.flatten().topk(self._outliers + 1, sorted=False).values.min().item()
-            peak = max(usual, peak / _OUTLIER_ALLOWANCE)
-        return Difference(self._name, error, peak, detail)
+        return Difference(self._name, error, errors[index].item(), detail)
 
     def errors(self, actual: Tensor) -> tuple[Tensor, float]:
         """Each element's relative error, and the root-mean-square one of the worst piece."""

@@ -28,7 +28,7 @@ from pippin.verification.metrics import Comparison
 from pippin.verification.reference import Answers, CallVerifier
 from pippin.verification.runs import Run
 from pippin.verification.texts import Text, TextVerifier
-from pippin.verification.ties import Jitter, Nudged
+from pippin.verification.ties import MODES
 from pippin.verification.verifier import Verifier, without_emulation
 
 _KEY = "pippin_recording"
@@ -118,7 +118,7 @@ def record(verifier: Verifier, path: Path, tolerance: float | None, skipped: lis
                     listed(_where_moved(each, trial.expected))
                     for each in verifier._answers_when_perturbed(trial, mode)
                 ]
-                for mode in (Nudged, Jitter)
+                for mode in MODES
             }
             about |= {"is_long": trial.is_long, "stops_at": trial.stops_at, "calls": calls}
             index.runs.append(_Run(**about, expected=listed(trial.expected), perturbed=perturbed))

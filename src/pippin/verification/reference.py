@@ -1,9 +1,11 @@
 """Verifies a module's package: PyTorch's answers to runs of calls, and a package's beside them."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -19,7 +21,14 @@ from pippin.verification.labels import label_differences
 from pippin.verification.metrics import COLLAPSED_ERROR, Comparison
 from pippin.verification.pieces import joined_pieces
 from pippin.verification.runs import Run
-from pippin.verification.ties import Jitter, Nudged, is_unstable, without_ties
+from pippin.verification.ties import (
+    Jitter,
+    Nudged,
+    RoundedLayers,
+    is_unstable,
+    without_sensitive,
+    without_ties,
+)
 from pippin.verification.verifier import Verifier
 
 Answers = dict[int, Outputs]
@@ -38,12 +47,15 @@ class CallVerifier(Verifier[Run]):
         tolerance: float,
         skipped: Sequence[str] = (),
         against: str = "PyTorch",
+        is_strict: bool = False,
     ) -> None:
+        """With `is_strict`, not even a large model's most sensitive elements are left out."""
         super().__init__(load, tolerance)
         self._against, self._skipped = against, list(skipped)
         self._modules = list({call.module: None for run in runs for call in run.calls})
         weights = {weight for module in self._modules for weight in module.parameters()}
         self._is_large = sum(weight.numel() for weight in weights) > SMALL_MODEL
+        self._is_strict = is_strict
         self._pieces = functools.lru_cache(8)(joined_pieces)
         self._perturbed = functools.cache(self._answers_when_perturbed)
         snapshot = Snapshot(*self._modules)
@@ -122,13 +134,16 @@ class CallVerifier(Verifier[Run]):
                     self._pieces(function).get(name),
                     others=list(self._like(call, name)) if is_natural else (),
                     is_fine=is_natural and not is_compressed,
-                    allows_outliers=self._is_large,
                 )
                 found = comparison.difference(outputs[name])
-                if found.drift > self.tolerance * (trial.kind.allowance if self._is_large else 1):
+                if found.drift > self._limit(trial):
                     found = self._excused(found, comparison, outputs[name], trial, at)
                 kind = Kind.MEANINGLESS if not is_natural and _is_faint(wanted) else trial.kind
                 agreement.differences.append(replace(found, call=label, kind=kind, step=at))
+
+    def _limit(self, run: Run) -> float:
+        """The drift that matters. A small model's precision is planned with no allowance."""
+        return self.tolerance * (run.kind.allowance if self._is_large else 1)
 
     def _excused(
         self, found: Difference, comparison: Comparison, actual: Tensor, run: Run, at: int
@@ -138,6 +153,10 @@ class CallVerifier(Verifier[Run]):
         def perturbed(mode: type) -> list[Tensor]:
             return [each[at][found.output] for each in self._perturbed(run, mode) if at in each]
 
+        if actual.is_floating_point() and math.isfinite(found.drift):
+            rest = without_sensitive(found, comparison, actual, perturbed(RoundedLayers))
+            if rest.drift <= self._limit(run):
+                return rest
         is_made_up = run.calls[at].kind is not Kind.GIVEN
         if is_made_up and is_unstable(comparison, actual, perturbed(Jitter), self.tolerance):
             return Difference(found.output, 0, 0)
@@ -198,7 +217,9 @@ class CallVerifier(Verifier[Run]):
                 self._skipped += [note] * (first.kind.is_natural and note not in self._skipped)
         run.calls = accepted
 
-    def _answers_when_perturbed(self, run: Run, mode: type[Nudged | Jitter]) -> list[Answers]:
+    def _answers_when_perturbed(self, run: Run, mode: Any) -> list[Answers]:
+        if mode is RoundedLayers and (self._is_strict or not self._is_large):
+            return []
         found = []
         for each in mode.series(self.tolerance):
             # A nudged index may be out of range. That run then excuses nothing.

@@ -4,6 +4,7 @@ PyTorch is run again with its values disturbed a little. An output that this mov
 the model at that precision.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,6 +28,9 @@ _RANKING = {
 _PICKS_INDEX = ("argmax", "argmin")
 # A few units in the last place of a float32.
 _JITTER = 2.0**-21
+_LAYERS = ("convolution", "addmm", "mm", "bmm")
+# The width of the noise. A layer rounds its input, its weights and its result.
+_LAYER_ROUNDING = 2.0**-8
 # More than this share of an output is a model that the precision does not suit.
 _MOST_EXCUSED = 0.05
 
@@ -37,6 +41,9 @@ class _Disturbance(TorchDispatchMode):
         self._generator = torch.Generator().manual_seed(seed)
         self._seed, self._amount = seed, amount
         self.has_acted = False
+
+    def _noise(self, like: Tensor) -> Tensor:
+        return (torch.rand(like.shape, generator=self._generator).to(like) - 0.5) * self._amount
 
 
 class Nudged(_Disturbance):
@@ -95,8 +102,25 @@ class Jitter(_Disturbance):
         # A kernel gives whole numbers exactly.
         return result.where(result == result.round(), result * (1 + self._noise(result)))
 
-    def _noise(self, like: Tensor) -> Tensor:
-        return (torch.rand(like.shape, generator=self._generator).to(like) - 0.5) * self._amount
+
+class RoundedLayers(_Disturbance):
+    """Moves the result of each layer as float16 weights and operands do."""
+
+    @staticmethod
+    def series(tolerance: float) -> list["RoundedLayers"]:
+        return [RoundedLayers(seed, _LAYER_ROUNDING) for seed in range(2)]
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence = (), kwargs: dict | None = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        if func.overloadpacket.__name__ not in _LAYERS or not result.is_floating_point():
+            return result
+        self.has_acted = True
+        return result * (1 + self._noise(result))
+
+
+MODES = (Nudged, Jitter, RoundedLayers)
 
 
 def _ranks(func: Any) -> bool:
@@ -124,6 +148,25 @@ def is_unstable(
     ):
         return False
     return any(comparison.difference(other).drift > tolerance for other in jittered)
+
+
+def without_sensitive(
+    difference: Difference, comparison: Comparison, actual: Tensor, rounded: list[Tensor]
+) -> Difference:
+    """The difference again, leaving out the worst few elements if PyTorch's own move as far.
+
+    A deep network magnifies the rounding of a few tokens or queries a hundredfold.
+    """
+    expected = comparison.expected
+    if not rounded or any(other.shape != expected.shape for other in (actual, *rounded)):
+        return difference
+    errors = comparison.errors(actual)[0].flatten()
+    moved = max(float(comparison.errors(other)[0].max()) for other in rounded)
+    if not errors.max() <= 2 * moved < math.inf:
+        return difference
+    worst = errors.topk(int(_MOST_EXCUSED * len(errors)), sorted=False).indices
+    mended = actual.float().flatten().index_copy(0, worst, expected.float().flatten()[worst])
+    return replace(comparison.difference(mended.view(expected.shape)), sensitive=len(worst))
 
 
 def without_ties(

@@ -1,7 +1,7 @@
 """Text encoders, classifiers and sentence embedders, at a flexible length."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -21,9 +21,12 @@ from pippin.errors import PippinError
 from pippin.sources import tokenizer as carrying
 from pippin.sources.checkpoint import Checkpoint
 from pippin.sources.notices import notify
+from pippin.verification.texts import passage
 
 _LONGEST = 512
 _LARGEST_BATCH = 64
+_SAMPLE_LENGTH = 128
+_ODD_TEXT = "ERROR 404!!! x = [1, 2, 3]; $19.99 at 6:45... ¿Qué? 林檎"
 _TEXTS = ["A pippin is an apple grown from a seed, and no two are quite alike.", "Is it ripe yet?"]
 
 # Each takes the tokens' states (batch, length, width) and their mask (batch, length, 1).
@@ -132,6 +135,19 @@ def example_text(tokenizer: Any, config: Any, count: int, **call: Any) -> dict[s
     return example
 
 
+def _with_real_texts(
+    options: Options, tokenizer: Any, sizes: Mapping[str, int], longest: int
+) -> Options:
+    """Has it verified on prose and on odd text too, at the listed sizes if there are any."""
+    length = sizes.get("length", min(longest, _SAMPLE_LENGTH))
+    call = {"padding": "max_length" if sizes else False, "truncation": True, "max_length": length}
+    texts = ([text] * sizes.get("batch", 1) for text in (passage(), _ODD_TEXT))
+    samples = [dict(tokenizer(each, return_tensors="pt", **call)) for each in texts]
+    return (
+        replace(options, samples=samples) if options.verify and not options.compression else options
+    )
+
+
 def _flexible(
     model: Any, module: nn.Module, tokenizer: Any, options: Options, longest: int = _LONGEST
 ) -> tuple[dict[str, Entry], Options]:
@@ -155,6 +171,8 @@ def _flexible(
     example = example_text(
         tokenizer, model.config, len(dims), padding=len(dims) > 1, max_length=longest
     )
+    if tokenizer is not None and can_pad and not options.given("samples", "dynamic_shapes"):
+        options = _with_real_texts(options, tokenizer, listed or {}, longest)
     shapes = torch.export.ShapesCollection()
     for tensor in example.values():
         shapes[tensor] = dims
