@@ -4,7 +4,6 @@ The pictures come with scikit-image, and espeak-ng makes the speech. A test is s
 """
 
 import io
-import re
 import shutil
 import subprocess
 import wave
@@ -109,22 +108,35 @@ MODELS = {
 }
 
 
+def answers(outputs):
+    """What an app takes from the outputs: DETR's sure detections, or else each tensor."""
+    if "pred_boxes" not in outputs:
+        return {name: value for name, value in outputs.items() if torch.is_tensor(value)}
+    return {"boxes": outputs["pred_boxes"], "scores": outputs["logits"].softmax(-1)[..., :-1]}
+
+
+def worst_error(got, expected):
+    got, expected = answers(got), answers(expected)
+    if "boxes" in expected:
+        found = torch.maximum(got["scores"], expected["scores"]).amax(-1) > 0.9
+        gaps = [(got[name] - value)[found].abs() for name, value in expected.items()]
+        return max((gap.max().item() for gap in gaps if gap.numel()), default=0)
+    return max(((got[name] - x).norm() / x.norm()).item() for name, x in expected.items())
+
+
 def measure(name, path):
     """The report, the size over float16's, the eligible share, and each input's worst error."""
     if "detr" in name:
         pytest.importorskip("timm")
     kind, make_calls = MODELS[name]
     model = kind.from_pretrained(name, dtype=torch.float32).eval()
-    model = model.get_encoder() if re.search("whisper", name) else model
+    model = model.get_encoder() if "whisper" in name else model
     example, *others = make_calls(name)
     report = pippin.convert(model, kwargs=example, path=path)
     (eligibility,) = neural_engine(read(path))
-    package, errors = pippin.load(path), []
-    for call in others:
-        with torch.no_grad():
-            expected, got = model(**call), package(**call)
-        tensors = {key: value for key, value in expected.items() if torch.is_tensor(value)}
-        errors.append(max(((got[key] - x).norm() / x.norm()).item() for key, x in tensors.items()))
+    package = pippin.load(path)
+    with torch.no_grad():
+        errors = [worst_error(package(**call), model(**call)) for call in others]
     half_size = 2 * sum(weight.numel() for weight in model.parameters())
     return report, report.size_bytes / half_size, eligibility.arithmetic_share, errors
 

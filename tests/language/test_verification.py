@@ -6,6 +6,7 @@ import torch
 
 import pippin
 from tests.support.causal_types import tiny_of
+from tests.support.causal_types import tiny_of
 from tests.support.language import assert_matches, byte_tokenizer, converted, tiny
 from tests.support.zoo import LOCAL_GLOBAL
 
@@ -158,3 +159,10 @@ def test_near_ties_are_followed_past_a_sparse_index(tmp_path):
     model = tiny_of("dots3_note")
     package = converted(model, tmp_path, layout="ane", context=224)
     assert_matches(package, model, summary=np.median)
+
+
+@pytest.mark.parametrize("layout", ["gpu", "ane"])
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_next", "granitemoehybrid", "mamba"])
+def test_recurrent_models_verify_by_default(model_type, layout, tmp_path):
+    model, path = tiny_of(model_type), tmp_path / "model.mlpackage"
+    assert pippin.convert(model, path=path, layout=layout, context=96).verification.mean_kl < 5e-3

@@ -138,7 +138,7 @@ class Agreement:
         if ties := sum(found.near_ties for found in self.differences):
             text += f", apart from {ties} near-ties"
         if any(found.sensitive for found in self.differences):
-            text += ", apart from the 5% of an output that rounding moves most, in PyTorch too"
+            text += ", apart from the few values that rounding moves most, in PyTorch too"
         skipped = self.skipped[:_MOST_LISTED]
         if more := len(self.skipped) - len(skipped):
             skipped.append(f"{more} more")

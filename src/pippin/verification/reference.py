@@ -14,7 +14,7 @@ from pippin.errors import Mismatch, PippinError
 from pippin.lowering.passes.plan import SMALLEST_HALF
 from pippin.package.program import Model
 from pippin.runtime import LoadedModel, Observer
-from pippin.verification.agreement import SMALL_MODEL, Agreement, Difference, Kind
+from pippin.verification.agreement import PEAK_ALLOWANCE, SMALL_MODEL, Agreement, Difference, Kind
 from pippin.verification.calls import Call, Outputs
 from pippin.verification.divergence import first_divergence
 from pippin.verification.labels import label_differences
@@ -154,7 +154,8 @@ class CallVerifier(Verifier[Run]):
             return [each[at][found.output] for each in self._perturbed(run, mode) if at in each]
 
         if actual.is_floating_point() and math.isfinite(found.drift):
-            rest = without_sensitive(found, comparison, actual, perturbed(RoundedLayers))
+            least = PEAK_ALLOWANCE * self._limit(run)
+            rest = without_sensitive(found, comparison, actual, perturbed(RoundedLayers), least)
             if rest.drift <= self._limit(run):
                 return rest
         is_made_up = run.calls[at].kind is not Kind.GIVEN

@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.resources import files
@@ -33,6 +33,7 @@ from pippin.verification.agreement import (
 from pippin.verification.divergence import first_divergence
 from pippin.verification.metrics import COLLAPSED_KL, kl_divergences, logit_errors
 from pippin.verification.routing import SameRouting
+from pippin.verification.ties import RoundedLayers, sensitive_tokens
 from pippin.verification.verifier import Trial, Verifier
 
 MOST_KL = 5e-3
@@ -82,6 +83,7 @@ class Text(Trial):
     tokens: list[int]
     expected: Tensor | None = None
     """PyTorch's logits for the last tokens, once they are needed."""
+    moved: Tensor | None = None
 
 
 class TextVerifier(Verifier[Text]):
@@ -163,6 +165,13 @@ class TextVerifier(Verifier[Text]):
             if routing.has_choices:
                 expected = self._logits(trial.tokens, routing)
                 found = self._difference(trial, answers, expected)
+        # That layout has no float32 to cure a few sensitive tokens with. Their KL still counts.
+        if package.layout == "ane" and found.error <= self.tolerance < found.drift < math.inf:
+            errors = logit_errors(answers, expected)
+            limit = _MOST_ERROR * math.sqrt(self.tolerance * trial.kind.allowance / MOST_KL)
+            excused = sensitive_tokens(errors, self._moved_by_rounding(trial), limit)
+            rest = self._difference(trial, answers.where(~excused[:, None], expected), expected)
+            found = replace(rest, error=found.error, sensitive=int(excused.sum()))
         agreement.differences.append(replace(found, call=trial.title, kind=trial.kind))
         agreement.calls += 1
         if trial.kind.is_natural and not trial.is_emulated:
@@ -182,10 +191,12 @@ class TextVerifier(Verifier[Text]):
         ):
             # Some models add the same large number, such as 1,000, to all of them.
             return f"Its logits reach {logits.abs().max():.0f}, where float16 is too coarse."
-        if (moved := self._moved_by_rounding(trial, package)) is not None:
+        if (moved := self._moved_by_rounding(trial).max()) > _MOST_ERROR * math.sqrt(
+            worst.peak_error / PEAK_ALLOWANCE / MOST_KL
+        ):
             return (
-                f"PyTorch's own logits move by up to {moved:.0%} when each layer's result is"
-                " rounded to float16: the model is that sensitive."
+                f"PyTorch's own logits move by up to {moved:.0%} with float16's noise on each"
+                " layer: the model is that sensitive."
             )
         # Only as many as go in one call, so that tensors have PyTorch's shapes.
         block = trial.tokens[:_BLOCK]
@@ -199,25 +210,15 @@ class TextVerifier(Verifier[Text]):
             return f"No module is far off on the first {len(block)} tokens, fed at once."
         return f"They first part in {module or type(self._model).__name__}."
 
-    def _moved_by_rounding(self, trial: Text, package: Generator) -> float | None:
-        """How far float16 alone moves PyTorch's logits, if that explains the package's error."""
-
-        def rounded(_module: Any, _args: Any, result: Any) -> Any:
-            if not isinstance(result, Tensor) or not result.is_floating_point():
-                return result
-            # To float16's 11 bits. `InFloat32` would undo a cast.
-            fraction, exponent = result.frexp()
-            return ((fraction * 2048).round() / 2048).ldexp(exponent)
-
-        if trial.expected is None:
-            return None
-        with ExitStack() as hooks:
-            for module in self._model.modules():
-                hooks.enter_context(module.register_forward_hook(rounded))
-            moved = logit_errors(self._logits(trial.tokens), trial.expected)
-        errors = logit_errors(self._run(trial, package, None), trial.expected)
-        is_alike = errors.max() <= 5 * moved.max() and errors.median() <= 5 * moved.median()
-        return float(moved.max()) if is_alike else None
+    def _moved_by_rounding(self, trial: Text) -> Tensor:
+        """For each token, how far PyTorch's own logits move with float16's noise on each layer."""
+        if trial.moved is None and trial.expected is not None:
+            for mode in RoundedLayers.series(self.tolerance):
+                with mode:
+                    logits = self._logits(trial.tokens)
+                errors = logit_errors(logits, trial.expected)
+                trial.moved = errors if trial.moved is None else errors.maximum(trial.moved)
+        return torch.zeros(1) if trial.moved is None else trial.moved
 
     def _difference(self, trial: Text, actual: Tensor, expected: Tensor) -> Difference:
         errors, kl = logit_errors(actual, expected), float(kl_divergences(actual, expected).mean())
@@ -232,7 +233,9 @@ class TextVerifier(Verifier[Text]):
                 f", and by up to {errors.max():.0%} for {int(wrong.sum())} of {len(errors)} tokens"
                 f" from position {position}"
             )
-        return Difference("its logits", max(kl, 0), PEAK_ALLOWANCE * float(as_kl.max()), detail)
+        # Our model of the Neural Engine is too rough to convict a package by a few tokens.
+        peak = as_kl.quantile(0.875) if trial.is_emulated else as_kl.max()
+        return Difference("its logits", max(kl, 0), PEAK_ALLOWANCE * float(peak), detail)
 
     def _logits(self, tokens: list[int], routing: SameRouting | None = None) -> Tensor:
         is_chunked = len(tokens) > _LONGEST_PASS and self._can_chunk

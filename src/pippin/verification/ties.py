@@ -31,8 +31,10 @@ _JITTER = 2.0**-21
 _LAYERS = ("convolution", "addmm", "mm", "bmm")
 # The width of the noise. A layer rounds its input, its weights and its result.
 _LAYER_ROUNDING = 2.0**-8
+# An error may be this many times what the noise happened to cause.
+_CHANCE = 4
 # More than this share of an output is a model that the precision does not suit.
-_MOST_EXCUSED = 0.05
+_MOST_EXCUSED, _MOST_TOKENS_EXCUSED = 0.05, 0.125
 
 
 class _Disturbance(TorchDispatchMode):
@@ -151,22 +153,37 @@ def is_unstable(
 
 
 def without_sensitive(
-    difference: Difference, comparison: Comparison, actual: Tensor, rounded: list[Tensor]
+    difference: Difference,
+    comparison: Comparison,
+    actual: Tensor,
+    rounded: list[Tensor],
+    least: float,
 ) -> Difference:
     """The difference again, leaving out the worst few elements if PyTorch's own move as far.
 
-    A deep network magnifies the rounding of a few tokens or queries a hundredfold.
+    A deep network magnifies the rounding of a few tokens or queries a hundredfold. Errors up
+    to `least` need no such excuse.
     """
     expected = comparison.expected
     if not rounded or any(other.shape != expected.shape for other in (actual, *rounded)):
         return difference
-    errors = comparison.errors(actual)[0].flatten()
-    moved = max(float(comparison.errors(other)[0].max()) for other in rounded)
-    if not errors.max() <= 2 * moved < math.inf:
+    errors, _ = comparison.errors(actual)
+    moved = torch.stack([comparison.errors(other)[0] for other in rounded]).amax(0)
+    # Two runs of noise show which rows are sensitive, though not each element's worst case.
+    by_row = moved.amax(-1, keepdim=True) if moved.ndim else moved
+    if not moved.max() < math.inf or (errors > (_CHANCE * by_row).clamp(min=least)).any():
         return difference
+    errors = errors.flatten()
     worst = errors.topk(int(_MOST_EXCUSED * len(errors)), sorted=False).indices
     mended = actual.float().flatten().index_copy(0, worst, expected.float().flatten()[worst])
     return replace(comparison.difference(mended.view(expected.shape)), sensitive=len(worst))
+
+
+def sensitive_tokens(errors: Tensor, moved: Tensor, limit: float) -> Tensor:
+    """The tokens past `limit`, if they are few and all move in PyTorch too. Otherwise none."""
+    wrong = errors > limit
+    is_few = wrong.sum() <= _MOST_TOKENS_EXCUSED * len(errors)
+    return wrong & is_few & (errors <= _CHANCE * moved).logical_or(~wrong).all()
 
 
 def without_ties(
