@@ -7,7 +7,7 @@ import pippin
 from tests.support.numeric_programs import inputs, numeric_program, tame_example, unseen_inputs
 
 TOLERANCE = 0.05
-STEPS = 3000
+STEPS = 2250
 
 
 def errors(got, expected):

@@ -6,7 +6,6 @@ import torch
 
 import pippin
 from tests.support.causal_types import tiny_of
-from tests.support.causal_types import tiny_of
 from tests.support.language import assert_matches, byte_tokenizer, converted, tiny
 from tests.support.zoo import LOCAL_GLOBAL
 

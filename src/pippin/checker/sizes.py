@@ -11,6 +11,7 @@ from pippin.errors import PippinError
 from pippin.package.inference import MOST_VALUES, Form, infer
 from pippin.package.interface import Feature
 from pippin.package.program import Operand, Operation
+from pippin.quiet import quietly
 
 Inputs = Mapping[str, Sequence[int] | np.ndarray]
 """By name, an input's shape, or an array where a size depends on its values."""
@@ -71,7 +72,8 @@ class Sizes:
         dtype, shape = tensor(op.outputs[0]).dtype, _grown(op.type, forms)
         if shape and math.prod(shape) > MOST_VALUES:
             return [Form(dtype, shape)]
-        return infer(op.type, self._graph.target, tuple(forms.items())).outputs
+        with quietly():
+            return infer(op.type, self._graph.target, tuple(forms.items())).outputs
 
 
 def _grown(op_type: str, forms: dict[str, tuple[Form, ...]]) -> tuple[int, ...]:
