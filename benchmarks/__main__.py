@@ -122,6 +122,22 @@ def large_models(bench):
     conversion_row("Mistral 7B's shape, int4, rounded", mistral)
 
 
+def traffic(bench):
+    for title, source in (
+        ("SmolLM2", SMOL),
+        ("Llama 3.2 1B's shape", bench.checkpoint("llama-1b")),
+    ):
+        for layout in ("gpu", "ane"):
+            bench.ours(source, f"{layout}.mlpackage", layout=layout, context=2048)
+        bench.peer_llm(source)
+        packages = (bench.work / f"{name}.mlpackage" for name in ("gpu", "ane", "peer"))
+        least, *counts = bench.run("benchmarks.traffic", source, *packages)[1]
+        table(f"{title}, MB", "Lower bound", "`gpu`", "`ane`", "coremltools")
+        for case, bound in least.items():
+            cells = (f"{each[case] / 1e6:,.0f} ({each[case] / bound:.2f})" for each in counts)
+            row(case, f"{bound / 1e6:,.0f}", *cells)
+
+
 def running(bench):
     bench.ours(SMOL, "fp16.mlpackage")
     bench.ours(SMOL, "int4.mlpackage", **PLAIN_INT4)
@@ -181,7 +197,7 @@ def scaling(bench):
 
 SECTIONS = {
     each.__name__: each
-    for each in (small_models, compression, large_models, running, commands, scaling)
+    for each in (small_models, compression, large_models, traffic, running, commands, scaling)
 }
 
 if __name__ == "__main__":

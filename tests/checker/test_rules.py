@@ -267,6 +267,8 @@ CASES = [
     ("N-SHAPE", "warning", ranged, lambda s: listed(s, SHORT, LONG), lambda s, v: v(s)),
     ("N-LAYOUT", "warning", M, "fp16[1,1,4,4]", lambda s, v: s.matmul(v, x=v, y=v)),
     ("N-WIDTH", "warning", "fp16[1,4,1]", "fp16[1,4,32]", conv),
+    ("N-STREAM", "warning", 2048, 1984,
+     lambda s, v: s.linear(f"fp16[1,{v}]", x="fp16[1,4096]", weight=zeros(f"fp16[{v},4096]"))),
     ("N-RANK5", "warning", "fp16[1,1,2,4,8]", HEADS, attend),
     ("N-DIM", "warning", "fp16[16385]", "fp16[16384]", relu),
     ("N-DEPTH", "warning", 35, 34, lambda s, v: [read(s), *(s.softmax(V, x=V) for _ in range(v))]),

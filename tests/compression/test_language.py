@@ -91,7 +91,7 @@ def test_w8a8_takes_no_range_from_a_function_that_hardly_ran(tmp_path):
     quantizing = {
         name for name, each in functions for op in each.block.walk() if op.type == "quantize"
     }
-    assert quantizing == {"prefill"}
+    assert quantizing == {"prefill", "prefill_head"}
 
 
 def test_calibrating_on_given_text_lowers_the_loss(floats, tmp_path, cli):

@@ -97,21 +97,26 @@ def test_ane_contract(wide):
     model, _, path = wide
     package = read(path)
     for name, block in (("prefill", 64), ("decode", 1)):
-        function = package.functions[name]
+        embed, function, head = (package.functions[name + x] for x in ("_embed", "", "_head"))
+        row = "fp16", (1, block, 32)
+        assert shapes_of(embed.interface.inputs) == {"inputIds": ("int32", (1, block))}
         assert shapes_of(function.interface.inputs) == {
-            "inputIds": ("int32", (1, block)),
+            "embeddings": row,
             "position": ("int32", (1,)),
             "causalMask": ("fp16", (1, 1, block, 150)),
         }
         assert shapes_of(function.interface.states) == {"kvCache": ("fp16", (4, 2, 150, 32))}
-        widths = {feature.name: feature.shape[-1] for feature in function.interface.outputs}
+        assert not embed.interface.states and not head.interface.states
+        assert shapes_of(head.interface.inputs) == {"hidden1": row}
+        widths = {feature.name: feature.shape[-1] for feature in head.interface.outputs}
         assert widths == {"logits0": 13376, "logits1": 13376, "logits2": 13248}
         results = [result.tensor for op in function.block.walk() for result in op.outputs]
         assert all(result.dtype is not DType.FP32 and len(result.shape) <= 4 for result in results)
         assert not {"scaled_dot_product_attention", "tile"} & op_counts(function).keys()
     report = check_report(path, "cpu_and_ne")
     assert not [finding for finding in report.findings if finding.level == "error"]
-    assert all(function.arithmetic_share > 0.99 for function in report.neural_engine)
+    computing = [each for each in report.neural_engine if "embed" not in each.function]
+    assert all(function.arithmetic_share > 0.99 for function in computing)
     assert weight_bytes(path) < 1.1 * 2 * model.num_parameters()
 
 

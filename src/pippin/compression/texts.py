@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -69,8 +70,10 @@ class TextWorkload(Workload):
             samples = self._samples(count, _CALIBRATION_SEED)
             texts = list(steps.each("Sampling text to calibrate on", samples, count))
         model = _generator(recorder.models, observer=recorder)
+        # Each rung of a ladder needs ranges for its own activations.
+        rungs = cycle(model.driver.ladder)
         for text in steps.each("Recording activations", texts, len(texts)):
-            model.logits(text)
+            model.session(reach=next(rungs)).feed(text)
 
     def outputs(self, models: Sequence[Model], brief: bool = False) -> Outputs:
         texts = self._held_out[: 1 if brief else None]
@@ -127,7 +130,7 @@ class TextWorkload(Workload):
         for opener in openers.tolist():
             session, pending = model.session(), [*self._opening, opener]
             while len(session.tokens) + len(pending) < min(_SAMPLE_TOKENS, model.context):
-                pending = [sampler.choose(session.feed(pending)[-1])]
+                pending = [sampler.choose(session.advance(pending))]
             yield session.tokens + pending
 
 

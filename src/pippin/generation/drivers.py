@@ -1,16 +1,19 @@
 """Calls a package's parts as its contract says: how tokens at a position become logits."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from pippin.package.language_model import MASKED, Contract, InputRole
+from pippin.package.language_model import MASKED, Contract, FunctionInfo, InputRole
 from pippin.runtime import LoadedModel, Observer, State
 
 # Bounds the memory that a long prompt's logits and attention scores take.
 _CHUNK = 512
+
+Wanted = Literal["all", "last", "none"]
+"""Which of a call's tokens need logits."""
 
 
 class Driver:
@@ -20,12 +23,14 @@ class Driver:
         self.parts, self.contracts = parts, contracts
         self._context = context
         self._contract = contracts[0]
-        self._roles = {name: role for each in contracts for name, role in each.inputs.items()}
-        self._loaded: dict[str, list[LoadedModel]] = {}
+        rungs = {each.positions for contract in contracts for each in contract.functions}
+        self.ladder = [*sorted(filter(None, rungs)), context]
+        """How many positions the functions attend to."""
+        self._loaded: dict[tuple[int, str], LoadedModel] = {}
 
     def plan(self, waiting: int, position: int) -> tuple[int, int]:
         """How many of the waiting tokens the next call takes, and its length with padding."""
-        block = self._contract.prefill.tokens
+        block = self._contract.block
         if not self._contract.padded:
             return (min(waiting, block, _CHUNK),) * 2
         if waiting == 1 or position + block > self._context:
@@ -40,31 +45,54 @@ class Driver:
         states: Sequence[State | None],
         carried: dict[str, Any],
         observer: Observer | None,
-    ) -> np.ndarray:
+        wanted: Wanted,
+        reach: int,
+    ) -> np.ndarray | None:
         """One planned call's logits. `carried` holds the state that is I/O, and is updated.
 
-        Each part takes what it needs from the inputs and from the outputs of earlier parts.
+        Each function takes what it needs from the inputs and from the outputs of earlier ones.
+        Attention covers at least `reach` positions.
         """
-        values = carried | {
-            name: self._input(role, tokens, length, position) for name, role in self._roles.items()
-        }
-        function = self._contract.decode if length == 1 else self._contract.prefill
-        for part, state in zip(self._entries(function.name), states, strict=True):
-            wanted = {feature.name for feature in part.interface.inputs}
-            values |= part.run({k: v for k, v in values.items() if k in wanted}, state, observer)
+        values, count = dict(carried), len(tokens)
+        end = max(position + count, reach)
+        for number, (contract, state) in enumerate(zip(self.contracts, states, strict=True)):
+            for stage in contract.stages:
+                if stage == "head" and wanted == "none":
+                    break
+                is_one_row = stage == "head" and wanted == "last"
+                function = contract.cheapest(stage, 1 if is_one_row else length, end)
+                model = self._entry(number, function.name)
+                names = [feature.name for feature in model.interface.inputs]
+                for name in contract.inputs.keys() & names - values.keys():
+                    role = contract.inputs[name]
+                    values[name] = self._input(role, function, tokens, length, position, wanted)
+                given = {name: values[name] for name in names if name in values}
+                if is_one_row:
+                    given = {name: x[:, count - 1 : count] for name, x in given.items()}
+                values |= model.run(given, state if model.interface.states else None, observer)
         for contract in self.contracts:
             carried |= {name: values[s.output] for name, s in contract.states.items() if s.output}
-        pieces = [values[name][0, : len(tokens)] for name in self.contracts[-1].logits]
+        if wanted == "none":
+            return None
+        rows = slice(None if wanted == "all" else -1, None)
+        pieces = [values[name][0, :count][rows] for name in self.contracts[-1].logits]
         return (torch.cat(pieces, dim=-1) if len(pieces) > 1 else pieces[0]).numpy(force=True)
 
-    def _entries(self, name: str) -> Sequence[LoadedModel]:
-        if len(self.parts[0].package.functions) == 1:
-            return self.parts
-        if name not in self._loaded:
-            self._loaded[name] = [part.entry(name) for part in self.parts]
-        return self._loaded[name]
+    def _entry(self, part: int, name: str) -> LoadedModel:
+        if (part, name) not in self._loaded:
+            self._loaded[part, name] = self.parts[part].entry(name)
+        return self._loaded[part, name]
 
-    def _input(self, role: InputRole, tokens: Sequence[int], length: int, position: int) -> Any:
+    def _input(
+        self,
+        role: InputRole,
+        function: FunctionInfo,
+        tokens: Sequence[int],
+        length: int,
+        position: int,
+        wanted: Wanted,
+    ) -> Any:
+        end = position + length
         match role:
             case "token_ids":
                 return np.array([[*tokens, *[tokens[-1]] * (length - len(tokens))]], np.int32)
@@ -73,8 +101,9 @@ class Driver:
             case "token_count":
                 return np.array([len(tokens)], np.int32)
             case "length_mask":
-                return np.zeros((1, 1, 1, position + length + 1), np.float16)
-            case "causal_mask":
-                width = self._context if self._contract.padded else position + length
-                hidden = np.arange(width) > np.arange(position, position + length)[:, None]
+                return np.zeros((1, 1, 1, end + 1), np.float16)
+            case "causal_mask" | "causal_rows":
+                first = end - 1 if role == "causal_rows" and wanted != "all" else position
+                width = (function.positions or self._context) if self._contract.padded else end
+                hidden = np.arange(width) > np.arange(first, end)[:, None]
                 return np.where(hidden, np.float16(MASKED), np.float16(0))[None, None]

@@ -1,7 +1,6 @@
 """A loaded language model: scoring, generating, and conversations that keep their cache."""
 
 import time
-from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
@@ -73,25 +72,35 @@ class Generator:
     def chat(self, system: str | None = None) -> "Chat":
         return Chat(self, system)
 
-    def session(self, observer: Observer | None = None) -> "Session":
-        """An empty cache. `observer` is told the results of every op that runs on it."""
-        return Session(self, observer or self.observer)
+    def session(self, observer: Observer | None = None, *, reach: int = 0) -> "Session":
+        """An empty cache. `observer` is told the results of every op that runs on it.
+
+        With a ladder of contexts, it uses no rung of fewer than `reach` positions.
+        """
+        return Session(self, observer or self.observer, min(reach, self.context))
 
 
 class Session:
     """A cache, and the tokens that it holds."""
 
-    def __init__(self, model: Generator, observer: Observer | None) -> None:
+    def __init__(self, model: Generator, observer: Observer | None, reach: int) -> None:
         self.model = model
         self.tokens: list[int] = []
         self.observer = observer
-        self._state = TextState(model.driver)
+        self._state = TextState(model.driver, reach)
 
     def feed(self, token_ids: npt.ArrayLike) -> np.ndarray:
         """Appends tokens, and gives float32 logits of shape (len, vocabulary) for them."""
         return np.concatenate(list(self.feed_in_runs(token_ids)), dtype=np.float32)
 
-    def feed_in_runs(self, token_ids: npt.ArrayLike) -> Iterator[np.ndarray]:
+    def advance(self, token_ids: npt.ArrayLike) -> np.ndarray:
+        """Appends tokens, and computes float32 logits of shape (vocabulary,) for the last alone."""
+        *_, logits = self.feed_in_runs(token_ids, last_only=True)
+        return logits[0].astype(np.float32)
+
+    def feed_in_runs(
+        self, token_ids: npt.ArrayLike, *, last_only: bool = False
+    ) -> Iterator[np.ndarray]:
         """Like `feed`, in bounded memory: the logits come a run of tokens at a time."""
         tokens = self.checked(token_ids)
         if len(self.tokens) + len(tokens) > self.model.context:
@@ -99,11 +108,11 @@ class Session:
         while tokens:
             # After a call that failed, the state may hold fewer tokens than the session.
             while (held := self._state.rewind(len(self.tokens))) < len(self.tokens):
-                self._state.append(self.tokens[held:], held, None)
-            logits = self._state.append(tokens, held, self.observer)
-            self.tokens += tokens[: len(logits)]
-            tokens = tokens[len(logits) :]
-            yield logits
+                self._state.append(self.tokens[held:], held, None, last_only=True)
+            count, logits = self._state.append(tokens, held, self.observer, last_only)
+            self.tokens += tokens[:count]
+            tokens = tokens[count:]
+            yield np.empty((0, self.model.vocabulary), np.float32) if logits is None else logits
 
     def keep_prefix(self, tokens: npt.ArrayLike) -> int:
         """Keeps what it can of the start that `tokens` shares with its text, and says how much.
@@ -185,8 +194,8 @@ class Stream(Iterator[str]):
                 self.ending = "context"
                 return
             start = time.perf_counter()
-            (logits,) = deque(session.feed_in_runs(pending), maxlen=1)
-            token = self._sampler.choose(self._process(logits[-1], session.tokens))
+            logits = session.advance(pending)
+            token = self._sampler.choose(self._process(logits, session.tokens))
             if self.tokens:
                 self.decode_seconds += time.perf_counter() - start
                 self.decode_steps += 1

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pippin.generation.drivers import Driver
+from pippin.generation.drivers import Driver, Wanted
 from pippin.runtime import Observer, State
 
 _SNAPSHOTS = 4
@@ -19,8 +19,8 @@ class _Snapshot(NamedTuple):
 
 
 class TextState:
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
+    def __init__(self, driver: Driver, reach: int) -> None:
+        self._driver, self._reach = driver, reach
         self._states = [p.make_state() if p.interface.states else None for p in driver.parts]
         self._held: list[tuple[State, str]] = []
         """The recurrent tensors that are Core ML state."""
@@ -46,17 +46,20 @@ class TextState:
         self._snapshots: deque[_Snapshot] = deque(maxlen=_SNAPSHOTS)
         self._took_several = False
 
-    def append(self, tokens: Sequence[int], position: int, observer: Observer | None) -> np.ndarray:
-        """The logits of as many of the tokens as one call takes."""
+    def append(
+        self, tokens: Sequence[int], position: int, observer: Observer | None, last_only: bool
+    ) -> tuple[int, np.ndarray | None]:
+        """How many of the tokens one call takes, and those of their logits that are asked for."""
         count, length = self._driver.plan(len(tokens), position)
+        wanted: Wanted = "all" if not last_only else "last" if count == len(tokens) else "none"
         # The next text most often parts from this one near the end of a prompt.
         if self._is_recurrent and position and (count > 1 or self._took_several):
             self._take_snapshot(position)
         self._is_torn, self._written = True, max(self._written, position + length)
         arguments = tokens[:count], length, position, self._states, self._carried, observer
-        logits = self._driver.run(*arguments)
+        logits = self._driver.run(*arguments, wanted, self._reach)
         self._length, self._took_several, self._is_torn = position + count, count > 1, False
-        return logits
+        return count, logits
 
     def rewind(self, length: int) -> int:
         """Keeps at most `length` tokens, and says how many."""

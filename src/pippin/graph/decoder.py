@@ -31,6 +31,8 @@ class Decoder(Editor):
     def __init__(self, capture: Capture, context: int) -> None:
         super().__init__(capture)
         self.context = context
+        self.is_quantized = False
+        """Whether the source has weights that torchao quantized."""
         self._masks: list[Mask] = []
         (self.ids,) = capture.inputs.values()
         self.length: sympy.Symbol = self.ids.meta["val"].shape[1].node.expr

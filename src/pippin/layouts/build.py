@@ -1,8 +1,11 @@
 """Lowers each function of each part, and writes the contract."""
 
+from pippin.capture.quantized import quantized_weights
 from pippin.errors import PippinError, require_choice
 from pippin.graph.decoder import EXACT, Decoder
+from pippin.graph.ops.attention import cached_attention
 from pippin.graph.ops.recurrence import SCANS
+from pippin.layouts.caches import ladder
 from pippin.layouts.fixed import FixedStep
 from pippin.layouts.flexible import FlexibleStep
 from pippin.layouts.layout import BLOCK, LAYOUTS, Layout
@@ -46,11 +49,12 @@ def build(
     _require_possible(layout, context, target, parts)
     bundle, chosen = causal.bundle(source, context), LAYOUTS[layout]
     decoder = bundle.components["decoder"]
+    decoder.is_quantized = bool(quantized_weights(source.model))
     for rewrite in chosen.passes:
         rewrite(decoder)
-    pieces = cut(decoder, parts, weight_bits) if chosen.has_parts else whole(decoder)
+    cuts = cut(decoder, parts, weight_bits) if chosen.has_parts else whole(decoder)
     models = []
-    for number, part in enumerate(pieces, 1):
+    for number, part in enumerate(cuts, 1):
         model, contract = _lower_part(decoder, part, chosen, target)
         model.shell.user_metadata |= bundle.metadata
         Loading(compute_units=chosen.compute_units).store(model.shell)
@@ -59,7 +63,7 @@ def build(
             layout=layout,
             context=context,
             part=number,
-            parts=len(pieces),
+            parts=len(cuts),
             contract=contract,
         ).store(model.shell)
         models.append(model)
@@ -69,11 +73,19 @@ def build(
 
 
 def steps(decoder: Decoder, part: Part, layout: Layout) -> dict[str, Step]:
-    """The graph of each function, by name. The first takes prompts, and the last single tokens."""
+    """The graph of each function, by name."""
     block = min(BLOCK, decoder.context)
     if layout.has_fixed_shapes:
-        lengths = {PREFILL: range(block, block + 1), DECODE: range(1, 2)}
-        return {name: FixedStep(decoder, part, layout, each) for name, each in lengths.items()}
+        # Every part has every rung, since parts meet in functions of the same name.
+        rungs = [*ladder(decoder.calls_of(cached_attention), decoder.context), None]
+        graphs: dict[str, Step] = {}
+        for piece in part:
+            for reach in rungs if piece.stage == "layers" else [None]:
+                suffix = reach if piece.stage == "layers" else piece.stage
+                for name, length in ((PREFILL, block), (DECODE, 1)):
+                    step = FixedStep(decoder, piece, layout, range(length, length + 1), reach)
+                    graphs[f"{name}_{suffix}" if suffix else name] = step
+        return graphs
     longest = block if decoder.calls_of(*SCANS) else decoder.context
     if layout.takes_whole_prompts and longest < decoder.context:
         raise PippinError(
@@ -81,7 +93,7 @@ def steps(decoder: Decoder, part: Part, layout: Layout) -> dict[str, Step]:
             " swift-transformers sends a prompt whole. Use the gpu layout."
         )
     # Packages with several flexible functions have failed to load.
-    return {MAIN: FlexibleStep(decoder, part, layout, range(1, longest + 1))}
+    return {MAIN: FlexibleStep(decoder, part[0], layout, range(1, longest + 1))}
 
 
 def _lower_part(
@@ -90,18 +102,21 @@ def _lower_part(
     graphs = steps(decoder, part, layout)
     functions = {name: _lower(step, target) for name, step in graphs.items()}
     share_constants(lowered.function for lowered in functions.values())
-    (first, prefill), last = next(iter(graphs.items())), list(graphs)[-1]
     # The lowering may keep a recurrent tensor in several states.
-    held = functions[first].function.interface.states
+    held = (state for each in functions.values() for state in each.function.interface.states)
     contract = Contract(
-        prefill=FunctionInfo(name=first, tokens=prefill.lengths[-1]),
-        decode=FunctionInfo(name=last, tokens=1),
+        functions=[
+            FunctionInfo(name=name, tokens=x.lengths[-1], stage=x.piece.stage, positions=x.reach)
+            for name, x in graphs.items()
+        ],
         padded=layout.has_fixed_shapes,
-        inputs=prefill.roles,
-        logits=[name for name in part.outputs if name.startswith(LOGITS)],
-        states={state.name: StateInfo(kind="recurrent") for state in held} | prefill.states,
+        inputs={name: role for step in graphs.values() for name, role in step.roles.items()},
+        logits=[name for name in part[-1].outputs if name.startswith(LOGITS)],
+        states={state.name: StateInfo(kind="recurrent") for state in held}
+        | {name: info for step in graphs.values() for name, info in step.states.items()},
     )
-    return LoweredModel(functions, Model(target, {}, default_function=last)), contract
+    default = DECODE if DECODE in graphs else list(graphs)[-1]
+    return LoweredModel(functions, Model(target, {}, default_function=default)), contract
 
 
 def _lower(step: Step, target: Target) -> Lowered:

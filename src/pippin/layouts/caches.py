@@ -15,6 +15,8 @@ SLACK = BLOCK
 """The rows that a ring buffer has beyond its window: room for padding, and to rewind a little."""
 # A state whose last axis is not a multiple of this fails to load (apple/coremltools#2631).
 _STATE_WIDTH = 32
+# A shorter cache is little beside the weights, and each rung takes time to convert and to load.
+_FIRST_RUNG = 512
 
 Pair = tuple[Any, ...]
 """The nodes of a layer's keys and values. Layers that share them share their cache."""
@@ -84,6 +86,14 @@ def in_one_state(attentions: Sequence[fx.Node], context: int) -> Allocation:
     heads, width = (max(shape_of(x)[axis] for pair in sized for x in pair) for axis in (1, 3))
     width = math.ceil(width / _STATE_WIDTH) * _STATE_WIDTH
     return Allocation(sized, {"kvCache": (2 * max(spots)[0] + 2, heads, rows, width)})
+
+
+def ladder(attentions: Sequence[fx.Node], context: int) -> list[int]:
+    """The shorter contexts that are worth a function. A ring is read whole at any of them."""
+    if all(cache.window for cache in _sized(attentions, context, BLOCK).values()):
+        return []
+    rungs = (_FIRST_RUNG << doublings for doublings in range(context.bit_length()))
+    return [rung for rung in rungs if rung * 1.5 <= context]
 
 
 def _sized(attentions: Sequence[fx.Node], context: int, margin: int) -> dict[Pair, Cache]:

@@ -1,4 +1,4 @@
-"""A step of fixed shapes. An input gives the position, and attention covers each cache whole."""
+"""A step of fixed shapes. An input gives the position, and attention covers a fixed stretch."""
 
 from collections.abc import Sequence
 
@@ -19,9 +19,10 @@ class FixedStep(Step):
         (self._length,) = self.sizes.values()
         number = self.example(1, dtype=torch.int32)
         self._position = self.declare(POSITION, number, "position")
-        mask = self.example(1, 1, self.tokens, self.decoder.context, dtype=torch.float16)
+        self._width = self.reach or self.decoder.context
+        mask = self.example(1, 1, self.tokens, self._width, dtype=torch.float16)
         self.causal = self.declare(CAUSAL_MASK, mask, self.layout.mask)
-        if self._length > 1 and any(node.target in RECURRENT for node in self.part.nodes):
+        if self._length > 1 and any(node.target in RECURRENT for node in self.piece.nodes):
             self.count = self.declare(TOKEN_COUNT, number, "token_count")
         example = self.example(self.tokens, dtype=torch.long)
         offsets = self._range(self._length)
@@ -31,7 +32,7 @@ class FixedStep(Step):
         return in_one_state(attentions, self.decoder.context)
 
     def key_positions(self, cache: Cache) -> fx.Node:
-        rows = self._range(cache.rows)
+        rows = self._range(self._attended(cache))
         if not cache.window:
             return rows
         self._ring_rows(cache)
@@ -44,7 +45,8 @@ class FixedStep(Step):
             self.write(place, x, row)
 
     def recall(self, cache: Cache, place: Place, x: fx.Node) -> fx.Node:
-        return self.read(cache, place, x, cache.rows)
+        rows = self._attended(cache)
+        return self.read(cache._replace(rows=rows), place, x, rows)
 
     def recur(self, call: fx.Node, name: str) -> fx.Node:
         """Every form of a second state has failed on the Neural Engine, so this one is I/O."""
@@ -52,6 +54,9 @@ class FixedStep(Step):
         self.capture.outputs[f"{name}Out"] = after
         self.states[name] = StateInfo(kind="recurrent", output=f"{name}Out")
         return copy
+
+    def _attended(self, cache: Cache) -> int:
+        return cache.rows if cache.window else self._width
 
     def _range(self, length: int) -> fx.Node:
         return self.call(

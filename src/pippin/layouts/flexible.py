@@ -10,10 +10,12 @@ from torch import fx
 from pippin.capture.program import State, Update
 from pippin.capture.trace.fakes import new_size
 from pippin.capture.trace.internals import ValueRanges
+from pippin.graph.ops.attention import attention_bias
 from pippin.graph.ops.cache import ring_positions, ring_sources
 from pippin.graph.ops.recurrence import from_start, with_history
-from pippin.graph.ops.tokenwise import take
+from pippin.graph.ops.tokenwise import last_tokens, take
 from pippin.layouts.caches import Allocation, Cache, Place, by_shape
+from pippin.layouts.edges import head_calls
 from pippin.layouts.step import Step
 from pippin.package.language_model import CAUSAL_MASK, INPUT_IDS
 
@@ -22,13 +24,11 @@ aten = torch.ops.aten
 
 class FlexibleStep(Step):
     def locate(self) -> None:
-        is_causal = self.layout.mask == "causal_mask"
-        rows = self.tokens if is_causal else self._new_size("rows")
-        end = self._new_size("end")
+        is_causal = self.layout.mask == "causal_rows"
+        rows, end = self._new_size("rows"), self._new_size("end")
         # swift-transformers sends zeros, one more than the text has tokens.
         example = self.example(1, 1, rows, end if is_causal else end + 1, dtype=torch.float16)
         mask = self.declare(CAUSAL_MASK, example, self.layout.mask)
-        self.causal = mask if is_causal else None
         self._end = self.call(aten.sym_size.int, mask, 3, example=example.shape[3])
         if not is_causal:
             self._end = self._size(operator.sub, self._end, 1)
@@ -39,6 +39,24 @@ class FlexibleStep(Step):
         example = self.example(self.tokens, dtype=torch.long)
         self.positions = self.call(aten.arange.start, self._start, self._end, example=example)
         self._joined: dict[Place, fx.Node] = {}
+        self._hidden: fx.Node | None
+        self._hidden, self._head = head_calls(self.decoder) if is_causal else (None, [])
+        if is_causal:
+            given = self.call(aten.sym_size.int, mask, 2, example=rows)
+            self._scored = self._size(torch.sym_min, given, length)
+            self.causal = self._whole_mask(mask, self._size(operator.sub, given, length), given)
+
+    def copy(self, node: fx.Node) -> fx.Node:
+        """The head gets only the tokens for which the mask has rows."""
+        copy = super().copy(node)
+        if node is self._hidden or node in self._head:
+            like = node.meta["val"]
+            example = self.example(1, self._scored.meta["val"], like.shape[2], dtype=like.dtype)
+            if node is self._hidden:
+                self.copies[node] = self.call(last_tokens, copy, self._scored, example=example)
+            else:
+                copy.meta["val"] = example
+        return self.copies[node]
 
     def allocate(self, attentions: Sequence[fx.Node]) -> Allocation:
         return by_shape(attentions, self.decoder.context)
@@ -75,6 +93,17 @@ class FlexibleStep(Step):
         zero = torch.zeros((), dtype=example.dtype)
         self.capture.states.append(State(name, before, after, zero, update))
         return copy
+
+    def _whole_mask(self, mask: fx.Node, start: fx.Node, stop: fx.Node) -> fx.Node:
+        """A token that has no row takes the first, and no token sees a later one."""
+        like, end = self.positions.meta["val"], self._end.meta["val"]
+        rows = self.call(aten.arange.start, start, stop, example=like)
+        rows = self.call(aten.clamp.default, rows, 0, example=like)
+        example = self.example(1, 1, self.tokens, end)
+        keys = self._rows(Cache(self.decoder.context, None))
+        causal = self.call(attention_bias, self.positions, keys, None, None, None, example=example)
+        given = self.call(take, mask, 2, rows, example=example)
+        return self.call(aten.minimum.default, given, causal, example=example)
 
     def _new_size(self, name: str) -> Any:
         context = self.decoder.context

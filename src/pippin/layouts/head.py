@@ -1,4 +1,4 @@
-"""Gives the logits in pieces narrow enough for the Neural Engine."""
+"""Splits layers into pieces that suit the Neural Engine, and gives the logits in the head's."""
 
 from typing import Any
 
@@ -10,11 +10,12 @@ from pippin.graph.decoder import Decoder
 from pippin.graph.passes.wide_layers import split_wide_layers
 
 
-def split_head(decoder: Decoder) -> None:
-    """The graph then has one output for each piece."""
+def split_layers(decoder: Decoder) -> None:
+    """The graph then has one output for each piece of the head."""
     head, *scalings = _from_head_to(decoder.outputs[0])
     was_whole = operator_of(head) is torch.ops.aten.linear
-    split_wide_layers(decoder)
+    # The pieces of a quantized weight would lose its codes.
+    split_wide_layers(decoder, for_bandwidth=not decoder.is_quantized)
     if not was_whole or operator_of(head) is not torch.ops.aten.cat:
         return
     results = []

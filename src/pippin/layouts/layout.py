@@ -10,7 +10,7 @@ from pippin.graph.ops.attention import cached_attention
 from pippin.graph.ops.recurrence import SCANS
 from pippin.graph.ops.tokenwise import expert_linear, rms_norm_by_layer_norm
 from pippin.graph.passes.wide_layers import WIDEST_AXIS
-from pippin.layouts.head import split_head
+from pippin.layouts.head import split_layers
 from pippin.layouts.residual import scale_residual_stream, widen_residual_stream
 from pippin.package.language_model import LONGEST_CONTEXT, InputRole
 from pippin.package.metadata import ComputeUnits
@@ -26,7 +26,8 @@ class Layout:
     """They choose among the forms of each op."""
     mask: InputRole = "causal_mask"
     has_fixed_shapes: bool = False
-    """If so, blocks are padded, all caches share one state, and recurrent state is I/O."""
+    """If so, blocks are padded, all caches share one state, recurrent state is I/O, contexts form
+    a ladder, and the embedding and the head have functions of their own."""
     has_parts: bool = False
     takes_whole_prompts: bool = False
     longest_context: int = LONGEST_CONTEXT
@@ -48,13 +49,13 @@ def _use_neural_engine_forms(decoder: Decoder) -> None:
             node.target = rms_norm_by_layer_norm
 
 
-_GPU = Layout("cpu_and_gpu", (widen_residual_stream, _widen_scans))
+_GPU = Layout("cpu_and_gpu", (widen_residual_stream, _widen_scans), mask="causal_rows")
 LAYOUTS = {
     "gpu": _GPU,
     "swift": replace(_GPU, mask="length_mask", takes_whole_prompts=True),
     "ane": Layout(
         "cpu_and_ne",
-        (scale_residual_stream, split_head, _use_neural_engine_forms),
+        (scale_residual_stream, split_layers, _use_neural_engine_forms),
         has_fixed_shapes=True,
         has_parts=True,
         longest_context=WIDEST_AXIS,

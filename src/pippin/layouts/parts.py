@@ -8,29 +8,39 @@ import numpy as np
 import torch
 from torch import fx
 
-from pippin.capture.nodes import operator_of
 from pippin.errors import PippinError
 from pippin.graph.decoder import Decoder
 from pippin.graph.ops.attention import cached_attention
 from pippin.graph.ops.recurrence import SCANS
-from pippin.package.language_model import INPUT_IDS, LOGITS
+from pippin.layouts.edges import embedding_calls, head_calls, head_layer
+from pippin.package.language_model import EMBEDDINGS, INPUT_IDS, LOGITS, Stage
 
 _MOST_BYTES = 0.95e9
 _MOST_LAYERS = 32
 
 
-class Part(NamedTuple):
+class Piece(NamedTuple):
+    """The calls of one function, and the tensors that it takes and gives."""
+
+    stage: Stage
     nodes: dict[fx.Node, None]
     inputs: dict[str, fx.Node]
     outputs: dict[str, fx.Node]
 
 
+Part = list[Piece]
+"""What one package holds, in the order that it runs."""
+
+
 def whole(decoder: Decoder) -> list[Part]:
-    return _connect(decoder, [dict.fromkeys(list(decoder.from_tokens())[1:])])
+    return _connect(decoder, [{"layers": list(decoder.from_tokens())[1:]}])
 
 
 def cut(decoder: Decoder, count: int | None, weight_bits: float) -> list[Part]:
-    """`count` parts of about equal size, or else as few as the limits allow."""
+    """`count` parts of about equal size, or else as few as the limits allow.
+
+    The embedding and the head are pieces of their own.
+    """
     nodes = list(decoder.from_tokens())[1:]
     cuts = [0, *_between_layers(decoder, nodes), len(nodes)]
     segments = [nodes[start:stop] for start, stop in itertools.pairwise(cuts)]
@@ -48,7 +58,15 @@ def cut(decoder: Decoder, count: int | None, weight_bits: float) -> list[Part]:
         groups = [segments[start:stop] for start, stop in _even_runs(sizes, tried)]
         if all(len(group) == 1 or load(group) <= 1 for group in groups):
             break
-    return _connect(decoder, [dict.fromkeys(itertools.chain(*group)) for group in groups])
+    return _connect(decoder, [_by_stage(decoder, [*itertools.chain(*group)]) for group in groups])
+
+
+def _by_stage(decoder: Decoder, nodes: list[fx.Node]) -> dict[Stage, list[fx.Node]]:
+    embed, (_, head) = embedding_calls(decoder, nodes), head_calls(decoder)
+    head = head if set(head) <= set(nodes) else []
+    layers = [node for node in nodes if node not in embed and node not in head]
+    stages: dict[Stage, list[fx.Node]] = {"embed": embed, "layers": layers, "head": head}
+    return {stage: calls for stage, calls in stages.items() if calls}
 
 
 def _between_layers(decoder: Decoder, nodes: list[fx.Node]) -> list[int]:
@@ -62,7 +80,7 @@ def _between_layers(decoder: Decoder, nodes: list[fx.Node]) -> list[int]:
         change[max(place.get(user, len(nodes) - 1) for user in node.users) + 1] -= cost
     crossing = change.cumsum()
     layers = [place[call] for call in decoder.stateful_calls()]
-    head = min(_head_of(output, place) for output in decoder.outputs)
+    head = min(place[head_layer(output, place)] for output in decoder.outputs)
     anchors = [0, *layers, max(head, layers[-1])]
     cuts = [
         stop - int(crossing[start + 1 : stop + 1][::-1].argmin())
@@ -77,12 +95,6 @@ def _between_layers(decoder: Decoder, nodes: list[fx.Node]) -> list[int]:
     ]:
         cuts = [each for each in cuts if each not in inner]
     return cuts
-
-
-def _head_of(node: fx.Node, place: dict[fx.Node, int]) -> int:
-    while operator_of(node) is not torch.ops.aten.linear and node.all_input_nodes[0] in place:
-        node = node.all_input_nodes[0]
-    return place[node]
 
 
 def _weights(decoder: Decoder, nodes: list[fx.Node]) -> int:
@@ -110,23 +122,26 @@ def _even_runs(sizes: list[int], count: int) -> list[tuple[int, int]]:
     return list(itertools.pairwise([*cuts, len(sizes)]))
 
 
-def _connect(decoder: Decoder, groups: list[dict[fx.Node, None]]) -> list[Part]:
-    """Names the tensors that cross. A part's inputs are the ids, or earlier parts' outputs."""
+def _connect(decoder: Decoder, groups: list[dict[Stage, list[fx.Node]]]) -> list[Part]:
+    """Names the tensors that cross. A piece's inputs are the ids, or earlier pieces' outputs."""
     names = {decoder.ids: INPUT_IDS}
-    parts = []
-    for number, nodes in enumerate(groups, 1):
-        sources = (source for node in nodes for source in node.all_input_nodes)
-        inputs = {names[source]: source for source in sources if source in names}
-        if number == len(groups):
-            suffixes = range(len(decoder.outputs)) if len(decoder.outputs) > 1 else [""]
-            outputs = {
-                f"{LOGITS}{n}": node for n, node in zip(suffixes, decoder.outputs, strict=True)
-            }
-        else:
-            leaving = [node for node in nodes if any(user not in nodes for user in node.users)]
-            outputs = {
-                f"hidden{number}{f'_{n}' if n else ''}": node for n, node in enumerate(leaving)
-            }
-        names |= {node: name for name, node in outputs.items()}
-        parts.append(Part(nodes, inputs, outputs))
+    parts: list[Part] = []
+    for number, stages in enumerate(groups, 1):
+        parts.append([])
+        for stage, calls in stages.items():
+            nodes = dict.fromkeys(calls)
+            sources = (source for node in nodes for source in node.all_input_nodes)
+            inputs = {names[source]: source for source in sources if source in names}
+            if number == len(groups) and len(parts[-1]) == len(stages) - 1:
+                suffixes = range(len(decoder.outputs)) if len(decoder.outputs) > 1 else [""]
+                outputs = {
+                    f"{LOGITS}{n}": node for n, node in zip(suffixes, decoder.outputs, strict=True)
+                }
+            else:
+                embeddings = f"{EMBEDDINGS}{number if number > 1 else ''}"
+                stem = embeddings if stage == "embed" else f"hidden{number}"
+                leaving = [node for node in nodes if any(user not in nodes for user in node.users)]
+                outputs = {f"{stem}{f'_{n}' if n else ''}": node for n, node in enumerate(leaving)}
+            names |= {node: name for name, node in outputs.items()}
+            parts[-1].append(Piece(stage, nodes, inputs, outputs))
     return parts

@@ -17,22 +17,30 @@ from pippin.graph.ops.tokenwise import at_positions, embed_in_pieces, take
 from pippin.layouts.caches import SLACK, Allocation, Cache, Pair, Place, pair_of
 from pippin.layouts.copying import Copier
 from pippin.layouts.layout import Layout
-from pippin.layouts.parts import Part
+from pippin.layouts.parts import Piece
 from pippin.package.language_model import INPUT_IDS, InputRole, StateInfo
 
 
 class Step(Copier, ABC):
-    """Copies a part's calls into a new graph, and gives each stateful call its state."""
+    """Copies a piece's calls into a new graph, and gives each stateful call its state."""
 
     positions: fx.Node
     causal: fx.Node | None = None
-    """The causal mask over the whole cache, if the caller gives it."""
+    """The causal mask over the keys, if the caller gives it."""
     count: fx.Node | None = None
     """How many of the tokens are not padding, if some may be."""
 
-    def __init__(self, decoder: Decoder, part: Part, layout: Layout, lengths: range) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        piece: Piece,
+        layout: Layout,
+        lengths: range,
+        reach: int | None = None,
+    ) -> None:
+        """`reach` limits attention to that many positions from the start."""
         super().__init__(decoder, lengths)
-        self.part, self.layout = part, layout
+        self.piece, self.layout, self.reach = piece, layout, reach
         self.roles: dict[str, InputRole] = {}
         self.states: dict[str, StateInfo] = {}
         self._caches: dict[str, fx.Node] = {}
@@ -83,12 +91,13 @@ class Step(Copier, ABC):
         return copy, self.call(operator.getitem, copy, 1, example=state.meta["val"])
 
     def _build(self) -> None:
-        for name, node in self.part.inputs.items():
+        for name, node in self.piece.inputs.items():
             role: InputRole | None = "token_ids" if name == INPUT_IDS else None
             self.copies[node] = self.declare(name, node.meta["val"], role)
-        self.locate()
-        self.copies[self.decoder.positions] = self.positions
-        attentions = [node for node in self.part.nodes if node.target is cached_attention]
+        if self.piece.stage == "layers":
+            self.locate()
+            self.copies[self.decoder.positions] = self.positions
+        attentions = [node for node in self.piece.nodes if node.target is cached_attention]
         self._allocation = self.allocate(attentions)
         for name, shape in self._allocation.shapes.items():
             self._caches[name] = self.placeholder(name, self.example(*shape))
@@ -97,11 +106,11 @@ class Step(Copier, ABC):
         # Lookups run on the CPU, so they all come before the Neural Engine takes over.
         for node in attentions:
             self._bias(node)
-        needed = self.to_copy(list(self.part.outputs.values()))
+        needed = self.to_copy(list(self.piece.outputs.values()))
         self._copy_all([node for node in needed if node.target in (at_positions, embed_in_pieces)])
         self._copy_all(needed)
 
-        self.capture.outputs |= {name: self.copies[x] for name, x in self.part.outputs.items()}
+        self.capture.outputs |= {name: self.copies[x] for name, x in self.piece.outputs.items()}
         for name, after in self._caches.items():
             self.capture.states.append(State(name, before[name], after, torch.zeros(())))
             window = self._allocation.window(name)

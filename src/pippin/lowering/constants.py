@@ -1,6 +1,6 @@
 """PyTorch tensors as constants of a program, converted piece by piece as they are written."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 import torch
@@ -47,6 +47,10 @@ class TorchConstant(Constant):
     ) -> None:
         super().__init__(dtype, shape, name)
         self.compute = compute
+        self.is_tied = False
+        """Whether ops of several kinds read it, in any of a model's functions."""
+        self.scaled: dict[Hashable, TorchConstant] = {}
+        """Its multiples, so that functions which fold in the same scale still share a weight."""
         self._retyped = {dtype: self}
 
     def astype(self, dtype: DType) -> "TorchConstant":

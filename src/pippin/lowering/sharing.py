@@ -10,6 +10,7 @@ from pippin.package.program import Function, Operand
 def share_constants(functions: Iterable[Function]) -> None:
     """A named constant is replaced by an equal one of an earlier function, if there is one."""
     earlier: dict[Hashable, list[TorchConstant]] = defaultdict(list)
+    readers: dict[Operand, str] = {}
     for function in functions:
         found: dict[TorchConstant, TorchConstant] = {}
 
@@ -25,6 +26,9 @@ def share_constants(functions: Iterable[Function]) -> None:
             operation.inputs = {
                 name: tuple(map(shared, operands)) for name, operands in operation.inputs.items()
             }
+            for operand in operation.operands():
+                if isinstance(operand, TorchConstant):
+                    operand.is_tied |= readers.setdefault(operand, operation.type) != operation.type
         for constant in found.values():
             earlier[_form(constant)].append(constant)
 

@@ -1,6 +1,6 @@
 """What a language model's package says of itself, and the names in its calling contracts."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 import pydantic
 
@@ -8,13 +8,19 @@ from pippin.options import Layout
 from pippin.package.metadata import Section, damaged
 from pippin.package.program import Model
 
-InputRole = Literal["token_ids", "position", "token_count", "causal_mask", "length_mask"]
-"""A `length_mask` has any values, and is one longer than the text."""
+InputRole = Literal[
+    "token_ids", "position", "token_count", "causal_mask", "causal_rows", "length_mask"
+]
+"""`causal_rows` are the last rows of the causal mask, and only their tokens get logits.
+A `length_mask` has any values, and is one longer than the text."""
+Stage = Literal["embed", "layers", "head"]
+"""Where the first or the last has no function of its own, `layers` does its work."""
 
 INPUT_IDS = "inputIds"
 CAUSAL_MASK = "causalMask"
 POSITION = "position"
 TOKEN_COUNT = "tokenCount"
+EMBEDDINGS = "embeddings"
 LOGITS = "logits"
 """Where the head is split, the outputs are `logits0`, `logits1` and so on."""
 MAIN = "main"
@@ -33,6 +39,9 @@ class FunctionInfo(pydantic.BaseModel):
     name: str
     tokens: pydantic.PositiveInt
     """The most that it takes in a call."""
+    stage: Stage = "layers"
+    positions: pydantic.PositiveInt | None = None
+    """Set if it attends only to the start of the context, to how many positions that has."""
 
 
 class StateInfo(pydantic.BaseModel):
@@ -49,15 +58,35 @@ class StateInfo(pydantic.BaseModel):
 class Contract(pydantic.BaseModel):
     """How one part is called."""
 
-    prefill: FunctionInfo
-    decode: FunctionInfo
+    functions: list[FunctionInfo] = pydantic.Field(min_length=1)
     padded: bool
-    """Whether each function takes exactly its `tokens`, and a mask over the whole context."""
+    """Whether each function takes exactly its `tokens`, and a mask over all of its `positions`."""
     inputs: dict[str, InputRole]
     """Other inputs are states, or the outputs of earlier parts."""
     logits: list[str]
     """The outputs to join, in order. Only the last part has any."""
     states: dict[str, StateInfo]
+
+    @property
+    def block(self) -> int:
+        """The most tokens in a call."""
+        return max(each.tokens for each in self.functions)
+
+    @property
+    def stages(self) -> list[Stage]:
+        """Those that have functions, in the order that they run."""
+        return [x for x in get_args(Stage) if any(each.stage == x for each in self.functions)]
+
+    def cheapest(self, stage: Stage, tokens: int, end: int) -> FunctionInfo:
+        """The function for this many tokens, of a text that then has `end`."""
+        able = [
+            each
+            for each in self.functions
+            if each.stage == stage and each.tokens >= tokens and (each.positions or end) >= end
+        ]
+        if not able:
+            raise damaged(f"no {stage} function takes {tokens} tokens of a text of {end}")
+        return min(able, key=lambda each: (each.tokens, each.positions or LONGEST_CONTEXT))
 
 
 class Vocabulary(pydantic.BaseModel):
@@ -81,15 +110,15 @@ class LanguageModel(Section, Vocabulary):
     def contract_of(self, model: Model) -> Contract:
         """The contract, checked against the model that it describes."""
         contract = self.contract or self._contract_of_format_1(model)
-        for info in (contract.prefill, contract.decode):
+        for info in contract.functions:
             if info.name not in model.functions:
                 raise damaged(f"there is no function {info.name}")
             interface = model.functions[info.name].interface
-            named = {
-                *contract.logits,
-                *contract.states,
-                *(s.output for s in contract.states.values()),
-            }
+            named: set[str | None] = set()
+            if info.stage == contract.stages[-1]:
+                named.update(contract.logits)
+            if info.stage == "layers":
+                named.update(contract.states, (s.output for s in contract.states.values()))
             features = (*interface.inputs, *interface.outputs, *interface.states)
             if missing := named - {None, *(feature.name for feature in features)}:
                 raise damaged(f"{info.name} has no {min(map(str, missing))}")
@@ -105,10 +134,9 @@ class LanguageModel(Section, Vocabulary):
         interface = model.functions[model.default_function].interface
         inputs: dict[str, InputRole] = {INPUT_IDS: "token_ids", POSITION: "position"}
         inputs[CAUSAL_MASK] = "length_mask" if self.layout == "swift" else "causal_mask"
-        block = min(64, self.context) if padded else self.context
+        tokens = {PREFILL: min(64, self.context), DECODE: 1} if padded else {MAIN: self.context}
         return Contract(
-            prefill=FunctionInfo(name=PREFILL if padded else MAIN, tokens=block),
-            decode=FunctionInfo(name=DECODE if padded else MAIN, tokens=1),
+            functions=[FunctionInfo(name=name, tokens=most) for name, most in tokens.items()],
             padded=padded,
             inputs=inputs,
             logits=[output.name for output in interface.outputs if self.part == self.parts],

@@ -116,6 +116,9 @@ class Planner:
         for value, copy in copies.items():
             peaks[value] = max(peaks.get(value, 0), gauge.peaks.get(copy, 0))
         faint.update(value for value, copy in copies.items() if copy in gauge.faint)
+        for twins in self._rungs:
+            for values in zip(*twins, strict=True):
+                peaks.update(dict.fromkeys(values, max(peaks.get(x, 0) for x in values)))
         before, has_cliffs = self.plan, allows_neural_engine(full)
         passing: dict[tuple[str, str], tuple[int, float]] = {}
         for name, each in (item for part in self._parts for item in part.functions.items()):
@@ -233,6 +236,16 @@ class Planner:
             work[op.origin] += arithmetic(op)
         total = work.total() or 1
         return {origin: count / total for origin, count in work.items()}
+
+    @cached_property
+    def _rungs(self) -> list[list[list[Operand]]]:
+        """The values of functions that do the same to one state. Any may get another's inputs."""
+        groups: dict[tuple, list[list[Operand]]] = {}
+        for function in (x.function for x in self._functions() if x.function.interface.states):
+            ops = list(function.block.walk())
+            form = tuple((op.type, op.origin.module, len(op.outputs)) for op in ops)
+            groups.setdefault(form, []).append([x for op in ops for x in op.outputs])
+        return [twins for twins in groups.values() if len(twins) > 1]
 
     @cached_property
     def _ops(self) -> list[Operation]:

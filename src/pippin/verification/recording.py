@@ -61,6 +61,7 @@ class _Text(pydantic.BaseModel):
     kind: Kind
     tokens: list[int] = pydantic.Field(min_length=1)
     logits: str
+    reach: pydantic.NonNegativeInt = 0
 
 
 class _Index(pydantic.BaseModel):
@@ -106,7 +107,8 @@ def record(verifier: Verifier, path: Path, tolerance: float | None, skipped: lis
     for trial in without_emulation(verifier.trials):
         about: dict[str, Any] = {"title": trial.title, "kind": trial.kind}
         if isinstance(trial, Text):
-            index.texts.append(_Text(**about, tokens=trial.tokens, logits=key(trial.expected)))
+            about |= {"tokens": trial.tokens, "reach": trial.reach}
+            index.texts.append(_Text(**about, logits=key(trial.expected)))
         elif isinstance(trial, Run) and isinstance(verifier, CallVerifier):
             index.is_large = verifier._is_large
             calls = [
@@ -149,7 +151,7 @@ class Recording:
             tensors = safetensors.torch.load_file(path)
             self._runs = [_restored(run, tensors) for run in self._index.runs]
             self._texts = [
-                Text(each.title, each.kind, 1, each.tokens, tensors[each.logits])
+                Text(each.title, each.kind, 1, each.tokens, tensors[each.logits], reach=each.reach)
                 for each in self._index.texts
             ]
             if bool(self._runs) == bool(self._texts):

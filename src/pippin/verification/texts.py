@@ -84,6 +84,8 @@ class Text(Trial):
     expected: Tensor | None = None
     """PyTorch's logits for the last tokens, once they are needed."""
     moved: Tensor | None = None
+    reach: int = 0
+    """The fewest positions that attention covers, where there is a ladder of contexts."""
 
 
 class TextVerifier(Verifier[Text]):
@@ -109,6 +111,12 @@ class TextVerifier(Verifier[Text]):
             odd = [*self._random(_BLOCK // 2), *sorted(package.stop_tokens), *self._random(1) * 8]
             odd = [token for token in odd if token < self._vocabulary][: self._context]
             self.trials.append(self._trial("random and repeated tokens", odd, Kind.EXTREME))
+        # A short text would reach only the first rung of a ladder.
+        self.trials += [
+            replace(each, reach=reach, inputs_key=object())
+            for reach in package.driver.ladder[1:]
+            for each in self.trials
+        ]
         self.trials += (self._trial("the samples", tokens) for tokens in samples)
         if self._context > _ROWS:
             self.trials.append(self._of_length(max([usual, *passed])))
@@ -124,8 +132,12 @@ class TextVerifier(Verifier[Text]):
         observer: Observer | None,
         after_run: Callable[[int], None] = lambda _: None,
     ) -> Tensor:
-        """Fed as a short prompt, a long one after it, and then single tokens."""
+        """Fed as a short prompt, a long one after it, and then single tokens.
+
+        Up to the first row that is compared, it is fed as generation feeds a prompt.
+        """
         tokens = trial.tokens
+        prompt = len(tokens) - _ROWS + 1 if len(tokens) > _ROWS else 0
         single = range(max(len(tokens) - _DECODE_STEPS, 0), len(tokens) + 1)
         cuts = {0, min(5, len(tokens) // 2), *single} if trial.kind.is_natural else {0, len(tokens)}
 
@@ -136,16 +148,17 @@ class TextVerifier(Verifier[Text]):
             if observer:
                 observer(operation, values)
 
-        session, last = package.session(observe), torch.empty(0)
-        for start, stop in itertools.pairwise(sorted(cuts)):
-            for logits in session.feed_in_runs(tokens[start:stop]):
+        session, last, fed = package.session(observe, reach=trial.reach), torch.empty(0), 0
+        for start, stop in itertools.pairwise(sorted({*cuts, prompt})):
+            for logits in session.feed_in_runs(tokens[start:stop], last_only=stop <= prompt):
                 last = torch.cat([last, torch.from_numpy(logits[-_ROWS:]).float()])[-_ROWS:]
-                after_run(len(logits))
+                after_run(len(session.tokens) - fed)
+                fed = len(session.tokens)
         return last
 
     def _measure(self, trial: Text, package: Any, answers: Tensor, agreement: Any) -> None:
         if trial.expected is None:
-            twins = (each.expected for each in self.trials if each.inputs_key is trial.inputs_key)
+            twins = (each.expected for each in self.trials if each.tokens is trial.tokens)
             known = [logits for logits in twins if logits is not None]
             trial.expected = known[0] if known else self._logits(trial.tokens)
         expected = trial.expected
@@ -174,7 +187,7 @@ class TextVerifier(Verifier[Text]):
             found = replace(rest, error=found.error, sensitive=int(excused.sum()))
         agreement.differences.append(replace(found, call=trial.title, kind=trial.kind))
         agreement.calls += 1
-        if trial.kind.is_natural and not trial.is_emulated:
+        if trial.kind.is_natural and not trial.is_emulated and not trial.reach:
             _add_figures(agreement, answers, expected, found.error)
         is_last = trial.tokens is self._longest and len(trial.tokens) < self._context
         if (

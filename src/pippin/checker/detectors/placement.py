@@ -6,8 +6,17 @@ from pippin.checker.arithmetic import attention_scores
 from pippin.checker.detectors.registry import in_function, in_model
 from pippin.checker.detectors.shapes import listing
 from pippin.checker.eligibility import INTEGERS, verdicts
-from pippin.checker.graph import ATTENTION, Graph, operand_type, result_type, size_of, tensor
+from pippin.checker.graph import (
+    ATTENTION,
+    Graph,
+    is_constexpr,
+    operand_type,
+    result_type,
+    size_of,
+    tensor,
+)
 from pippin.checker.rules import Hit, Hits
+from pippin.package.bandwidth import is_slow_to_stream
 from pippin.package.program import Model
 
 _MOST_BYTES = 10**9
@@ -58,6 +67,20 @@ def narrow_tensors(graph: Graph) -> Hits:
         read = operand_type(op)
         if size_of(read, -1) == 1 and (read.size or 0) > 1:
             yield Hit(f"it reads {read}, which is padded to {_PADDED_WIDTH} times its size", op)
+
+
+@in_function("N-STREAM")
+def slow_weight_sizes(graph: Graph) -> Hits:
+    for op in graph.of("linear", "conv"):
+        weight = tensor(op.operand("weight"))
+        if not (weight.size and weight.shape and graph.is_constant(op.operand("weight"))):
+            continue
+        maker = graph.producer(op.operand("weight"))
+        stored = map(tensor, maker.operands()) if maker and is_constexpr(maker) else [weight]
+        bits = max(stored, key=lambda each: each.size or 0).dtype.bits
+        rows = weight.shape[0] or 1
+        if is_slow_to_stream(rows, weight.size // rows, bits):
+            yield Hit(f"its weight is {weight}, stored in {bits} bits", op)
 
 
 @in_model("N-SIZE")

@@ -27,6 +27,10 @@ def take(x: Tensor, axis: int, indices: Tensor) -> Tensor:
     return x.index_select(axis, indices)
 
 
+def last_tokens(x: Tensor, count: int) -> Tensor:
+    return x[:, x.shape[1] - count :]
+
+
 def at_positions(table: Tensor, axis: int, positions: Tensor) -> Tensor:
     """A table's entries for these positions. A table with one entry has it for them all."""
     return take(table, axis, positions.clamp(max=table.shape[axis] - 1))

@@ -67,6 +67,11 @@ def take(b: Builder, x: Value, axis: int, indices: Value) -> Value:
     return b.emit("gather", x=x, indices=indices, axis=axis)
 
 
+@lowers(tokenwise.last_tokens)
+def last_tokens(b: Builder, x: Value, count: Size) -> Value:
+    return shapes.narrow(x, 1, plain(x.shape[1] - count), x.shape[1])
+
+
 @lowers(tokenwise.at_positions)
 def at_positions(b: Builder, table: Value, axis: int, positions: Value) -> Value:
     if table.shape[axis] == 1:

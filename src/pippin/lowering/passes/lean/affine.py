@@ -119,7 +119,7 @@ def _scale(graph: Graph, layer: Operation, scale: torch.Tensor) -> bool:
     if weight is None:
         scaled: object = scale.clone()
     elif isinstance(weight, TorchConstant) and graph.uses(weight) == 1:
-        if weight.size > _LARGEST_WEIGHT:
+        if weight.is_tied or weight.size > _LARGEST_WEIGHT:
             return False
         scaled = _scaled(weight, scale, layer)
     else:
@@ -158,4 +158,5 @@ def _scaled(weight: TorchConstant, scale: torch.Tensor, layer: Operation) -> Tor
         release(data)
         return product.reshape(weight.shape)
 
-    return TorchConstant(compute, weight.dtype, weight.shape, weight.name)
+    scaled = TorchConstant(compute, weight.dtype, weight.shape, weight.name)
+    return weight.scaled.setdefault((is_transposed, outer, scale.numpy().tobytes()), scaled)
