@@ -155,6 +155,7 @@ class Stream(nn.Module):
     def __init__(self, step, **buffers):
         super().__init__()
         self.step, self.head = step, nn.Linear(4, 4)
+        self.head.weight.data /= 32 if step is counted else 1
         for name, value in buffers.items():
             self.register_buffer(name, value.clone())
 
@@ -186,7 +187,12 @@ def total(self, x):
     return self.total
 
 
-@pytest.mark.parametrize("step", [position, interval, energy, total])
+def counted(self, x):
+    self.count += 1
+    return self.head(x * self.count).square()
+
+
+@pytest.mark.parametrize("step", [position, interval, energy, total, counted])
 def test_the_3000th_step(path, step):
     buffers = {"position": torch.tensor(0.0), "count": torch.tensor([0]), "last": torch.zeros(1)}
     model, x = Stream(step, total=torch.zeros(4), **buffers).eval(), torch.full((4,), 3.0)

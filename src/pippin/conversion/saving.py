@@ -85,7 +85,8 @@ def _verify_or_replan(
         drifts = planner.score(agreement) > 1
         is_first = planner.is_small and planner.may_widen and trial is verifier.trials[0]
         is_suspect = measures_room and (drifts or gauge.is_crowded or is_first)
-        if is_suspect and planner.make_room(verifier, trial):
+        is_sound = not (drifts or planner.is_small or gauge.has_overflowed)
+        if is_suspect and planner.make_room(verifier, trial, models if is_sound else ()):
             return None
         is_harmed = trial.is_emulated and (drifts or verifier.is_harmed_by_emulation(agreement))
         if is_harmed and planner.expand_activations(verifier, trial):

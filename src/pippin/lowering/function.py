@@ -74,7 +74,11 @@ def lower(
     )
     arguments = [*(value for _, value in inputs), *b.states.values()]
     variables = [cast(Variable, value.operand) for value in arguments]
-    accumulators = [state.name for state in capture.states if state.update is Update.ACCUMULATED]
+    accumulators = [
+        state.name
+        for state in capture.states
+        if state.update is Update.ACCUMULATED or state.initial.dtype in (torch.int32, torch.int64)
+    ]
     function = Function(target.opset, variables, b.block, interface)
     return Lowered(function, b.exact_operations, accumulators)
 

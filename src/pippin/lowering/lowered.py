@@ -15,7 +15,7 @@ class Lowered(NamedTuple):
     exact: set[Operation]
     """The ops that must stay in fp32."""
     accumulators: Collection[str] = ()
-    """The states whose new values are computed from their old ones."""
+    """The states that may grow without bound: sums and counters."""
     bounds: Mapping[str, Interval] = {}
     """What is known of the values of some inputs, by name."""
 

@@ -161,7 +161,7 @@ class Agreement:
 
 @dataclass
 class LanguageAgreement(Agreement):
-    """Its tolerance is on the mean KL divergence of each text. The figures leave out odd tokens."""
+    """Its tolerance is on the mean KL divergence of each text."""
 
     tokens: int = 0
     """How many tokens' logits were compared."""

@@ -100,26 +100,51 @@ class Planner:
             self.plan = Plan(is_full=True)
         return not before.is_full
 
-    def make_room(self, verifier: Verifier, failed: Trial) -> bool:
-        """Cures the values that leave fp16's range or come near it. False if there are none."""
+    def make_room(self, verifier: Verifier, failed: Trial, sound: Sequence[Model] = ()) -> bool:
+        """Cures the values that leave fp16's range or come near it. False if there are none.
+
+        `sound` are the plan's own models, if nothing has overflowed in them yet. They are far
+        quicker to measure than a copy in fp32.
+        """
         if failed in self._surveyed:
             return False
+        if sound and not self.plan.shifts:
+            self._survey(verifier, [replace(failed, is_emulated=False)], self.plan, sound)
+            if self._cure_ranges(allows_neural_engine(sound)):
+                return True
         most = max(verifier.trials[0].cost * _SURVEYED_COST, _QUICK_SURVEY)
         trials = [each for each in verifier.trials if each.cost <= most or each is failed]
-        copies: dict[Operand, Operand] = {}
-        gauge, full = Gauge(), self.models(Plan(is_full=True), copies)
         # A trial and its emulated twin have the same inputs.
         fresh = {each.inputs_key: each for each in trials if each not in self._surveyed}
-        verifier.survey(full, list(fresh.values()), gauge)
         self._surveyed.update(trials)
-        peaks, faint = self._gauge.peaks, self._gauge.faint
+        full = self._survey(verifier, list(fresh.values()), Plan(is_full=True))
+        return self._cure_ranges(allows_neural_engine(full))
+
+    def _survey(
+        self, verifier: Verifier, trials: list[Trial], plan: Plan, saved: Sequence[Model] = ()
+    ) -> Sequence[Model]:
+        """Measures each lowered value by its copy in the models of `plan`, or in `saved`."""
+        copies: dict[Operand, Operand] = {}
+        built, gauge = self.models(plan, copies), Gauge()
+        verifier.survey(saved or built, trials, gauge)
+        twins: dict[Operand, Operand] = {}
+        for model, other in zip(built, saved or built, strict=True):
+            for name, function in model.functions.items():
+                by_name = {x.name: x for x in other.functions[name].variables()}
+                twins |= {x: by_name.get(x.name, x) for x in function.variables()}
         for value, copy in copies.items():
-            peaks[value] = max(peaks.get(value, 0), gauge.peaks.get(copy, 0))
-        faint.update(value for value, copy in copies.items() if copy in gauge.faint)
+            measured = twins.get(copy, copy)
+            peak = gauge.peaks.get(measured, 0)
+            self._gauge.peaks[value] = max(self._gauge.peaks.get(value, 0), peak)
+            if measured in gauge.faint and not saved:
+                self._gauge.faint.add(value)
+        return built
+
+    def _cure_ranges(self, has_cliffs: bool) -> bool:
+        before, peaks = self.plan, self._gauge.peaks
         for twins in self._rungs:
             for values in zip(*twins, strict=True):
                 peaks.update(dict.fromkeys(values, max(peaks.get(x, 0) for x in values)))
-        before, has_cliffs = self.plan, allows_neural_engine(full)
         passing: dict[tuple[str, str], tuple[int, float]] = {}
         for name, each in (item for part in self._parts for item in part.functions.items()):
             function = each.function

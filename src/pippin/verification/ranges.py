@@ -41,6 +41,7 @@ class Gauge:
     def __init__(self, watched: Mapping[Operation, float] | None = None) -> None:
         """`watched` gives the share of float16's range that each op's results may take."""
         self._watched = watched
+        self._cached: set[Operand] = set()
         self.peaks: dict[Operand, float] = {}
         self.faint: set[Operand] = set()
         """Those that were, on some natural sample, too small for float16 throughout."""
@@ -65,9 +66,17 @@ class Gauge:
     def is_crowded(self) -> bool:
         return max(self.peaks.values(), default=0) > LARGEST_HALF
 
+    @property
+    def has_overflowed(self) -> bool:
+        return math.inf in self.peaks.values()
+
     def observer(self, kind: Kind) -> Observer:
         def observe(operation: Operation, values: tuple[Any, ...]) -> None:
-            if share := 1 if self._watched is None else self._watched.get(operation):
+            # A cache is large, and what it holds was measured on its way in.
+            source = operation.inputs.get("x", (None,))[0] if operation.type in MOVES else None
+            if operation.type == "read_state" or source in self._cached:
+                self._cached.update(operation.outputs)
+            elif share := 1 if self._watched is None else self._watched.get(operation):
                 for output, value in zip(operation.outputs, values, strict=False):
                     if isinstance(value, Tensor) and value.is_floating_point():
                         self._record(output, value, kind, share)

@@ -44,7 +44,7 @@ _BLOCK = 64
 _ROWS = _BLOCK + 8
 _DECODE_STEPS = 3
 # A long text has as many tokens as this many multiplications allow, within these limits.
-_LONG_TEXT_WORK, _SHORTEST_LONG, _LONGEST_LONG = 1 << 36, 256, 2048
+_LONG_TEXT_WORK, _SHORTEST_LONG, _LONGEST_LONG = 1 << 35, 256, 2048
 # If it takes more than this share of the limit, the whole context is tried.
 _WORRYING = 0.1
 # PyTorch takes a longer text in chunks, since its attention scores are quadratic in the length.
@@ -107,10 +107,6 @@ class TextVerifier(Verifier[Text]):
         usual = min(max(_LONG_TEXT_WORK // self._weights, _SHORTEST_LONG), _LONGEST_LONG)
 
         self.trials = [self._of_length(_ROWS)]
-        if self._prose:
-            odd = [*self._random(_BLOCK // 2), *sorted(package.stop_tokens), *self._random(1) * 8]
-            odd = [token for token in odd if token < self._vocabulary][: self._context]
-            self.trials.append(self._trial("random and repeated tokens", odd, Kind.EXTREME))
         # A short text would reach only the first rung of a ladder.
         self.trials += [
             replace(each, reach=reach, inputs_key=object())
@@ -119,7 +115,13 @@ class TextVerifier(Verifier[Text]):
         ]
         self.trials += (self._trial("the samples", tokens) for tokens in samples)
         if self._context > _ROWS:
-            self.trials.append(self._of_length(max([usual, *passed])))
+            self.trials.append(long := self._of_length(max([usual, *passed])))
+            # They are there to find overflow, so they go before the tokens that are compared.
+            odd = [*sorted(package.stop_tokens), *self._random(32), *self._random(1) * 8]
+            if self._prose and len(long.tokens) > len(odd) + _ROWS:
+                known = [token for token in odd if token < self._vocabulary]
+                long.tokens = [*known, *long.tokens[: -len(known)]]
+                long.title += " that starts with random ones"
         self._longest = self.trials[-1].tokens
 
     def _agreement(self) -> Agreement:
@@ -139,7 +141,7 @@ class TextVerifier(Verifier[Text]):
         tokens = trial.tokens
         prompt = len(tokens) - _ROWS + 1 if len(tokens) > _ROWS else 0
         single = range(max(len(tokens) - _DECODE_STEPS, 0), len(tokens) + 1)
-        cuts = {0, min(5, len(tokens) // 2), *single} if trial.kind.is_natural else {0, len(tokens)}
+        cuts = {0, min(5, len(tokens) // 2), *single}
 
         def observe(operation: Operation, values: tuple[Any, ...]) -> None:
             for operand in operation.operands():
@@ -181,13 +183,13 @@ class TextVerifier(Verifier[Text]):
         # That layout has no float32 to cure a few sensitive tokens with. Their KL still counts.
         if package.layout == "ane" and found.error <= self.tolerance < found.drift < math.inf:
             errors = logit_errors(answers, expected)
-            limit = _MOST_ERROR * math.sqrt(self.tolerance * trial.kind.allowance / MOST_KL)
+            limit = _MOST_ERROR * math.sqrt(self.tolerance / MOST_KL)
             excused = sensitive_tokens(errors, self._moved_by_rounding(trial), limit)
             rest = self._difference(trial, answers.where(~excused[:, None], expected), expected)
             found = replace(rest, error=found.error, sensitive=int(excused.sum()))
         agreement.differences.append(replace(found, call=trial.title, kind=trial.kind))
         agreement.calls += 1
-        if trial.kind.is_natural and not trial.is_emulated and not trial.reach:
+        if not trial.is_emulated and not trial.reach:
             _add_figures(agreement, answers, expected, found.error)
         is_last = trial.tokens is self._longest and len(trial.tokens) < self._context
         if (
@@ -240,7 +242,7 @@ class TextVerifier(Verifier[Text]):
         # KL grows with the square of the error.
         as_kl = MOST_KL * (errors / _MOST_ERROR) ** 2
         detail = f"differ by a mean KL of {kl:.2g}"
-        if (wrong := as_kl > self.tolerance * trial.kind.allowance).any():
+        if (wrong := as_kl > self.tolerance).any():
             position = len(trial.tokens) - len(errors) + int(wrong.nonzero()[0])
             detail += (
                 f", and by up to {errors.max():.0%} for {int(wrong.sum())} of {len(errors)} tokens"
@@ -298,9 +300,9 @@ class TextVerifier(Verifier[Text]):
             return self._trial(f"a text of {length} tokens", self._prose[:length])
         return self._trial(f"{length} random tokens", self._random(length))
 
-    def _trial(self, title: str, tokens: list[int], kind: Kind = Kind.GIVEN) -> Text:
+    def _trial(self, title: str, tokens: list[int]) -> Text:
         # A weight takes about as long to use on this many tokens as one value takes to compute.
-        return Text(title, kind, self._weights * len(tokens) // 256 + 1, tokens)
+        return Text(title, Kind.GIVEN, self._weights * len(tokens) // 256 + 1, tokens)
 
 
 def _add_figures(agreement: LanguageAgreement, actual: Tensor, expected: Tensor, kl: float) -> None:

@@ -105,13 +105,20 @@ class Hazards:
         return wide | self._on_accumulators() | self._cone_if_cheap(self._exact_writes)
 
     def _on_accumulators(self) -> set[Operation]:
-        """A sum in state has no bound, nor has anything computed from it until that is squashed."""
+        """A sum or counter in state has no bound, nor has what follows until it is squashed."""
         states = self._lowered.accumulators
         reads = [
             op
             for op in self.flow.ops
             if op.type == "read_state" and op.operand("input").name in states
         ]
+
+        def carries_count(op: Operation) -> bool:
+            """A counter is joined from its digits, and is harmless until it becomes a float."""
+            is_digit = op in self._lowered.exact or (op.type == "cast" and not _casts_integer(op))
+            return any(_is_integer(x) or (is_digit and _is_float(x)) for x in op.outputs)
+
+        reads += filter(_casts_integer, self.flow.descendants(reads, carries_count))
         return self.flow.descendants(reads, lambda op: not self._squashes(op))
 
     def _on_large_integers(self) -> set[Operation]:
@@ -213,6 +220,14 @@ class Hazards:
 
 def _is_float(operand: Operand) -> bool:
     return isinstance(operand.type, TensorType) and operand.type.dtype is DType.FP32
+
+
+def _is_integer(operand: Operand) -> bool:
+    return isinstance(operand.type, TensorType) and operand.type.dtype.is_integer
+
+
+def _casts_integer(op: Operation) -> bool:
+    return op.type == "cast" and _is_integer(op.operand("x")) and _is_float(op.outputs[0])
 
 
 def _floats(op: Operation) -> Iterator[Variable]:
