@@ -115,6 +115,8 @@ def test_ane_contract(wide):
         assert not {"scaled_dot_product_attention", "tile"} & op_counts(function).keys()
     report = check_report(path, "cpu_and_ne")
     assert not [finding for finding in report.findings if finding.level == "error"]
+    small = [finding for finding in report.findings if finding.rule == "N-SMALL"]
+    assert not any("embed" in finding.function for finding in small)
     computing = [each for each in report.neural_engine if "embed" not in each.function]
     assert all(function.arithmetic_share > 0.99 for function in computing)
     assert weight_bytes(path) < 1.1 * 2 * model.num_parameters()

@@ -107,6 +107,8 @@ def large_fused_attention(graph: Graph) -> Hits:
 
 @in_function("N-SMALL")
 def tiny_graph(graph: Graph) -> Hits:
+    if len(graph.model.functions) > 1 and any(graph.of("gather")) and not any(graph.of("linear")):
+        return  # A lookup that is set apart from a model's layers is meant for the CPU.
     total = sum(verdict.arithmetic for verdict in verdicts(graph))
     if total < _LITTLE_ARITHMETIC and not (graph.range_inputs or graph.enumerated_inputs):
         yield Hit(f"the function does about {total} arithmetic operations")
