@@ -7,10 +7,18 @@ from torch import nn
 
 import pippin
 from pippin.checker import neural_engine
+from pippin.graph.passes import wide_layers
+from pippin.layouts import caches
 from pippin.package.reader import read, read_parts
 from pippin.package.types import DType
 from tests.support.compare import Fn, assert_same, rand
-from tests.support.language import assert_matches, random_tokens, tiny
+from tests.support.language import (
+    assert_matches,
+    random_tokens,
+    reference_logits,
+    tiny,
+    token_errors,
+)
 
 
 def both(path, model, x):
@@ -111,6 +119,19 @@ def test_a_large_product_in_the_ane_layout(path, peak, parts):
     assert_matches(pippin.load_lm(path, emulate="ane"), model)
     functions = (each for part in read_parts(path).values() for each in part.functions.values())
     assert DType.FP32 not in {x.tensor.dtype for each in functions for x in each.variables()}
+
+
+def test_a_large_product_is_cured_in_every_rung_and_in_every_piece(path, monkeypatch):
+    monkeypatch.setattr(caches, "_FIRST_RUNG", 72)
+    monkeypatch.setattr(wide_layers, "_ALIGNMENT", 8)
+    monkeypatch.setattr(wide_layers, "is_slow_to_stream", lambda rows, *_: rows == 32)
+    model, tokens = with_large_product(400_000), random_tokens(24)
+    pippin.convert(model, path=path, layout="ane", context=128, parts=2)
+    package = pippin.load_lm(path, emulate="ane")
+    for reach in (72, 128):
+        session = package.session(reach=reach)
+        rows = [*session.feed(tokens[:-1]), session.advance(tokens[-1:])]
+        assert token_errors(rows, reference_logits(model, tokens)).max() < 0.01
 
 
 def test_a_head_over_a_large_vocabulary_is_eligible_and_stays_tied(path):
