@@ -23,6 +23,35 @@ def pytest_configure(config):
     os.environ["PIPPIN_BACKEND"] = config.getoption("--backend")
 
 
+# Findings that no form or choice of units avoids. docs/checking.md gives the reasons.
+UNAVOIDABLE = {"W-TIES", "H-DATADEP", "H-MF-RANGE", "W-GROUPCONV"}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_known_faults():
+    """Holds every package that a test converts to the rules, under the units that it recommends."""
+    from pippin.checker.rules import RULES
+    from pippin.conversion.report import Report
+
+    report_of = Report.of
+
+    def checked(models, path, *rest, **results):
+        # `compress` has no verification, and keeps the forms of the package that it is given.
+        if "verification" in results and path.suffix != ".pte":
+            faults = [
+                str(each)
+                for each in results["findings"]
+                if RULES[each.rule].section in ("hard", "wrong") and each.rule not in UNAVOIDABLE
+            ]
+            if faults:
+                pytest.fail("\n".join(faults))
+        return report_of(models, path, *rest, **results)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Report, "of", checked)
+        yield
+
+
 @pytest.fixture(scope="session")
 def backend(request):
     return request.config.getoption("--backend")

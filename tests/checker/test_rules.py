@@ -89,6 +89,17 @@ def quantized(s, of="4,4", scale=((1.0,),)):
     return s.constexpr_blockwise_shift_scale(f"fp16[{of}]", data=zeros(f"int8[{of}]"), scale=scale)
 
 
+def palettized(s, tables=1):
+    lut = zeros(f"fp16[{tables},1,16,1]")
+    return s.constexpr_lut_to_dense("fp16[16,4]", indices=zeros("uint4[16,4]"), lut=lut)
+
+
+def pooled(s, axes):
+    of, ranges = "fp16[1,?,4]", ((1, 1), (1, 8), (4, 4))
+    states = linear(s, s.input(of, ranges=ranges), result=of)
+    return s.reduce_sum("fp16[1,?]", x=s.mul(of, x=states, y="fp16[1,?,1]"), axes=axes)
+
+
 def look_up(s, rows):
     ids = cast(s, cast(s, "int32[4]", "uint16[4]"), "int32[4]")
     wrapped = s.add("int32[4]", x=ids, y=rows)
@@ -192,8 +203,30 @@ CASES = [
     ("H-STATE-ANE-SHIFT", "warning", shift, relu, lambda s, v: written(s, lambda x: v(s, x))[1]),
     ("H-MF-DESC", "error", "absent", "other",
      lambda s, v: twice(s, relu(s, V), default_function=v)),
-    ("H-MF-SELECT", "warning", 0.0, V,
-     lambda s, v: twice(s, s.select(V, cond=zeros("bool[4]"), a=V, b=v))),
+    ("H-MF-SELECT", "warning", "[?]", "[4]",
+     lambda s, v: twice(s, s.select(f"fp16{v}", cond=f"bool{v}", a=f"fp16{v}", b=0.0))),
+    ("H-NOINPUT", "error", zeros(V), V, lambda s, v: in_ios17(lambda s: [s.relu(V, x=v)])),
+    ("H-IMAGE-SIZE", "error", 0, 4, lambda s, v: s.returning(
+        relu(s, "fp32[1,3,4,4]"), kind="image", color="RGB", shape=(1, 3, v, v))),
+    ("H-RANGE-POOL", "warning", [1], [2], pooled),
+    ("H-ENUM-CPU", "warning", "shape", "relu",
+     lambda s, v: getattr(s, v)("int32[1]", x=listed(s, SHORT, LONG))),
+    ("H-STATE-ANE-SINK", "warning", 0, 1,
+     lambda s, v: relu(s, written(s, lambda x: relu(s, x))[v])),
+    ("H-CONVT-SHAPE", "warning", None, [1, 1, 6], lambda s, v: spread(s, 6, output_shape=v)),
+    ("W-SDPA-MASK", "warning", M, None, lambda s, v: attend(s, attn_mask=v)),
+    ("W-EXTREME-CPU", "warning", "fp16[256]", "fp16[255]",
+     lambda s, v: s.reduce_min("fp16[1]", x=v, keep_dims=True)),
+    ("W-EXTREME-CPU", "warning", "tanh", "abs", lambda s, v: s.reduce_max(
+        "fp16[1]", x=getattr(s, v)("fp16[?]", x="fp16[?]"), keep_dims=True)),
+    ("W-RANK0-EXPAND", "warning", [], [1], lambda s, v: s.expand_dims(
+        f"fp16{[1, *v]}", x=s.add(f"fp16{v}", x=f"fp16{v}", y=1.0), axes=[0])),
+    ("N-ZERO-POINT", "warning", np.uint8(0), None, lambda s, v: s.dequantize(
+        V, input=cast(s, V, "uint8[4]"), scale=1.0, zero_point=v)),
+    ("N-SLOW-GPU", "warning", palettized, quantized, lambda s, v: linear(s, M, v(s))),
+    ("N-SLOW-ANE", "warning", 8, 1, lambda s, v: linear(s, M, palettized(s, v), "fp16[4,16]")),
+    ("N-SHAPE", "warning", "shape", "relu",
+     lambda s, v: getattr(s, v)("int32[1]", x=listed(s, SHORT, LONG))),
     ("H-MF-RANGE", "warning", ranged, conv, lambda s, v: twice(s, v(s))),
     ("H-SLICEUPD", "error", "fp16[1]", "fp16[2]", lambda s, v: update(s, s.input(V), v, [1], [3])),
     ("H-SLICEUPD", "error", 0.0, [0.0], lambda s, v: update(s, s.input(V), v, "int32[1]", [3])),
@@ -357,7 +390,7 @@ def test_every_rule_that_can_be_decided_has_a_detector_and_a_case():
     decidable = {rule.id for rule in RULES.values() if not rule.unchecked}
     detectors = [*in_file.registered, *in_model.registered, *in_function.registered]
     assert {rule.id for rule, _ in detectors} == decidable
-    assert {case[0] for case in [*CASES, *FILE_CASES]} | {"N-SIZE"} == decidable
+    assert {case[0] for case in [*CASES, *FILE_CASES]} | {"N-SIZE", "N-FILE"} == decidable
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -58,6 +58,16 @@ def test_an_image_output_is_scaled_back_and_clipped(path):
     np.testing.assert_allclose(np.asarray(result)[..., :3], expected, atol=1)
 
 
+@pytest.mark.parametrize("sizes", [None, {"side": [16, 32]}])
+def test_a_flexible_image_output_has_a_size_and_a_range(path, sizes):
+    side, images = Dim("side", max=64), {"x": pippin.Image(), "output": pippin.Image()}
+    options = {"dynamic_shapes": ({2: side, 3: side},), "sizes": sizes, "images": images}
+    pippin.convert(lambda x: 1 - x, (torch.rand(1, 3, 16, 16),), path=path, **options)
+
+    (output,) = read(path).functions["main"].interface.outputs
+    assert (output.shape[2:], output.ranges[2:]) == ((1, 1), ((1, -1), (1, -1)))
+
+
 @pytest.mark.parametrize("last", [(), (nn.Softmax(-1),), (nn.LogSoftmax(-1),)])
 def test_labels_make_a_classifier_that_gives_probabilities(path, last):
     model, x = classifier(*last), rand(1, 3, 8, 8)

@@ -28,7 +28,7 @@ def test_scale_and_causality(target):
     def forms(q, k, v):
         return attend(q, k, v), attend(q, k, v, scale=0.3), attend(q, k, v, is_causal=True)
 
-    assert assert_converts(forms, *heads(), target=target).count(FUSED) == 3 * (target == "ios18")
+    assert FUSED not in assert_converts(forms, *heads(), target=target)
 
 
 @pytest.mark.parametrize("precision", ["float32", "float16"])
@@ -54,7 +54,7 @@ def test_a_finite_mask_needs_no_guard():
     ops = assert_converts(
         lambda q, k, v, mask: attend(q, k, v, torch.where(mask, 0, LOWEST)), *heads(), visible()
     )
-    assert ops == ["cast", "select", FUSED]
+    assert ops == ["cast", "select", "mul", "matmul", "add", "softmax", "matmul"]
 
 
 def test_ranks_broadcasts_and_grouped_heads():
@@ -71,11 +71,7 @@ def test_ranks_broadcasts_and_grouped_heads():
     assert_converts(forms, *heads())
 
 
-def test_wide_heads_are_not_fused():
-    assert FUSED not in assert_converts(lambda q, k, v: attend(q, k, v), *heads(width=512))
-
-
-def test_a_flexible_mask_is_not_fused():
+def test_flexible_lengths():
     queries, keys = Dim("queries", max=8), Dim("keys", max=8)
     ops = assert_converts(
         lambda q, k, v: (attend(q, k, v, is_causal=True), attend(q, k, v)),
@@ -83,7 +79,7 @@ def test_a_flexible_mask_is_not_fused():
         dynamic_shapes=({2: queries}, {2: keys}, {2: keys}),
         others=[heads(1, 8), heads(8, 2)],
     )
-    assert ops.count(FUSED) == 1
+    assert FUSED not in ops
 
 
 @pytest.mark.parametrize("need_weights", [False, True])
@@ -98,7 +94,8 @@ def test_transformer():
     model = nn.Transformer(8, 2, 1, 1, 16, batch_first=True)
     causal = nn.Transformer.generate_square_subsequent_mask(3)
     options = {"tgt_mask": causal, "tgt_is_causal": True}
-    assert assert_converts(model, rand(2, 5, 8), rand(2, 3, 8), kwargs=options).count(FUSED) == 3
+    ops = assert_converts(model, rand(2, 5, 8), rand(2, 3, 8), kwargs=options)
+    assert ops.count("softmax") == 3
 
 
 def test_transformer_encoder_with_padding(tmp_path):

@@ -1,5 +1,6 @@
 """Apple's own readers, as the judge of the packages that we write."""
 
+import functools
 import warnings
 from pathlib import Path
 
@@ -31,21 +32,22 @@ def _load(spec, model, weights):
         pipeline = spec.pipeline if spec.HasField("pipeline") else spec.pipelineClassifier.pipeline
         pairs = zip(pipeline.models, model.stages, strict=True)
         return [_load(stage_spec, stage, weights) for stage_spec, stage in pairs]
-    _compare_blobs(model, weights / "weight.bin")
+    _compare_blobs(model, weights)
     from coremltools.converters.mil.frontend.milproto.load import load
 
     with warnings.catch_warnings(action="ignore"):
         return load(spec, spec.specificationVersion, str(weights))
 
 
-def _compare_blobs(model, file):
+def _compare_blobs(model, weights):
     blobs = {constant for constant in model.constants() if isinstance(constant, MappedConstant)}
     if not blobs:
         return
     from coremltools.libmilstoragepython import _BlobStorageReader
 
-    reader = _BlobStorageReader(str(file))
+    open_reader = functools.cache(_BlobStorageReader)
     for blob in blobs:
+        reader = open_reader(str(weights / blob._file.path.name))
         kind = "float" if blob.dtype is DType.FP32 else blob.dtype
         theirs = getattr(reader, f"read_{kind}_data")(blob.offset)
         assert np.asarray(theirs).tobytes() == blob.array().tobytes(), f"readers differ on {blob}"

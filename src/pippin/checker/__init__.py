@@ -12,6 +12,7 @@ from pippin.checker.report import (
     state_avoids_neural_engine,
 )
 from pippin.checker.traffic import Traffic, traffic
+from pippin.checker.units import faults_of_units, recommended_units
 
 __all__ = [
     "Eligibility",
@@ -22,7 +23,9 @@ __all__ = [
     "check_model",
     "check_report",
     "checked",
+    "faults_of_units",
     "neural_engine",
+    "recommended_units",
     "state_avoids_neural_engine",
     "traffic",
 ]

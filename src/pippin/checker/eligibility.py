@@ -121,9 +121,9 @@ _verdicts: WeakKeyDictionary[Graph, list[Verdict]] = WeakKeyDictionary()
 def verdicts(graph: Graph) -> list[Verdict]:
     """A verdict on each op that runs at prediction, in order."""
     if graph not in _verdicts:
-        complete, has_ranges = set(graph.complete), bool(graph.range_inputs)
+        complete, whole = set(graph.complete), whole_graph_obstacle(graph)
         judged = _verdicts[graph] = [
-            Verdict(op, arithmetic(op), _obstacle(graph, op, has_ranges))
+            Verdict(op, arithmetic(op), whole or _obstacle(graph, op))
             if op in complete
             else Verdict(op, 0, Obstacle("N-OPS", "a custom or malformed op"))
             for op in graph.ops
@@ -133,7 +133,16 @@ def verdicts(graph: Graph) -> list[Verdict]:
     return _verdicts[graph]
 
 
-def _obstacle(graph: Graph, op: Operation, has_ranges: bool) -> Obstacle | None:
+def whole_graph_obstacle(graph: Graph) -> Obstacle | None:
+    """What is reported to keep every op of a function off the Neural Engine."""
+    if graph.range_inputs:
+        return Obstacle("N-SHAPE", "an input with a range")
+    if graph.enumerated_inputs and graph.computes_with_sizes:
+        return Obstacle("N-SHAPE", "enumerated shapes with arithmetic on sizes")
+    return None
+
+
+def _obstacle(graph: Graph, op: Operation) -> Obstacle | None:
     if op.type in _CPU_OPS:
         return Obstacle("N-OPS", "an op for the CPU")
     types = [tensor(each) for each in variables(op)]
@@ -144,11 +153,8 @@ def _obstacle(graph: Graph, op: Operation, has_ranges: bool) -> Obstacle | None:
     if result is DType.INT32 or (DType.FP16 not in dtypes and op.type != "quantize"):
         return INTEGERS
     sizes = [size for each in types for size in each.shape]
-    if None in sizes:
-        if has_ranges:
-            return Obstacle("N-SHAPE", "a size from a range")
-        if op.type == "reshape" and not graph.is_constant(op.operand("shape")):
-            return Obstacle("N-SHAPE", "a computed shape")
+    if None in sizes and not graph.enumerated_inputs:
+        return Obstacle("N-SHAPE", "a size that data decides")
     if op.type in _ATTENTION_AND_CACHE_OPS and any(len(each.shape) > 4 for each in types):
         return Obstacle("N-RANK5", "rank 5")
     if max(filter(None, sizes), default=0) > LONGEST_AXIS:

@@ -75,6 +75,10 @@ class Graph(Flow):
         ]
 
     @property
+    def computes_with_sizes(self) -> bool:
+        return any(None in operand_type(op).shape for op in self.of("shape"))
+
+    @property
     def enumerated_inputs(self) -> list[Feature]:
         return [feature for feature in self.interface.inputs if feature.enumerated]
 

@@ -25,6 +25,7 @@ _HOMES = {
     "guide": ("apple/coremltools", "docs-guides/source/"),
     "mil": ("apple/coremltools", "coremltools/converters/mil/"),
     "ort": ("microsoft/onnxruntime", "onnxruntime/core/providers/coreml/builders/"),
+    "sidekick": ("ironblock/sidekick", ""),
     "stablehlo": ("kasper0406/stablehlo-coreml", ""),
     "swift": ("huggingface/swift-transformers", ""),
 }

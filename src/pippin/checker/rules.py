@@ -17,6 +17,9 @@ SCOPES: dict[str, tuple[ComputeUnits, ...]] = {
     "ane": ("all", "cpu_and_ne"),
     "ane_chosen": ("cpu_and_ne",),
     "gpu": ("all", "cpu_and_gpu"),
+    "gpu_chosen": ("cpu_and_gpu",),
+    "cpu_chosen": ("cpu_only",),
+    "accelerated": ("all", "cpu_and_gpu", "cpu_and_ne"),
     "off_gpu": ("all", "cpu_only", "cpu_and_ne"),
 }
 

@@ -22,7 +22,6 @@ from pippin.package.types import DType
 
 _LEAST_DB = 25
 _ENOUGH_ROWS = 256
-_UINT8 = ArrayConstant(DType.UINT8.value)
 
 
 @dataclass(frozen=True)
@@ -44,10 +43,14 @@ class ActivationGrid:
 
     def apply(self, source: Operand, inserter: Inserter) -> Operand:
         """Core ML computes in eight bits where it finds this pair of ops before a product."""
-        kind, grid = tensor_type(source), {"scale": self.scale, "zero_point": self.zero_point}
-        narrow = replace(kind, dtype=DType.UINT8)
+        kind, grid, zero = tensor_type(source), {"scale": self.scale}, self.zero_point.array()
+        # Devices are faster with no zero point. In int8, one of 128 is none.
+        if zero % 128:
+            grid["zero_point"] = self.zero_point
+        narrow = replace(kind, dtype=DType.INT8 if zero == 128 else DType.UINT8)
+        dtype = ArrayConstant(narrow.dtype.value)
         codes = inserter.insert(
-            "quantize", f"{source.name}_codes", narrow, input=source, output_dtype=_UINT8, **grid
+            "quantize", f"{source.name}_codes", narrow, input=source, output_dtype=dtype, **grid
         )
         return inserter.insert("dequantize", f"{source.name}_rounded", kind, input=codes, **grid)
 

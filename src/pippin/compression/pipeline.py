@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from pippin.checker import faults_of_units
 from pippin.compression.activations import products
 from pippin.compression.assembly import Substitution, constant_bytes
 from pippin.compression.budget import fit_within
@@ -35,7 +36,8 @@ class Compressed:
         steps: Steps | None = None,
     ) -> None:
         """`examples` are calls to make inputs like. `quantized` are torchao's weights, by path."""
-        if is_for_neural_engine(models):
+        # Where a fault of the GPU forced those units, the caller has not asked for that speed.
+        if is_for_neural_engine(models) and not faults_of_units(models[0], "cpu_and_gpu"):
             options.require_neural_engine_formats()
         self._options = options
         self._steps = steps or Steps()

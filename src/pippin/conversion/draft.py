@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pippin.checker import recommended_units
 from pippin.compression.calls import Call
 from pippin.conversion.options import Options
 from pippin.errors import PippinError
@@ -12,6 +13,7 @@ from pippin.lowering import Caution, Lowered
 from pippin.lowering.lowered import LoweredModel
 from pippin.package import layout, origins
 from pippin.package.layout import PathLike
+from pippin.package.metadata import Loading
 from pippin.package.program import Model
 from pippin.package.reader import read_parts
 from pippin.package.types import Target
@@ -69,3 +71,8 @@ def one_package(functions: dict[str, Lowered], options: Options) -> LoweredModel
     shell = Model(options.target, {}, next(iter(functions)))
     shell.attachments.update(options.attachments or {})
     return LoweredModel(functions, shell)
+
+
+def recommend_units(model: Model) -> None:
+    if (units := recommended_units(model)) != "all":
+        Loading(compute_units=units).store(model)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from pippin.apple import mil
 from pippin.conversion import sizes as named_sizes
 from pippin.conversion.classifier import add_classifier, is_bounded_as_probabilities
-from pippin.conversion.draft import Draft, one_package
+from pippin.conversion.draft import Draft, one_package, recommend_units
 from pippin.conversion.options import LANGUAGE_OPTIONS, Options
 from pippin.errors import PippinError
 from pippin.lowering import Lowered, Plan, finish
@@ -49,6 +49,7 @@ def hand_built_draft(program: Any, options: Options) -> Draft:
         for function in model.functions.values() if options.labels is not None else ():
             needs_softmax = not is_bounded_as_probabilities(function)
             add_classifier(function, options.labels or (), needs_softmax=needs_softmax)
+        recommend_units(model)
 
     return Draft([part], lambda _: _verifier(part, options), decorate=decorate)
 

@@ -97,13 +97,15 @@ def _as_image(feature: Feature, variable: Variable, image: Image) -> Feature:
             f"{feature.name} is {found}. As a {image.color} image it must be floats of shape"
             f" (1, {image.channels}, height, width)."
         )
-    shape = feature.shape or (1, image.channels, 0, 0)
+    if not feature.shape:
+        # A flexible output. As in coremltools, it has a size of 1 and no upper bound.
+        ranges = tuple((size, size) if size else (1, -1) for size in found.shape)
+        feature = replace(feature, shape=tuple(lower for lower, _ in ranges), ranges=ranges)
     return replace(
         feature,
         kind="image",
         color=image.color,
         dtype=_pixel_dtype(image),
-        shape=shape,
         description=image.description,
     )
 

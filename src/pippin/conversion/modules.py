@@ -10,11 +10,10 @@ from pippin.capture.entries import Entry, capture_entries
 from pippin.capture.program import Update
 from pippin.capture.quantized import quantized_weights
 from pippin.capture.state.unchanged import unchanged
-from pippin.checker import state_avoids_neural_engine
 from pippin.compression import calls as compression
 from pippin.conversion import sizes as named_sizes
 from pippin.conversion.classifier import add_classifier, is_bounded_as_probabilities
-from pippin.conversion.draft import Draft, one_package
+from pippin.conversion.draft import Draft, one_package, recommend_units
 from pippin.conversion.images import add_images, mark_images
 from pippin.conversion.options import LANGUAGE_OPTIONS, Options
 from pippin.errors import PippinError, Refusal, Refused
@@ -22,7 +21,6 @@ from pippin.graph.editor import Editor
 from pippin.graph.passes.wide_layers import split_wide_layers
 from pippin.lowering import Lowered, lower
 from pippin.lowering.bounds import Interval
-from pippin.package.metadata import Loading
 from pippin.package.program import Model
 from pippin.package.signature import Signature, Signatures
 from pippin.runtime import LoadedModel, from_model
@@ -94,8 +92,7 @@ class Captured:
                 if (labels := self.options.labels) is not None:
                     is_final = is_bounded_as_probabilities(function) or gives_probabilities(name)
                     add_classifier(function, labels, needs_softmax=not is_final)
-            if state_avoids_neural_engine(model):
-                Loading(compute_units="cpu_and_gpu").store(model)
+            recommend_units(model)
 
         return Draft(
             [part],

@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from pippin.checker import Finding, Traffic, traffic
+from pippin.checker import Finding, Traffic, faults_of_units, traffic
 from pippin.checker.arithmetic import arithmetic
 from pippin.checker.graph import result_type
 from pippin.compression import CompressionReport
@@ -53,6 +53,8 @@ class Report:
     float32_bytes: int = 0
     """What constants take beyond their size in float16."""
     findings: list[Finding] = field(default_factory=list)
+    units_because: list[str] = field(default_factory=list)
+    """The rules that it would break under `all`."""
     traffic: list[Traffic] = field(default_factory=list)
     """What a call moves and holds, for each function of each part."""
 
@@ -75,6 +77,9 @@ class Report:
         for first in models[:1]:
             facts["target"], facts["functions"] = str(first.target), list(first.functions)
             facts["compute_units"] = (Loading.read(first) or Loading()).compute_units
+            if facts["compute_units"] != "all" and not LanguageModel.read(first):
+                rules = (each.rule for each in faults_of_units(first, "all"))
+                facts["units_because"] = list(dict.fromkeys(rules))
             language = _LANGUAGE_USAGE if TOKENIZER_FILE in first.attachments else _TOKEN_USAGE
             facts["usage"] = language if LanguageModel.read(first) else _USAGE
         facts |= results
@@ -93,6 +98,8 @@ class Report:
         verified = str(replace(self.verification, native=[])) if self.verification else "no"
         if self.compression:
             verified = f"before compression, {verified}" if self.verification else ""
+        because = f" (.all has {', '.join(self.units_because)})" if self.units_because else ""
+        slow = (each for each in self.findings if each.rule.startswith("N-SLOW"))
         is_one = len(self.traffic) == 1
         calls = [str(each) if is_one else f"{each.function} {each}" for each in self.traffic]
         if len(calls) > _MOST_LISTED:
@@ -105,9 +112,10 @@ class Report:
             "Functions": ", ".join(self.functions) if len(self.functions) > 1 else "",
             "One call": f"\n{'':14}".join(calls),
             "In float32": "; ".join(kept),
+            "Slow": " ".join(dict.fromkeys(f"{each.symptom} {each.fix}" for each in slow)),
             "Warnings": f"{', '.join(rules)} (see `pippin check`)" if rules else "",
             "In Python": self.usage,
-            "In Swift": f"load with computeUnits = {_SWIFT_UNITS[self.compute_units]}",
+            "In Swift": f"load with computeUnits = {_SWIFT_UNITS[self.compute_units]}{because}",
         }
         facts = f"{decimal(self.size_bytes)}, {self.ops} ops, {self.target} or later"
         head = f"Wrote {self.path} in {self.seconds:.1f} s: {facts}."

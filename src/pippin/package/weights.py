@@ -38,6 +38,8 @@ CODES = {
     DType.UINT32: 15,
 }
 
+LARGEST_FILE = 1 << 31
+"""A weights file of this size keeps the whole model off the Neural Engine."""
 _ALIGNMENT = 64
 _VERSION = 2
 _SENTINEL = 0xDEADBEEF
@@ -180,62 +182,77 @@ class AbsentConstant(Constant):
         )
 
 
-class WeightsWriter:
-    """Streams constants into a new weights file, and keeps one copy of equal ones."""
+Place = tuple[int, int]
+"""The number of a weights file, and the offset of a record in it."""
 
-    def __init__(self, file: BinaryIO, advance: Callable[[int], None]) -> None:
-        self._file = file
+
+class WeightsWriter:
+    """Streams constants into new weights files, and keeps one copy of equal ones.
+
+    `new_file` opens the file of a number. Those after the first may be left with no constant.
+    """
+
+    def __init__(self, new_file: Callable[[int], BinaryIO], advance: Callable[[int], None]) -> None:
+        self._new_file = new_file
+        self._files = [new_file(0)]
         self._advance = advance
         self._count = 0
         self._end = _HEADER.size
-        self._first_by_sample: dict[tuple, int] = {}
-        self._by_digest: dict[tuple, int] = {}
-        self._digested: set[int] = set()
+        self._first_by_sample: dict[tuple, Place] = {}
+        self._by_digest: dict[tuple, Place] = {}
+        self._digested: set[Place] = set()
 
-    def add(self, constant: Constant) -> int:
-        """Store a constant, and return the offset of its record."""
-        offset = self._end + -self._end % _ALIGNMENT
-        start, size = offset + _RECORD.size, constant.nbytes
+    def add(self, constant: Constant) -> Place:
+        size = constant.nbytes
+        if self._count and self._end + _ALIGNMENT + _RECORD.size + size >= LARGEST_FILE:
+            self.finish()
+            self._files.append(self._new_file(len(self._files)))
+            self._count, self._end = 0, _HEADER.size
+        file, offset = self._files[-1], self._end + -self._end % _ALIGNMENT
+        start = offset + _RECORD.size
         unused_bits = -constant.size * constant.dtype.bits % 8
-        self._file.seek(self._end)
-        self._file.write(bytes(offset - self._end))
-        self._file.write(_RECORD.pack(_SENTINEL, CODES[constant.dtype], size, start, unused_bits))
+        file.seek(self._end)
+        file.write(bytes(offset - self._end))
+        file.write(_RECORD.pack(_SENTINEL, CODES[constant.dtype], size, start, unused_bits))
         for piece in constant.packed_chunks():
-            self._advance(self._file.write(piece.data))
-        assert self._file.tell() == start + size, f"{constant} gave the wrong amount of data"
+            self._advance(file.write(piece.data))
+        assert file.tell() == start + size, f"{constant} gave the wrong amount of data"
 
         # Looking for a twin afterwards means that no constant is computed twice.
-        first = self._first_equal(constant, offset)
-        if first == offset:
+        place = len(self._files) - 1, offset
+        first = self._first_equal(constant, place)
+        if first == place:
             self._end = start + size
             self._count += 1
         return first
 
     def finish(self) -> None:
-        self._file.truncate(self._end)
-        self._file.seek(0)
-        self._file.write(_HEADER.pack(self._count, _VERSION))
+        file = self._files[-1]
+        file.truncate(self._end)
+        file.seek(0)
+        file.write(_HEADER.pack(self._count, _VERSION))
 
-    def _first_equal(self, constant: Constant, offset: int) -> int:
+    def _first_equal(self, constant: Constant, place: Place) -> Place:
         """Blobs are told apart by a small sample; only those that it confuses are read in full."""
         size = constant.nbytes
         length = min(size, _SAMPLE_BYTES)
-        places = {0, (size - length) // 2, size - length}
-        sample = hash(b"".join(self._data(offset, place, length) for place in sorted(places)))
-        first = self._first_by_sample.setdefault((constant.type, sample), offset)
-        if first == offset:
-            return offset
+        starts = {0, (size - length) // 2, size - length}
+        sample = hash(b"".join(self._data(place, start, length) for start in sorted(starts)))
+        first = self._first_by_sample.setdefault((constant.type, sample), place)
+        if first == place:
+            return place
         if first not in self._digested:
             self._digested.add(first)
             self._by_digest[constant.type, self._digest(first, size)] = first
-        return self._by_digest.setdefault((constant.type, self._digest(offset, size)), offset)
+        return self._by_digest.setdefault((constant.type, self._digest(place, size)), place)
 
-    def _digest(self, offset: int, size: int) -> bytes:
+    def _digest(self, place: Place, size: int) -> bytes:
         digest = hashlib.sha256()
-        for place in range(0, size, _PIECE_BYTES):
-            digest.update(self._data(offset, place, min(_PIECE_BYTES, size - place)))
+        for start in range(0, size, _PIECE_BYTES):
+            digest.update(self._data(place, start, min(_PIECE_BYTES, size - start)))
         return digest.digest()
 
-    def _data(self, offset: int, place: int, length: int) -> bytes:
-        self._file.seek(offset + _RECORD.size + place)
-        return self._file.read(length)
+    def _data(self, place: Place, start: int, length: int) -> bytes:
+        file = self._files[place[0]]
+        file.seek(place[1] + _RECORD.size + start)
+        return file.read(length)

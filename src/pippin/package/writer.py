@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 from pippin.errors import PippinError
@@ -59,12 +60,19 @@ def _write_weights(blobs: Blobs, path: Path, progress: Progress | None) -> None:
         if progress:
             progress(done, total)
 
+    def numbered(number: int) -> Path:
+        return path.with_stem(f"{path.stem}_{number}") if number else path
+
     # Written even with no blobs: Git and the Hub drop an empty folder, and Core ML then refuses
     # the manifest.
-    with path.open("x+b") as file:
-        writer = WeightsWriter(file, advance)
+    with ExitStack() as files:
+        writer = WeightsWriter(lambda n: files.enter_context(numbered(n).open("x+b")), advance)
+        last = 0
         for constant, references in blobs.items():
-            offset = writer.add(constant)
+            number, offset = writer.add(constant)
+            last = max(last, number)
             for reference in references:
+                reference.fileName = reference.fileName.replace(path.name, numbered(number).name)
                 reference.offset = offset
         writer.finish()
+    numbered(last + 1).unlink(missing_ok=True)

@@ -9,6 +9,7 @@ from pippin.checker.detectors import (  # noqa: F401
     placement,
     precision,
     program,
+    reductions,
     shapes,
     state,
 )

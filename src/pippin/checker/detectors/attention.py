@@ -73,6 +73,13 @@ def fused_on_neural_engine(graph: Graph) -> Hits:
             yield Hit(f"`{graph.units}` allows it on the Neural Engine", op)
 
 
+@in_function("W-SDPA-MASK")
+def fused_with_mask(graph: Graph) -> Hits:
+    for op in graph.of(ATTENTION):
+        if "attn_mask" in op.inputs and result_type(op).dtype is DType.FP16:
+            yield Hit(f"it has a mask, and `{graph.units}` may keep it off the GPU", op)
+
+
 @in_function("H-GPU-ATTN")
 def transposed_weights(graph: Graph) -> Hits:
     for op in graph.of("matmul"):

@@ -9,6 +9,7 @@ from pippin.package.encoding import BLOBS_FROM_IOS18, LITERALS
 from pippin.package.proto import Message
 from pippin.package.types import Target, TensorType
 from pippin.package.values import decode_type
+from pippin.package.weights import LARGEST_FILE
 
 
 @in_file("H-OPSET")
@@ -57,6 +58,23 @@ def bindings(spec: Message) -> Hits:
         for parameter in LITERALS.get(kind, ()):
             if parameter in op.inputs and any(each.name for each in op.inputs[parameter].arguments):
                 yield Hit(f"`{kind}` takes `{parameter}` by name, not as an inline value")
+
+
+@in_file("N-FILE")
+def large_files(spec: Message) -> Hits:
+    ends: dict[str, int] = {}
+    for op in _ops(spec):
+        inline = (each.value for given in op.inputs.values() for each in given.arguments)
+        for value in (*op.attributes.values(), *inline):
+            if value.HasField("blobFileValue"):
+                blob, stored = value.blobFileValue, decode_type(value.type)
+                bits = (
+                    (stored.size or 0) * stored.dtype.bits if isinstance(stored, TensorType) else 0
+                )
+                ends[blob.fileName] = max(ends.get(blob.fileName, 0), blob.offset + bits // 8)
+    for name, end in ends.items():
+        if end >= LARGEST_FILE:
+            yield Hit(f"`{name.rpartition('/')[2]}` holds {end / 2**30:.2f} GiB")
 
 
 def _ops(spec: Message) -> Iterator[Message]:

@@ -173,6 +173,14 @@ def zeros_in_shapes(graph: Graph) -> Hits:
             yield Hit(f"it reshapes {operand_type(op)} to {shape}", op, certain=changes_rank)
 
 
+@in_function("W-RANK0-EXPAND")
+def expanded_scalars(graph: Graph) -> Hits:
+    for op in graph.of("expand_dims"):
+        binary = graph.producer(op.operand("x"), "add", "sub", "mul", "real_div", "floor_div")
+        if binary and operand_type(op).ranked and not operand_type(op).shape:
+            yield Hit(f"it expands the scalar result of `{binary.type}`", op)
+
+
 @in_function("W-TIES")
 def orderings(graph: Graph) -> Hits:
     for op in graph.of("reduce_argmax", "reduce_argmin", "argsort"):

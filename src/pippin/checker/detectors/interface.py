@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pippin.checker.detectors.registry import in_function, in_model
-from pippin.checker.graph import Graph, conflict, tensor
+from pippin.checker.graph import Graph, conflict, result_type, tensor
 from pippin.checker.rules import Hit, Hits
 from pippin.package.constant import Constant
 from pippin.package.interface import Feature
@@ -95,11 +95,23 @@ def outputs(graph: Graph) -> Hits:
 
 @in_function("H-UNUSED")
 def unused_inputs(graph: Graph) -> Hits:
-    if not graph.function.inputs:
-        yield Hit("the function has no input")
     for variable in graph.function.inputs:
         if not graph.users[variable]:
             yield Hit(f"no op reads input `{variable.name}`")
+
+
+@in_function("H-NOINPUT")
+def no_inputs(graph: Graph) -> Hits:
+    if not graph.interface.inputs and graph.model.target < Target.IOS18:
+        yield Hit(f"the function has no input, which {graph.model.target} does not allow")
+
+
+@in_function("H-IMAGE-SIZE")
+def empty_images(graph: Graph) -> Hits:
+    for feature in (*graph.interface.inputs, *graph.interface.outputs):
+        is_flexible = feature.ranges or feature.enumerated
+        if feature.kind == "image" and 0 in feature.shape and not is_flexible:
+            yield Hit(f"image `{feature.name}` is described as {list(feature.shape)}")
 
 
 @in_model("H-MF-DESC")
@@ -115,5 +127,5 @@ def broadcasting_select(graph: Graph) -> Hits:
     if len(graph.model.functions) > 1:
         for op in graph.of("select"):
             types = [tensor(operand) for operand in op.operands()]
-            if len({each.shape for each in types}) > 1:
+            if None in result_type(op).shape and len({each.shape for each in types}) > 1:
                 yield Hit(f"it broadcasts {', '.join(map(str, types))}", op)

@@ -41,10 +41,15 @@ def grouped_dilated_strided(graph: Graph) -> Hits:
 @in_function("W-GROUPCONV")
 def grouped_then_activation(graph: Graph) -> Hits:
     for op in graph.of("conv"):
-        groups, channels = sum(integers(op, "groups")), size_of(operand_type(op), 1) or 0
         following = [each.type for each in graph.users[op.outputs[0]] if each.type in _ACTIVATIONS]
-        if 1 < groups < channels and following:
-            yield Hit(f"it has {groups} groups over {channels} channels, then `{following[0]}`", op)
+        if following and is_grouped(op):
+            groups = sum(integers(op, "groups"))
+            yield Hit(f"it has {groups} groups of several channels, then `{following[0]}`", op)
+
+
+def is_grouped(conv: Operation) -> bool:
+    """Whether it is neither plain nor depthwise."""
+    return 1 < sum(integers(conv, "groups")) < (size_of(operand_type(conv), 1) or 0)
 
 
 @in_function("W-POOL1D")
@@ -63,6 +68,13 @@ def transposed_convolutions(graph: Graph) -> Hits:
         # coremltools writes `output_shape` on every such op, mostly with the natural size.
         elif "output_shape" in op.inputs and not _has_natural_size(op, padding):
             yield Hit(f"`output_shape` makes its result {result_type(op)}", op)
+
+
+@in_function("H-CONVT-SHAPE")
+def missing_output_shapes(graph: Graph) -> Hits:
+    for op in graph.of("conv_transpose"):
+        if "output_shape" not in op.inputs and result_type(op).size is not None:
+            yield Hit("it has no `output_shape`", op)
 
 
 def _has_natural_size(op: Operation, padding: list[int]) -> bool:

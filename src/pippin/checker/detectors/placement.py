@@ -5,11 +5,12 @@ from functools import partial
 from pippin.checker.arithmetic import attention_scores
 from pippin.checker.detectors.registry import in_function, in_model
 from pippin.checker.detectors.shapes import listing
-from pippin.checker.eligibility import INTEGERS, verdicts
+from pippin.checker.eligibility import INTEGERS, verdicts, whole_graph_obstacle
 from pippin.checker.graph import (
     ATTENTION,
     Graph,
     is_constexpr,
+    numbers,
     operand_type,
     result_type,
     size_of,
@@ -17,13 +18,15 @@ from pippin.checker.graph import (
 )
 from pippin.checker.rules import Hit, Hits
 from pippin.package.bandwidth import is_slow_to_stream
-from pippin.package.program import Model
+from pippin.package.program import Model, Operation
+from pippin.package.types import DType
 
 _MOST_BYTES = 10**9
 _FAILED_DEPTH = 35
 _MANY_SCORES = 1 << 16
 _LITTLE_ARITHMETIC = 10**6
 _PADDED_WIDTH = 32
+_QUICK_GROUP = 8
 
 
 def costly_obstacles(graph: Graph, rule_id: str) -> Hits:
@@ -45,6 +48,8 @@ for _rule_id in ("N-FP16", "N-SHAPE", "N-RANK5", "N-DIM", "N-OPS", "N-WEIGHTS"):
 def range_inputs(graph: Graph) -> Hits:
     if ranged := graph.range_inputs:
         yield Hit(f"there are ranges for {listing(ranged)}")
+    elif whole := whole_graph_obstacle(graph):
+        yield Hit(f"the function has {whole.reason}")
 
 
 @in_function("N-RANK5")
@@ -112,3 +117,36 @@ def tiny_graph(graph: Graph) -> Hits:
     total = sum(verdict.arithmetic for verdict in verdicts(graph))
     if total < _LITTLE_ARITHMETIC and not (graph.range_inputs or graph.enumerated_inputs):
         yield Hit(f"the function does about {total} arithmetic operations")
+
+
+@in_function("N-ZERO-POINT")
+def zero_points(graph: Graph) -> Hits:
+    for op in graph.of("quantize", "dequantize"):
+        if (points := numbers(op, "zero_point")) is not None and not points.any():
+            yield Hit("its zero point is 0", op)
+
+
+@in_function("N-SLOW-GPU")
+def palettes_on_gpu(graph: Graph) -> Hits:
+    for op in _of_products(graph, "constexpr_lut_to_dense"):
+        yield Hit("palettes are slow on the GPU", op)
+
+
+@in_function("N-SLOW-ANE")
+def slow_on_neural_engine(graph: Graph) -> Hits:
+    for op in _of_products(graph, "constexpr_blockwise_shift_scale"):
+        if operand_type(op, "data").dtype in (DType.INT4, DType.UINT4):
+            yield Hit("int4 is slower than a palette on the Neural Engine", op)
+    for op in _of_products(graph, "constexpr_lut_to_dense"):
+        tables, sizes = operand_type(op, "lut").shape[:-2], result_type(op).shape
+        pairs = zip(tables, sizes, strict=False)
+        if any(
+            count and size and count > 1 and size < count * _QUICK_GROUP for count, size in pairs
+        ):
+            yield Hit("palettes for so few channels are slow on the Neural Engine", op)
+
+
+def _of_products(graph: Graph, op_type: str) -> list[Operation]:
+    """The ops of this type that give a product its weights."""
+    products = ("linear", "conv", "matmul")
+    return [op for op in graph.of(op_type) if any(u.type in products for u in graph.after(op))]

@@ -1,19 +1,29 @@
 """Arithmetic that runs, and gives other numbers than its author expects."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from pippin.checker.declarations import declaration
 from pippin.checker.detectors.registry import in_function
-from pippin.checker.graph import Graph, numbers, operand_type, result_type, tensor
+from pippin.checker.graph import Graph, inline, numbers, operand_type, result_type, tensor
 from pippin.checker.rules import Hit, Hits
-from pippin.package.flow import GATHERS, VIEWS
+from pippin.package.flow import GATHERS, VIEWS, Flow
 from pippin.package.program import Operand, Operation
+from pippin.package.signature import Signatures, leaves
 from pippin.package.types import DType
 
 _COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "less", "less_equal")
 _EXACT_FP16_INTEGERS = 2048
+_FURTHEST_BACK = 10
+_BOUNDED_BY = {
+    **dict.fromkeys(("concat", "stack"), ("values",)),
+    "clip": ("alpha", "beta"),
+    "mod": ("y",),
+    "range_1d": ("start", "end"),
+    "select": ("a", "b"),
+}
 _SMALL_STEP, _FAILED_STEP = 0.01, np.float32(1e-6)
 
 
@@ -48,13 +58,19 @@ def norm_epsilons(graph: Graph) -> Hits:
 @in_function("W-RMS")
 def mean_squares(graph: Graph) -> Hits:
     for op in _in_fp16(graph, "reduce_mean"):
-        square = graph.producer(op.operand("x"), "square", "pow", "mul")
-        if square and (
-            square.type == "square"
-            or (square.type == "pow" and _is_all(square, "y", 2))
-            or (square.type == "mul" and square.operand("x") is square.operand("y"))
-        ):
+        if squared(graph, op.operand("x")):
             yield Hit("it averages fp16 squares", op)
+
+
+def squared(flow: Flow, operand: Operand) -> Operand | None:
+    """What it is the square of."""
+    op = flow.producer(operand, "square", "pow", "mul")
+    is_square = op and (
+        op.type == "square"
+        or (op.type == "pow" and _is_all(op, "y", 2))
+        or (op.type == "mul" and op.operand("x") is op.operand("y"))
+    )
+    return op.operand("x") if op and is_square else None
 
 
 @in_function("W-SOFTPLUS")
@@ -96,25 +112,65 @@ def powers_of_two(graph: Graph) -> Hits:
 @in_function("W-INT-FP16")
 def integers_in_fp16(graph: Graph) -> Hits:
     for op in graph.of("cast"):
-        source, dtypes = (
-            graph.behind(op.operand("x")),
-            (operand_type(op).dtype, result_type(op).dtype),
-        )
-        if dtypes == (DType.INT32, DType.FP16) and not _is_small(graph, source):
+        dtypes = operand_type(op).dtype, result_type(op).dtype
+        if dtypes == (DType.INT32, DType.FP16) and not _is_small(graph, op.operand("x")):
             yield Hit("it casts int32 values to fp16", op)
         elif dtypes == (DType.FP16, DType.INT32):
-            is_index = any(reader.type in GATHERS for reader in graph.users[op.outputs[0]])
-            if is_index or graph.producer(source, "read_state"):
+            if read := graph.producer(graph.behind(op.operand("x")), "read_state"):
+                users = graph.users[read.operand("input")]
+                written = [each.operand("data") for each in users if "data" in each.inputs]
+                is_lossy = not written or not all(_is_small(graph, each) for each in written)
+            else:
+                is_lossy = any(reader.type in GATHERS for reader in graph.after(op))
+            if is_lossy:
                 yield Hit("it takes integers from fp16 values", op)
 
 
 def _is_small(graph: Graph, operand: Operand) -> bool:
-    """Whether an integer tensor is known to hold only values that fp16 has."""
-    counting = graph.producer(operand, "range_1d")
-    ends = [numbers(counting, name) for name in ("start", "end")] if counting else [None]
-    return tensor(operand).dtype.bits <= 8 or all(
-        end is not None and (abs(end) <= _EXACT_FP16_INTEGERS).all() for end in ends
-    )
+    """Whether it is known to hold only integers that fp16 has."""
+    return _magnitude(graph, operand, _FURTHEST_BACK) <= _EXACT_FP16_INTEGERS
+
+
+def _magnitude(graph: Graph, operand: Operand, steps: int) -> float:
+    """A bound on a tensor's values, from the few ops before it."""
+    dtype, values, op = tensor(operand).dtype, inline(operand), graph.producer(operand)
+    if values is not None and values.dtype.kind != "U":
+        return float(np.abs(values.astype(float)).max(initial=0))
+    if op is None and ("mask" in operand.name.lower() or operand.name in _byte_inputs(graph)):
+        return 255
+    most = math.inf if dtype.is_float else 2.0**dtype.bits
+    if op is None or not steps:
+        return most
+
+    def of(*names: str) -> float:
+        given = (each for name in names for each in op.inputs[name])
+        return max((_magnitude(graph, each, steps - 1) for each in given), default=math.inf)
+
+    if op.type in (*VIEWS, *GATHERS, "cast", "round", "floor", "reduce_max", "reduce_min"):
+        return min(most, of("x"))
+    if names := _BOUNDED_BY.get(op.type):
+        return min(most, of(*names))
+    if op.type == "floor_div" and (divisor := numbers(op, "y")) is not None and divisor.all():
+        return of("x") / np.abs(divisor.astype(float)).min(initial=math.inf) + 1
+    if op.type == "sub" and (whole := graph.producer(op.operand("y"), "mul")):
+        # A remainder: x - (x - least) // period * period.
+        quotient = graph.producer(whole.operand("x"), "floor_div")
+        if quotient and quotient.operand("y") is whole.operand("y"):
+            period, shifted = _magnitude(graph, whole.operand("y"), 0), quotient.operand("x")
+            if shifted is op.operand("x"):
+                return period
+            if (shift := graph.producer(shifted, "sub")) and shift.operand("x") is op.operand("x"):
+                return period + _magnitude(graph, shift.operand("y"), 0)
+    return of("x") + of("y") if op.type in ("add", "sub") else most
+
+
+def _byte_inputs(graph: Graph) -> set[str]:
+    """The inputs that are 8-bit integers in PyTorch, and travel as int32."""
+    stored = Signatures.read(graph.model)
+    signatures = stored.functions.values() if stored else ()
+    trees = (tree for each in signatures for tree in each.arguments.values())
+    given = (leaf for tree in trees for leaf in leaves(tree))
+    return {leaf.feature for leaf in given if leaf.dtype in ("int8", "uint8")}
 
 
 @in_function("W-THRESH")

@@ -106,6 +106,12 @@ def ranges_among_functions(graph: Graph) -> Hits:
         yield Hit(f"it is one of several functions, and has ranges for {listing(ranged)}")
 
 
+@in_function("H-ENUM-CPU")
+def lists_with_arithmetic(graph: Graph) -> Hits:
+    if (listed := graph.enumerated_inputs) and graph.computes_with_sizes:
+        yield Hit(f"shapes are listed for {listing(listed)}, and the function computes with sizes")
+
+
 @in_function("W-PASSTHRU")
 def returned_inputs(graph: Graph) -> Hits:
     listed = {feature.name for feature in graph.enumerated_inputs}

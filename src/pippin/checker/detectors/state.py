@@ -84,6 +84,18 @@ def shifted_state(graph: Graph) -> Hits:
                 break
 
 
+@in_function("H-STATE-ANE-SINK")
+def unread_writes(graph: Graph) -> Hits:
+    unread = {}
+    for op in graph.complete:
+        if op.type == "write_state":
+            unread[op.operand("input")] = op
+        elif op.type == "read_state" and (graph.after(op) or op.outputs[0] in graph.returned):
+            unread.pop(op.operand("input"), None)
+    for state, op in unread.items():
+        yield Hit(f"nothing reads `{state.name}` after it", op)
+
+
 @in_function("W-STATE-CPU")
 def many_updated_states(graph: Graph) -> Hits:
     if len(graph.states) >= 3 and _state_updates(graph):

@@ -202,7 +202,8 @@ class _Normalize(nn.Module):
 
 
 def _pick(states: Tensor, chosen: Tensor) -> Tensor:
-    return (states * chosen).sum(1)
+    """As a product, since a masked sum would hold a flexible package to the CPU."""
+    return (chosen.to(states.dtype).mT @ states)[:, 0]
 
 
 def _pooling_modes(checkpoint: Checkpoint, settings: dict[str, Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention: Core ML's fused op where it has no known fault, else its parts."""
+"""Scaled dot-product attention: its parts, or Core ML's fused op in a layout for the GPU."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ from pippin.lowering.registry import lowers
 from pippin.lowering.unsupported import Unsupported
 from pippin.lowering.value import Size, Value, floor_divide, is_static
 from pippin.package.flow import MOVES
-from pippin.package.types import DType, Target
+from pippin.package.types import DType
 
 aten = ops.aten
 
@@ -114,10 +114,8 @@ def grouped_attention(
 
 
 def attend(query: Value, key: Value, value: Value, mask: Mask, scale: Any = None) -> Value:
-    if can_fuse(query, key, value, mask.bias):
-        attended = fused_attention(query, key, value, mask.bias, scale)
-    else:
-        attended = matmul(query.builder, attention_weights(query, key, mask.bias, scale), value)
+    """Never fused, since that op goes wrong on the Neural Engine and the CPU (W-SDPA-MASK)."""
+    attended = matmul(query.builder, attention_weights(query, key, mask.bias, scale), value)
     return attended if mask.live_rows is None else attended * mask.live_rows
 
 
@@ -127,19 +125,6 @@ def repeat_heads(x: Value, heads: Size) -> Value:
     grouped = (*batch, own, floor_divide(heads, own), length, width)
     repeated = shapes.expand(shapes.unsqueeze(x, -3), grouped)
     return shapes.reshape(repeated, (*batch, heads, length, width))
-
-
-def can_fuse(query: Value, key: Value, value: Value, bias: Value | None) -> bool:
-    """Whether the fused op has no known fault on any compute unit."""
-    widths = query.shape[-1], value.shape[-1]
-    return (
-        query.builder.target >= Target.IOS18
-        and query.rank >= 3
-        and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
-        and is_static(*widths)
-        and (max(widths) <= _WIDEST_FUSED_HEAD or query.shape[-2] == 1)
-        and (bias is None or is_static(*bias.shape, query.shape[-2], key.shape[-2]))
-    )
 
 
 def fused_attention(

@@ -12,6 +12,7 @@ from pippin.lowering.passes.plan import Plan
 from pippin.lowering.passes.precision import with_precision
 from pippin.lowering.passes.scaling import with_shifts
 from pippin.lowering.passes.unsafe import Hazards
+from pippin.lowering.passes.workarounds import avoid_device_faults, read_writes_back
 from pippin.package.program import Function, Operand, Operation
 
 
@@ -50,6 +51,8 @@ def finish(lowered: Lowered, plan: Plan, copies: dict[Operand, Operand] | None =
     finished, made = with_precision(function, plan)
     if copies is not None:
         copies.update(made)
+    avoid_device_faults(finished)
     complete_boundary(finished)
+    read_writes_back(finished)
     name_variables(finished)
     return finished

@@ -2,7 +2,10 @@
 
 from dataclasses import replace
 
+from pippin.package.interface import Feature
+from pippin.package.names import Names
 from pippin.package.program import Function, Operand, Operation, Variable, tensor_type
+from pippin.package.types import DType, StateType, Target, TensorType
 
 
 def complete_boundary(function: Function) -> None:
@@ -12,6 +15,13 @@ def complete_boundary(function: Function) -> None:
         result = Variable("", tensor_type(operand))
         block.operations.append(Operation("identity", {"x": (operand,)}, [result]))
         return result
+
+    if not function.inputs and function.opset == Target.IOS17.opset:
+        # Before ios18 a model needs an input. A caller may leave this one out.
+        name = Names(feature.name for feature in interface.outputs).claim("unused")
+        function.inputs = [Variable(name, TensorType(DType.FP32, (1,)))]
+        unused = Feature(name, DType.FP32, (1,), optional=True, default=0.0)
+        interface = replace(interface, inputs=[unused])
 
     # A feature is named by its variable, so each output needs one of its own. An output that is
     # also written to a state crashes the load (apple/coremltools#2713).
@@ -27,8 +37,13 @@ def complete_boundary(function: Function) -> None:
 
     # Predictions have failed on an input that feeds no op.
     used = {operand for operation in block.walk() for operand in operation.operands()}
-    for argument in function.inputs[: len(interface.inputs)]:
-        if argument not in used:
+    for argument in function.inputs:
+        if argument in used:
+            continue
+        if isinstance(argument.type, StateType):
+            read = Operation("read_state", {"input": (argument,)}, [Variable("", argument.tensor)])
+            block.operations.append(read)
+        else:
             copy(argument)
 
     dtypes = {item.name: tensor_type(item).dtype for item in (*function.inputs, *block.outputs)}
