@@ -97,12 +97,14 @@ class ConvertOptions:
         "For compression: texts for a language model, or the inputs of some calls.",
         Flag(list[Path], "FILE"),
     )
-    layout: Layout | None = option(None, "For a language model: gpu (the default), swift or ane.")
+    layout: Layout | None = option(
+        None, "For any model, ane; for a language model also gpu (its default) or swift."
+    )
     context: int | None = option(
         None, "The most tokens that its cache holds. By default 2048, or the model's own limit."
     )
     parts: int | None = option(
-        None, "Into how many packages to cut the ane layout. By default, as few as fit."
+        None, "Into how many parts to cut the ane layout. By default, as few as fit."
     )
     tokenizer: Any = option(
         None,

@@ -36,8 +36,9 @@ class Sizes:
                 if None in tensor(variable).shape:
                     self.inputs[variable.name] = form.shape
         if any(None in tensor(each).shape for each in graph.function.variables()):
-            for op in graph.complete:
-                self._follow(op)
+            with quietly():
+                for op in graph.complete:
+                    self._follow(op)
 
     def shape(self, operand: Operand) -> tuple[int | None, ...]:
         """None for a size that depends on data."""

@@ -12,8 +12,10 @@ _BY_PREFERENCE: tuple[ComputeUnits, ...] = ("all", "cpu_and_gpu", "cpu_and_ne", 
 _WITHOUT_NEURAL_ENGINE: tuple[ComputeUnits, ...] = ("cpu_and_gpu", "cpu_only")
 
 
-def recommended_units(model: Model) -> ComputeUnits:
-    """The most units under which no fault is known, or failing that, the fewest faults."""
+def recommended_units(model: Model, preferred: ComputeUnits | None = None) -> ComputeUnits:
+    """The first units with no known fault, or failing that, those with the fewest."""
+    if preferred and not faults_of_units(model, preferred):
+        return preferred
     is_flexible = any(whole_graph_obstacle(Graph(model, name, "all")) for name in model.functions)
     counts = {}
     for units in _WITHOUT_NEURAL_ENGINE if is_flexible else _BY_PREFERENCE:

@@ -13,7 +13,7 @@ from pippin.lowering import Caution, Lowered
 from pippin.lowering.lowered import LoweredModel
 from pippin.package import layout, origins
 from pippin.package.layout import PathLike
-from pippin.package.metadata import Loading
+from pippin.package.metadata import ComputeUnits, Loading
 from pippin.package.program import Model
 from pippin.package.reader import read_parts
 from pippin.package.types import Target
@@ -73,6 +73,6 @@ def one_package(functions: dict[str, Lowered], options: Options) -> LoweredModel
     return LoweredModel(functions, shell)
 
 
-def recommend_units(model: Model) -> None:
-    if (units := recommended_units(model)) != "all":
+def recommend_units(model: Model, preferred: ComputeUnits | None = None) -> None:
+    if (units := recommended_units(model, preferred)) != "all":
         Loading(compute_units=units).store(model)

@@ -10,7 +10,8 @@ from pippin.capture.entries import Entry
 from pippin.capture.sizes.dims import Multiple
 from pippin.capture.trace.failures import FailsInPyTorch
 from pippin.conversion.draft import Draft
-from pippin.conversion.modules import module_draft
+from pippin.conversion.fallback import whole_draft
+from pippin.conversion.modules import capture_modules
 from pippin.conversion.options import Options
 from pippin.conversion.sizes import Combination, combinations, restricted, variant_name
 from pippin.errors import Refused
@@ -18,7 +19,7 @@ from pippin.errors import Refused
 
 def draft_at_any_sizes(entries: Mapping[str, Entry], options: Options) -> Draft:
     try:
-        return module_draft(entries, options)
+        return whole_draft(capture_modules(entries, options))
     except Refused as refused:
         is_about_sizes = any(refusal.code == "flexible-size" for refusal in refused.refusals)
         if options.sizes is None or not is_about_sizes:
@@ -26,7 +27,7 @@ def draft_at_any_sizes(entries: Mapping[str, Entry], options: Options) -> Draft:
         if (fixed := _at_each_size(entries, combinations(options.sizes))) is None:
             raise
         try:
-            return module_draft(fixed, replace(options, sizes=None))
+            return whole_draft(capture_modules(fixed, replace(options, sizes=None)))
         except FailsInPyTorch:
             # The first refusal names the size that the model does not take.
             raise refused from None

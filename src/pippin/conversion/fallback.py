@@ -1,5 +1,6 @@
-"""`fallback=True`: a package of Core ML segments, with a plan for the calls between them."""
+"""A package of Core ML segments, with a plan for the calls between them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from torch import fx, nn
 from pippin.capture.api import capture
 from pippin.capture.entries import Entry
 from pippin.capture.program import Capture
+from pippin.checker.detectors.placement import MOST_WEIGHT_BYTES
 from pippin.conversion import sizes as named_sizes
 from pippin.conversion.draft import Draft
 from pippin.conversion.modules import Captured
@@ -22,6 +24,7 @@ from pippin.package.plan import Plan, Route
 from pippin.package.types import Target
 from pippin.partition import Partition, Split, log_refusals, partition
 from pippin.partition.assertions import with_assertions_as_calls
+from pippin.partition.parts import weight_count
 from pippin.partition.routes import PlanHost, RouteWriter
 from pippin.runtime.model import VARIANT_MARK
 from pippin.runtime.pure_ops import is_built_in
@@ -39,9 +42,33 @@ def fallback_draft(entries: Mapping[str, Entry], options: Options) -> Draft:
     """A model that converts whole still gives an ordinary package."""
     captured = Captured(entries, options)
     try:
-        return captured.draft(captured.lower())
+        return whole_draft(captured)
     except Refused:
-        options.forbid(("images", "labels"), "a partitioned package takes and gives only arrays")
+        return _partitioned_draft(captured)
+
+
+def whole_draft(captured: Captured) -> Draft:
+    """Leaves nothing to the CPU. In the `ane` layout, a large model is a chain of segments."""
+    functions = captured.lower()
+    if all(_parts(each, captured.options) == 1 for each in captured.captures.values()):
+        return captured.draft(functions)
+    return _partitioned_draft(captured)
+
+
+def _parts(capture: Capture, options: Options) -> int:
+    if options.parts is not None:
+        return options.parts
+    if options.layout != "ane" or options.given("images", "labels"):
+        return 1
+    bits = options.compression.most_bits if options.compression else 16
+    size = weight_count(capture) * bits / 8
+    # With room for the parts to differ.
+    return 1 if size <= MOST_WEIGHT_BYTES else math.ceil(1.2 * size / MOST_WEIGHT_BYTES)
+
+
+def _partitioned_draft(captured: Captured) -> Draft:
+    options = captured.options
+    options.forbid(("images", "labels"), "a partitioned package takes and gives only arrays")
     if options.target < Target.IOS18:
         raise PippinError(
             "Segments are functions of the package, which Core ML has only from ios18. Pass"
@@ -107,6 +134,7 @@ def _partition_all(
             on_cpu=each.checks,
             host_states=host_states,
             precise=options.precision == "float32",
+            parts=_parts(each.capture, options),
         )
         for name, each in variants.items()
     }

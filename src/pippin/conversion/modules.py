@@ -21,6 +21,7 @@ from pippin.graph.editor import Editor
 from pippin.graph.passes.wide_layers import split_wide_layers
 from pippin.lowering import Lowered, lower
 from pippin.lowering.bounds import Interval
+from pippin.lowering.passes.neural_engine import for_neural_engine
 from pippin.package.program import Model
 from pippin.package.signature import Signature, Signatures
 from pippin.runtime import LoadedModel, from_model
@@ -40,9 +41,7 @@ class Captured:
     """The entry points of a package, each captured, with the sizes that are listed for it."""
 
     def __init__(self, entries: Mapping[str, Entry], options: Options) -> None:
-        options.forbid(
-            LANGUAGE_OPTIONS, "only a causal language model, given with no example, takes that"
-        )
+        _require_own_options(options)
         rows = None if options.sizes is None else named_sizes.combinations(options.sizes)
         self.entries, self.options = entries, options
         self.captures = capture_entries(entries)
@@ -52,6 +51,9 @@ class Captured:
             named_sizes.require_known(rows, list(self.captures.values()))
             for name, capture in self.captures.items():
                 self.rows[name] = named_sizes.own_combinations(rows, capture)
+        self._is_for_neural_engine = options.layout == "ane"
+        if self._is_for_neural_engine and not rows:
+            named_sizes.require_fixed(self.captures.values())
         self._makers = {}
         for name, capture in self.captures.items():
             entry = entries[name]
@@ -65,9 +67,9 @@ class Captured:
         for name, capture in self.captures.items():
             try:
                 if rows := self.rows.get(name):
-                    is_alone = len(self.captures) == 1
+                    may_enumerate = len(self.captures) == 1 and not self._is_for_neural_engine
                     own = named_sizes.lower_combinations(
-                        name, capture, rows, target, is_alone, precise
+                        name, capture, rows, target, may_enumerate, precise
                     )
                 else:
                     own = {name: lower(capture, target, precise=precise)}
@@ -82,6 +84,8 @@ class Captured:
 
     def draft(self, functions: dict[str, Lowered], ops: Mapping[str, Any] | None = None) -> Draft:
         """`ops` are the custom ops that a partitioned package leaves to its caller."""
+        if self._is_for_neural_engine:
+            functions = {name: for_neural_engine(each) for name, each in functions.items()}
         part = one_package(functions, self.options)
         self.signatures().store(part.shell)
         gives_probabilities = functools.cache(self._gives_probabilities)
@@ -92,7 +96,7 @@ class Captured:
                 if (labels := self.options.labels) is not None:
                     is_final = is_bounded_as_probabilities(function) or gives_probabilities(name)
                     add_classifier(function, labels, needs_softmax=not is_final)
-            recommend_units(model)
+            recommend_units(model, "cpu_and_ne" if self._is_for_neural_engine else None)
 
         return Draft(
             [part],
@@ -191,11 +195,23 @@ class Captured:
         return bounds
 
 
-def module_draft(entries: Mapping[str, Entry], options: Options) -> Draft:
+def _require_own_options(options: Options) -> None:
+    own = ("layout", "parts") if options.layout == "ane" else ()
+    if own and options.for_executorch:
+        options.forbid(own, "a .pte file of a module has no layout")
+    if own and options.precision == "float32":
+        raise PippinError("The Neural Engine has no float32. Leave out precision, or layout.")
+    options.forbid(
+        [name for name in LANGUAGE_OPTIONS if name not in own],
+        "only a causal language model, given with no example, takes that",
+    )
+
+
+def capture_modules(entries: Mapping[str, Entry], options: Options) -> Captured:
     captured = Captured(entries, options)
     for name, capture in captured.captures.items():
         # Only fixed shapes in fp16 reach the Neural Engine. Quantized weights keep their own form.
         is_fixed = name in captured.rows or not capture.example_sizes()
         if is_fixed and options.precision != "float32" and not captured.quantized:
             split_wide_layers(Editor(capture))
-    return captured.draft(captured.lower())
+    return captured

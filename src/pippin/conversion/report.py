@@ -7,8 +7,9 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from pippin.checker import Finding, Traffic, faults_of_units, traffic
+from pippin.checker import Finding, Traffic, faults_of_units, neural_engine, traffic
 from pippin.checker.arithmetic import arithmetic
+from pippin.checker.eligibility import Exit
 from pippin.checker.graph import result_type
 from pippin.compression import CompressionReport
 from pippin.package.language_model import TOKENIZER_FILE, LanguageModel
@@ -53,6 +54,8 @@ class Report:
     float32_bytes: int = 0
     """What constants take beyond their size in float16."""
     findings: list[Finding] = field(default_factory=list)
+    exits: list[Exit] = field(default_factory=list)
+    """Under `cpu_and_ne`, the ops at which a call leaves the Neural Engine and comes back."""
     units_because: list[str] = field(default_factory=list)
     """The rules that it would break under `all`."""
     traffic: list[Traffic] = field(default_factory=list)
@@ -69,6 +72,7 @@ class Report:
         facts: dict[str, Any] = {
             "ops": len(ops),
             "traffic": [traffic(part, name) for part in models for name in part.functions],
+            "exits": [each for part in models for each in _exits(part)],
             "float32_share": sum(n for n, is_wide in work if is_wide)
             / (sum(n for n, _ in work) or 1),
             "float32_bytes": sum(each.nbytes for each in constants if each.dtype is DType.FP32)
@@ -100,6 +104,8 @@ class Report:
             verified = f"before compression, {verified}" if self.verification else ""
         because = f" (.all has {', '.join(self.units_because)})" if self.units_because else ""
         slow = (each for each in self.findings if each.rule.startswith("N-SLOW"))
+        places = (f"at {op.op} ({op.source or op.name}): {op.reason}" for op in self.exits)
+        exits = list(dict.fromkeys(places))
         is_one = len(self.traffic) == 1
         calls = [str(each) if is_one else f"{each.function} {each}" for each in self.traffic]
         if len(calls) > _MOST_LISTED:
@@ -112,6 +118,7 @@ class Report:
             "Functions": ", ".join(self.functions) if len(self.functions) > 1 else "",
             "One call": f"\n{'':14}".join(calls),
             "In float32": "; ".join(kept),
+            "Leaves ANE": "; ".join(exits[:_MOST_LISTED]) + "; ..." * (len(exits) > _MOST_LISTED),
             "Slow": " ".join(dict.fromkeys(f"{each.symptom} {each.fix}" for each in slow)),
             "Warnings": f"{', '.join(rules)} (see `pippin check`)" if rules else "",
             "In Python": self.usage,
@@ -122,6 +129,12 @@ class Report:
         return "\n".join(
             [head, *(f"  {label + ':':12}{text}" for label, text in lines.items() if text)]
         )
+
+
+def _exits(model: Model) -> list[Exit]:
+    if (Loading.read(model) or Loading()).compute_units != "cpu_and_ne":
+        return []
+    return [each for function in neural_engine(model) for each in function.exits if each.splits]
 
 
 def size_on_disk(path: Path) -> int:

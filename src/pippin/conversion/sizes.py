@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import sympy
@@ -70,6 +70,17 @@ def require_known(rows: list[Combination], captures: Sequence[Capture]) -> None:
         if name not in known:
             have = f"The Dims are {', '.join(known)}." if known else "Name one in dynamic_shapes."
             raise PippinError(f"sizes lists {name!r}, but no Dim has that name. {have}")
+
+
+def require_fixed(captures: Iterable[Capture]) -> None:
+    for capture in captures:
+        if example := capture.example_sizes():
+            names = {symbol: name for name, symbol in capture.dims.items()}
+            listed = {names.get(symbol, "NAME"): [size] for symbol, size in example.items()}
+            raise PippinError(
+                "The Neural Engine runs only fixed shapes, and this model has ranges. List the"
+                f" sizes that you need, as in sizes={listed}."
+            )
 
 
 def own_combinations(rows: list[Combination], capture: Capture) -> list[Combination]:

@@ -18,6 +18,8 @@ class Lowered(NamedTuple):
     """The states that may grow without bound: sums and counters."""
     bounds: Mapping[str, Interval] = {}
     """What is known of the values of some inputs, by name."""
+    is_for_neural_engine: bool = False
+    """Whether ops between layers stay in fp16 unless they are known or seen to go wrong."""
 
 
 @dataclass

@@ -17,6 +17,7 @@ from pippin.package.names import Names
 from pippin.package.types import Target
 from pippin.partition import values
 from pippin.partition.host import Host
+from pippin.partition.parts import assign_parts
 from pippin.partition.phases import Phases
 from pippin.partition.result import Gap, Partition, Segment, Step
 from pippin.partition.sizes import localize_sizes
@@ -34,6 +35,7 @@ def partition(
     on_cpu: Mapping[fx.Node, str] | None = None,
     host_states: Collection[str] = (),
     precise: bool = False,
+    parts: int = 1,
 ) -> Partition:
     """Cuts a capture into as few Core ML segments as it can, and the gaps between them.
 
@@ -42,6 +44,7 @@ def partition(
         sizes, precise: As `lower` takes them.
         on_cpu: Calls to leave out of Core ML, each with the reason.
         host_states: The names of states that no segment may hold.
+        parts: Into how many segments to cut it even where nothing is refused.
     """
     host, sizes = host or Host(), sizes or {}
     if unmet := capture.unmet(sizes):
@@ -49,6 +52,7 @@ def partition(
     if not host.takes_graph_as_is:
         localize_sizes(capture.graph)
     cutter = _Cutter(capture, target, precise, sizes, host, dict(on_cpu or {}), set(host_states))
+    cutter.parts = assign_parts(capture, parts) if parts != 1 else {}
     while (steps := cutter.attempt()) is None:
         pass
     return Partition(capture, steps, cutter.names, cutter.refusals, cutter.reasons)
@@ -71,6 +75,7 @@ class _Cutter:
         self._target, self._precise, self._sizes = target, precise, sizes
         self.reasons = reasons
         self.refusals: dict[fx.Node, Refusal] = {}
+        self.parts: Mapping[fx.Node, int] = {}
         self.names = _names(capture)
         self._host_states = host_states | _passed_on(capture)
         self._smallest = values.smallest_sizes(capture) | dict(sizes)
@@ -86,7 +91,7 @@ class _Cutter:
         calls = [n for n in self._nodes.values() if n in self._live and n not in repeated]
         groups = list(self._groups(calls, repeated))
         self._spread(groups)
-        phases = Phases(calls, self.reasons)
+        phases = Phases(calls, self.reasons, self.parts)
         parted = {
             call: reason
             for group, reason in groups

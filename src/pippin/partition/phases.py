@@ -6,7 +6,7 @@ time, and can neither promise that nor keep calls together.
 """
 
 import heapq
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from torch import fx
 
@@ -14,8 +14,11 @@ from pippin.partition.values import elements
 
 
 class Phases:
-    def __init__(self, calls: Sequence[fx.Node], on_cpu: Collection[fx.Node]) -> None:
-        self._on_cpu = on_cpu
+    def __init__(
+        self, calls: Sequence[fx.Node], on_cpu: Collection[fx.Node], parts: Mapping[fx.Node, int]
+    ) -> None:
+        """A call of part n, from 0, comes no earlier than segment n."""
+        self._on_cpu, self._parts = on_cpu, parts
         self._units = {call: [call] for call in calls}
         """For each call, those that must share its phase."""
         self.of: dict[fx.Node, int] = {}
@@ -38,7 +41,7 @@ class Phases:
         """Moves calls to the segment that needs them, wherever no more data then has to cross."""
         for unit in self._units_of(reversed(self.of)):
             members = set(unit)
-            if unit[0] in self._on_cpu or not members.isdisjoint(results):
+            if unit[0] in self._on_cpu or unit[0] in self._parts or not members.isdisjoint(results):
                 continue
             users = [u for each in unit for u in each.users if u in self.of and u not in members]
             first_use = min((self.of[user] for user in users), default=0)
@@ -82,5 +85,6 @@ class Phases:
 
     def _earliest(self, call: fx.Node) -> int:
         ready = max((self.of.get(item, 0) for item in call.all_input_nodes), default=0)
+        ready = max(ready, 2 * self._parts.get(call, 0))
         is_in_core_ml = call not in self._on_cpu
         return ready + (ready % 2 != is_in_core_ml)

@@ -3,7 +3,7 @@
 from functools import partial
 
 from pippin.checker.arithmetic import attention_scores
-from pippin.checker.detectors.registry import in_function, in_model
+from pippin.checker.detectors.registry import in_function
 from pippin.checker.detectors.shapes import listing
 from pippin.checker.eligibility import INTEGERS, verdicts, whole_graph_obstacle
 from pippin.checker.graph import (
@@ -18,10 +18,11 @@ from pippin.checker.graph import (
 )
 from pippin.checker.rules import Hit, Hits
 from pippin.package.bandwidth import is_slow_to_stream
-from pippin.package.program import Model, Operation
+from pippin.package.constant import Constant
+from pippin.package.program import Operation
 from pippin.package.types import DType
 
-_MOST_BYTES = 10**9
+MOST_WEIGHT_BYTES = 10**9
 _FAILED_DEPTH = 35
 _MANY_SCORES = 1 << 16
 _LITTLE_ARITHMETIC = 10**6
@@ -88,11 +89,11 @@ def slow_weight_sizes(graph: Graph) -> Hits:
             yield Hit(f"its weight is {weight}, stored in {bits} bits", op)
 
 
-@in_model("N-SIZE")
-def weight_size(model: Model) -> Hits:
-    if model.stages:
-        yield from (hit for stage in model.stages for hit in weight_size(stage))
-    elif (size := sum(constant.nbytes for constant in model.constants())) > _MOST_BYTES:
+@in_function("N-SIZE")
+def weight_size(graph: Graph) -> Hits:
+    """Each function is loaded and compiled by itself."""
+    size = sum(each.nbytes for each in graph.users if isinstance(each, Constant))
+    if size > MOST_WEIGHT_BYTES:
         yield Hit(f"the weights take {size / 1e9:.2f} GB")
 
 

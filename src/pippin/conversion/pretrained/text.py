@@ -27,6 +27,7 @@ _LONGEST = 512
 _LARGEST_BATCH = 64
 _SAMPLE_LENGTH = 128
 _ODD_TEXT = "ERROR 404!!! x = [1, 2, 3]; $19.99 at 6:45... ¿Qué? 林檎"
+_SHORTER_LENGTHS = (64, 128, 256)
 _TEXTS = ["A pippin is an apple grown from a seed, and no two are quite alike.", "Is it ripe yet?"]
 
 # Each takes the tokens' states (batch, length, width) and their mask (batch, length, 1).
@@ -162,6 +163,9 @@ def _flexible(
         tokenizer, model, options, truncation=bool(limit), max_length=limit, padding=can_pad
     )
     longest = min(longest, limit or longest)
+    if options.layout == "ane" and not options.dynamic_shapes:
+        lengths = [length for length in _SHORTER_LENGTHS if length < longest]
+        options = with_defaults(options, sizes={"length": [*lengths, longest]})
     listed = combinations(options.sizes)[0] if options.sizes else None
     dims = {}
     # A Core ML classifier takes one text at a time.

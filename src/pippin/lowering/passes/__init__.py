@@ -8,6 +8,7 @@ from pippin.lowering.passes.boundary import complete_boundary
 from pippin.lowering.passes.expansion import with_expansions
 from pippin.lowering.passes.lean import make_lean
 from pippin.lowering.passes.naming import name_variables
+from pippin.lowering.passes.neural_engine import with_fewer_exits
 from pippin.lowering.passes.plan import Plan
 from pippin.lowering.passes.precision import with_precision
 from pippin.lowering.passes.scaling import with_shifts
@@ -34,7 +35,9 @@ def hazards(lowered: Lowered, caution: Caution) -> list[set[Operation]]:
     if caution is Caution.EVERYTHING:
         return []
     found = Hazards(lowered)
-    return [find() for find in (found.certain, found.unproven, found.outside_layers)[: caution + 1]]
+    finders = found.certain, found.unproven, found.outside_layers
+    levels = [find() for find in finders[: caution + 1]]
+    return with_fewer_exits(lowered, found.flow, levels) if lowered.is_for_neural_engine else levels
 
 
 def static_plan(lowered: Lowered, caution: Caution) -> Plan:
