@@ -36,9 +36,8 @@ class Sizes:
                 if None in tensor(variable).shape:
                     self.inputs[variable.name] = form.shape
         if any(None in tensor(each).shape for each in graph.function.variables()):
-            with quietly():
-                for op in graph.complete:
-                    self._follow(op)
+            for op in graph.complete:
+                self._follow(op)
 
     def shape(self, operand: Operand) -> tuple[int | None, ...]:
         """None for a size that depends on data."""

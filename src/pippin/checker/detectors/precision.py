@@ -7,9 +7,17 @@ import numpy as np
 
 from pippin.checker.declarations import declaration
 from pippin.checker.detectors.registry import in_function
-from pippin.checker.graph import Graph, inline, numbers, operand_type, result_type, tensor
+from pippin.checker.graph import (
+    ATTENTION,
+    Graph,
+    inline,
+    numbers,
+    operand_type,
+    result_type,
+    tensor,
+)
 from pippin.checker.rules import Hit, Hits
-from pippin.package.flow import GATHERS, VIEWS, Flow
+from pippin.package.flow import GATHERS, MOVES, VIEWS, Flow
 from pippin.package.program import Operand, Operation
 from pippin.package.signature import Signatures, leaves
 from pippin.package.types import DType
@@ -113,8 +121,9 @@ def powers_of_two(graph: Graph) -> Hits:
 def integers_in_fp16(graph: Graph) -> Hits:
     for op in graph.of("cast"):
         dtypes = operand_type(op).dtype, result_type(op).dtype
-        if dtypes == (DType.INT32, DType.FP16) and not _is_small(graph, op.operand("x")):
-            yield Hit("it casts int32 values to fp16", op)
+        if dtypes == (DType.INT32, DType.FP16):
+            if not _is_small(graph, op.operand("x")) and not _is_distance_bias(graph, op):
+                yield Hit("it casts int32 values to fp16", op)
         elif dtypes == (DType.FP16, DType.INT32):
             if read := graph.producer(graph.behind(op.operand("x")), "read_state"):
                 users = graph.users[read.operand("input")]
@@ -124,6 +133,17 @@ def integers_in_fp16(graph: Graph) -> Hits:
                 is_lossy = any(reader.type in GATHERS for reader in graph.after(op))
             if is_lossy:
                 yield Hit("it takes integers from fp16 values", op)
+
+
+def _is_distance_bias(graph: Graph, cast: Operation) -> bool:
+    """Whether it gives differences of positions to attention alone, as ALiBi does."""
+    steps = (*VIEWS, "minimum", "maximum", "clip", "abs")
+    if not graph.producer(graph.behind(cast.operand("x"), steps), "sub"):
+        return False
+    passing = (*MOVES, "mul", "add", "select", "cast")
+    reached = graph.descendants([cast], lambda op: op.type in passing)
+    ends = {op.type for op in reached}.difference(passing)
+    return bool(ends) and ends <= {"softmax", ATTENTION}
 
 
 def _is_small(graph: Graph, operand: Operand) -> bool:
@@ -161,7 +181,7 @@ def _magnitude(graph: Graph, operand: Operand, steps: int) -> float:
                 return period
             if (shift := graph.producer(shifted, "sub")) and shift.operand("x") is op.operand("x"):
                 return period + _magnitude(graph, shift.operand("y"), 0)
-    return of("x") + of("y") if op.type in ("add", "sub") else most
+    return min(most, of("x") + of("y")) if op.type in ("add", "sub") else most
 
 
 def _byte_inputs(graph: Graph) -> set[str]:
