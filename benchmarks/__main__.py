@@ -101,8 +101,13 @@ def small_models(bench):
     conversion_row("SmolLM2-135M, verified", bench.ours(SMOL, verify=True), peer)
     for layout in ("swift", "ane"):
         conversion_row(f"SmolLM2-135M, `{layout}` layout", bench.ours(SMOL, layout=layout))
+    conversion_row(
+        "SmolLM2-135M, `ane` layout, verified", bench.ours(SMOL, layout="ane", verify=True)
+    )
     for source in ENCODERS:
-        conversion_row(source.partition("/")[2], bench.ours(source), bench.peer_routes(source))
+        name, peer = source.partition("/")[2], bench.peer_routes(source)
+        conversion_row(name, bench.ours(source), peer)
+        conversion_row(f"{name}, verified", bench.ours(source, verify=True), peer)
 
 
 def compression(bench):
