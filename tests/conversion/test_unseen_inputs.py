@@ -58,6 +58,7 @@ def outcome(seed, path):
     "seeds",
     [
         range(24),
+        (129, 190, 518, 781, 878),  # Steep ops, counters, tiny outputs, and large ids at a corner.
         *(pytest.param(range(n, n + 100), marks=pytest.mark.sweep) for n in range(100, 2100, 100)),
     ],
     ids=str,

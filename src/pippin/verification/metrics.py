@@ -15,7 +15,7 @@ COLLAPSED_ERROR = 0.5
 # Larger values mark masked entries. Left in, they would hide any error in the rest.
 _LARGEST_ORDINARY = 1e4
 # A float32 output smaller than this is rounding noise around zero. One in float16 has underflowed.
-_SMALLEST_SCALE = 1e-5
+SMALLEST_SCALE = 1e-5
 # Fewer values than this may all be near zero by chance, and so say little of their scale.
 _MANY = 16
 # A channel's scale is this many times its own size, since it shares its errors with the others.
@@ -36,6 +36,7 @@ class Comparison:
         *,
         others: Sequence[Tensor] = (),
         is_fine: bool = True,
+        smallest_scale: float = SMALLEST_SCALE,
     ) -> None:
         """
         Args:
@@ -44,6 +45,7 @@ class Comparison:
             is_fine: Whether each channel has a scale of its own.
         """
         self._name, self.expected, self._is_fine = name, expected, is_fine
+        self._smallest_scale = smallest_scale
         self._others = [other for other in others if other.shape == expected.shape]
         self._pieces = torch.zeros([1] * expected.ndim, dtype=torch.long)
         if pieces is not None and pieces.ndim == expected.ndim:
@@ -87,7 +89,7 @@ class Comparison:
         whole = float(_rms(ordinary, self._pieces.new_zeros([1] * size.ndim), counted))
         least = _LEAST_SHARE * min(whole, 1)
         if actual.dtype is not torch.float16 or not whole:
-            least = max(least, _SMALLEST_SCALE)
+            least = max(least, self._smallest_scale if whole else SMALLEST_SCALE)
         scale = self._piece_scales(ordinary, counted).clamp(min=least)
         plain = gap if is_marker is None else gap.masked_fill(is_marker, 0)
         error = float((_rms(plain, self._pieces, counted) / scale).max())

@@ -161,6 +161,8 @@ class Planner:
                 self._gauge,
                 has_cliffs=has_cliffs,
                 may_widen=self.may_widen,
+                # A shift leaves only so much room, and a small model can afford all of fp32's.
+                may_shift=not self._is_strict,
             )
             shifted = {x: shift for op, shift in plan.shifts.items() for x in op.outputs}
             for x, feature in zip(function.block.outputs, function.interface.outputs, strict=True):

@@ -96,7 +96,9 @@ def allows_neural_engine(models: Sequence[Model]) -> bool:
     return not units.isdisjoint(("all", "cpu_and_ne"))
 
 
-def with_room(plan: Plan, block: Block, gauge: Gauge, *, has_cliffs: bool, may_widen: bool) -> Plan:
+def with_room(
+    plan: Plan, block: Block, gauge: Gauge, *, has_cliffs: bool, may_widen: bool, may_shift: bool
+) -> Plan:
     """The plan, with a shift or fp32 for each op that makes or uses a value unfit for fp16.
 
     With `has_cliffs`, the Neural Engine's lower limits apply.
@@ -116,7 +118,11 @@ def with_room(plan: Plan, block: Block, gauge: Gauge, *, has_cliffs: bool, may_w
             widened.add(op)
         elif peak > LARGEST_HALF / 2:
             shift = math.ceil(math.log2(peak * _EXTRA_ROOM / LARGEST_HALF))
-            divided = shifted_parameters(op) if op in top_level and op not in masking else []
+            divided = (
+                shifted_parameters(op)
+                if may_shift and op in top_level and op not in masking
+                else []
+            )
             others = (x for name, xs in op.inputs.items() if name not in divided for x in xs)
             if divided and large.isdisjoint(others) and (shift <= _LARGEST_SHIFT or not may_widen):
                 shifts[op] = max(shift, shifts.get(op, 0))

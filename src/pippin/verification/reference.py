@@ -18,9 +18,10 @@ from pippin.verification.agreement import PEAK_ALLOWANCE, SMALL_MODEL, Agreement
 from pippin.verification.calls import Call, Outputs
 from pippin.verification.divergence import first_divergence
 from pippin.verification.labels import label_differences
-from pippin.verification.metrics import COLLAPSED_ERROR, Comparison
+from pippin.verification.metrics import COLLAPSED_ERROR, SMALLEST_SCALE, Comparison
 from pippin.verification.pieces import joined_pieces
 from pippin.verification.runs import Run
+from pippin.verification.samples import QUIETER
 from pippin.verification.ties import (
     Jitter,
     Nudged,
@@ -134,6 +135,7 @@ class CallVerifier(Verifier[Run]):
                     self._pieces(function).get(name),
                     others=list(self._like(call, name)) if is_natural else (),
                     is_fine=is_natural and not is_compressed,
+                    smallest_scale=SMALLEST_SCALE / (1 if is_natural else QUIETER),
                 )
                 found = comparison.difference(outputs[name])
                 if found.drift > self._limit(trial):

@@ -12,7 +12,7 @@ from torch import Tensor
 from pippin.package.signature import Pixels
 from pippin.verification.agreement import Kind
 
-_LOUDER, _QUIETER = 8, 10_000
+_LOUDER, QUIETER = 8, 10_000
 _LARGE_INTEGER = 25_000
 _MOST_VARIED_ALONE = 4
 
@@ -187,7 +187,7 @@ def _speckles(x: Input, random: torch.Generator) -> Tensor:
 
 _ALWAYS = (
     Stress("zeros", Kind.EXTREME, Role.SIGNAL, _plain(0)),
-    Stress(f"{_QUIETER:,} times quieter", Kind.EXTREME, Role.SIGNAL, _times(1 / _QUIETER)),
+    Stress(f"{QUIETER:,} times quieter", Kind.EXTREME, Role.SIGNAL, _times(1 / QUIETER)),
     Stress(f"{_LOUDER} times louder", Kind.LOUD, Role.SIGNAL, _times(_LOUDER)),
     Stress("black", Kind.EXTREME, Role.IMAGE, _plain(0)),
     Stress("full contrast", Kind.LOUD, Role.IMAGE, _speckles),

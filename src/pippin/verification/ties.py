@@ -102,7 +102,8 @@ class Jitter(_Disturbance):
         if not is_float or func.is_view or func._schema.is_mutable:
             return result
         # A kernel gives whole numbers exactly.
-        return result.where(result == result.round(), result * (1 + self._noise(result)))
+        is_whole = (result == result.round()) & (result.abs() < 1 << 23)
+        return result.where(is_whole, result * (1 + self._noise(result)))
 
 
 class RoundedLayers(_Disturbance):

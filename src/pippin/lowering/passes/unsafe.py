@@ -102,7 +102,15 @@ class Hazards:
             if not (op in after_layer and is_harmless and all(map(is_rounded, _floats(op)))):
                 wide.add(op)
         wide |= self._feeding(op for op in wide if op not in after_layer)
-        return wide | self._on_accumulators() | self._cone_if_cheap(self._exact_writes)
+        growing = self._on_accumulators()
+        wide |= growing | self._cone_if_cheap(growing) | self._cone_if_cheap(self._exact_writes)
+        # No sample bounds what is scaled by an id or a count.
+        scaled = flow.descendants(
+            (op for op in self._on_large_integers() if not self._squashes(op)),
+            lambda op: not self._squashes(op),
+        )
+        weights = (weight.size for op in scaled for weight in weights_of(op))
+        return wide | (scaled if sum(weights) <= _FEW_WEIGHTS else set())
 
     def _on_accumulators(self) -> set[Operation]:
         """A sum or counter in state has no bound, nor has what follows until it is squashed."""
@@ -213,9 +221,11 @@ class Hazards:
     def _cone_if_cheap(self, ops: Iterable[Operation]) -> set[Operation]:
         """All that these ops depend on, layers included, unless that is a large model."""
         cone = self.flow.ancestors(ops)
-        sizes = [weight.size for op in cone for weight in weights_of(op)]
+        # A lookup reads only a few rows of its table, and a small model may have a long one.
+        sizes = [weight.size for op in cone if op.type not in MOVES for weight in weights_of(op)]
+        tables = sum(weight.size for op in cone if op.type in MOVES for weight in weights_of(op))
         most = _WEIGHTS_OF_FEW_LAYERS if len(sizes) <= _FEW_LAYERS else _FEW_WEIGHTS
-        return cone if sum(sizes) <= most else set()
+        return cone if sum(sizes) <= most and tables <= _WEIGHTS_OF_FEW_LAYERS // 4 else set()
 
 
 def _is_float(operand: Operand) -> bool:
