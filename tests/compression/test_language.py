@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerFast
 import pippin
 from pippin import Compression
 from pippin.compression.loss import language_loss
+from pippin.package.language_model import TOKENIZER_FILE
 from pippin.package.metadata import KEY
 from pippin.package.reader import read
 from pippin.package.writer import write
@@ -144,7 +145,8 @@ def test_a_size_that_the_floats_meet_changes_nothing(floats, tmp_path):
 def test_the_tokenizer_is_stored_small_and_unchanged(joint):
     vocabulary = {token: at for at, token in enumerate(["a", joint, f"a{joint}", f"a{joint}a"])}
     backend = Tokenizer(BPE(vocabulary, [("a", joint), (f"a{joint}", "a")]))
-    (stored,) = tokenizer_files(PreTrainedTokenizerFast(tokenizer_object=backend), tiny()).values()
+    files = tokenizer_files(PreTrainedTokenizerFast(tokenizer_object=backend), tiny())
+    stored = files[TOKENIZER_FILE]
     assert Tokenizer.from_buffer(stored).encode(f"a{joint}aa").ids == [3, 0]
     assert (b'"a _"' in stored) == (joint == "_")
 
