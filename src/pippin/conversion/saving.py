@@ -1,5 +1,6 @@
 """The one way from a draft to a saved file: plan, write, verify, and plan again if need be."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -83,12 +84,15 @@ def _verify_or_replan(
     gauge, agreement = Gauge.of_growth(models if measures_room else []), None
     for trial, agreement in verifier.each(models, gauge=gauge):
         drifts = planner.score(agreement) > 1
+        is_harmed = trial.is_emulated and (drifts or verifier.is_harmed_by_emulation(agreement))
+        is_in_range = not gauge.is_crowded and math.isfinite(agreement.worst.drift)
+        if is_harmed and is_in_range and planner.expand_activations(verifier, trial):
+            return None
         is_first = planner.is_small and planner.may_widen and trial is verifier.trials[0]
         is_suspect = measures_room and (drifts or gauge.is_crowded or is_first)
         is_sound = not (drifts or planner.is_small or gauge.has_overflowed)
         if is_suspect and planner.make_room(verifier, trial, models if is_sound else ()):
             return None
-        is_harmed = trial.is_emulated and (drifts or verifier.is_harmed_by_emulation(agreement))
         if is_harmed and planner.expand_activations(verifier, trial):
             return None
         if drifts and planner.may_widen:

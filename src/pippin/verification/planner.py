@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from pippin.checker.arithmetic import arithmetic
 from pippin.lowering import Caution, Lowered, Plan, finish, hazards
 from pippin.lowering.lowered import LoweredModel
-from pippin.lowering.passes.plan import PRODUCTS, weights_of
+from pippin.lowering.passes.plan import weights_of
 from pippin.package.flow import MOVES
 from pippin.package.program import Model, Operand, Operation, Origin
 from pippin.runtime.neural_engine import COARSE_OPS
@@ -282,7 +282,7 @@ class Planner:
         """From the cheapest: fp32 between the layers, in them, and in their weights too."""
         plan = self.plan
         narrow = [op for op in self._ops if not plan.is_wide(op)]
-        light = [op for op in narrow if not _is_heavy(op)]
+        light = [op for op in narrow if not weights_of(op)]
         rounded = [op for op in self._ops if op not in plan.exact]
         for ops, field in ((light, "widened"), (narrow, "widened"), (rounded, "exact")):
 
@@ -298,10 +298,6 @@ class Planner:
 def _described(origin: Origin) -> str:
     places = origin.module and f"in {origin.module}", origin.source and f"({origin.source})"
     return " ".join(filter(None, (origin.call, *places)))
-
-
-def _is_heavy(op: Operation) -> bool:
-    return op.type in (*PRODUCTS, "scaled_dot_product_attention") or bool(weights_of(op))
 
 
 def _computes(op: Operation) -> bool:
