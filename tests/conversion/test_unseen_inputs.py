@@ -58,7 +58,8 @@ def outcome(seed, path):
     "seeds",
     [
         range(24),
-        (129, 190, 518, 781, 878),  # Steep ops, counters, tiny outputs, and large ids at a corner.
+        # Steep ops, counters, tiny outputs, large ids at a corner, and logarithms near one.
+        (129, 190, 518, 781, 878, 1059, 1411),
         *(pytest.param(range(n, n + 100), marks=pytest.mark.sweep) for n in range(100, 2100, 100)),
     ],
     ids=str,

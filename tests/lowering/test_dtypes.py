@@ -80,9 +80,16 @@ def test_a_double_that_cannot_fit_is_refused():
     assert "does not fit float32" in refusal.reason
 
 
-@each(product=lambda k: k * k, shift=lambda k: 1 << k, cast=lambda k: (k * 1e6).long())
+@each(product=lambda k: k * k, shift=lambda k: 1 << k, cast=lambda k: (k * 1e5).long())
 def test_an_overflow_that_depends_on_the_input_raises(call, tmp_path):
     path = tmp_path / "f.mlpackage"
     pippin.convert(Fn(call).eval(), (tensor([3, 4]),), path=path)
     with pytest.raises(pippin.PippinError, match="does not fit"):
         pippin.load(path, backend="portable")(tensor([40, 100_000]))
+
+
+def test_an_overflow_on_integers_of_an_ordinary_size_is_refused(tmp_path):
+    with pytest.raises(pippin.Mismatch, match="integers have 32 bits"):
+        pippin.convert(
+            Fn(lambda k: (k * 1e6).long()).eval(), (tensor([3, 4]),), path=tmp_path / "f.mlpackage"
+        )

@@ -71,6 +71,7 @@ class Verifier(ABC, Generic[T]):
     def add_emulation(self, repeats_all: bool) -> None:
         """Has each trial run under emulation. Made-up ones run only so, unless `repeats_all`."""
         plain = [each for each in self.trials if repeats_all or each.kind is Kind.GIVEN]
+        plain = plain or self.trials[:1]
         emulated = [replace(each, is_emulated=True) for each in self.trials]
         # The first shows soonest whether the package must be written again.
         self.trials = [*plain[:1], *emulated[:1], *plain[1:], *emulated[1:]]
@@ -145,6 +146,11 @@ class Verifier(ABC, Generic[T]):
             cause = cause or self._explain(trial, package, worst)
         except PippinError:
             cause = ""
+        if "does not fit in int32" in worst.detail:
+            advice = (
+                "Core ML's integers have 32 bits, and a device would not report this. Compute the"
+                " value as a float, or clamp what it is made from."
+            )
         limit = f"the limit is {self.tolerance * worst.allowance:g}"
         head = f"The package does not match {agreement.against}: {worst}"
         head += f"; {limit}." if math.isfinite(worst.drift) else "."

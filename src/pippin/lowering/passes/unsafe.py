@@ -52,6 +52,9 @@ class Hazards:
         held = {op.operand("input") for op in self._exact_writes}
         accesses = (op for op in flow.ops if op.type in ("read_state", "write_state"))
         self._layers.update(op for op in accesses if op.operand("input") not in held)
+        # Stopping at a norm keeps a residual stream from following its last op into fp32.
+        norms = (op for op in flow.descendants(weighted) if op.type in _NORMS)
+        self._rounded = self._layers.union(norms)
 
     def certain(self) -> set[Operation]:
         """Where fp16 is known to go wrong: unfit constants, large integers, and roots of sums."""
@@ -174,7 +177,9 @@ class Hazards:
             return _is_float(op.outputs[0]) and self.bounds[op.outputs[0]].smallest < _NEAR_POLE
 
         sources = self.flow.ancestors([op], keeps_zeros) if keeps_zeros(op) else {op}
-        return not self._layers.isdisjoint(sources)
+        # A logarithm is zero at one, where its operand's rounding is all that is left.
+        logarithms = self.flow.ancestors(each for each in sources if each.type == "log")
+        return not self._layers.isdisjoint(sources | logarithms)
 
     def _is_safe_on_inputs(self, op: Operation) -> bool:
         """Whether it only moves data, builds a mask, or scales values of a known range."""
@@ -197,10 +202,10 @@ class Hazards:
         return is_quotient or is_lookup or self._is_modest(op.outputs[0])
 
     def _feeding(self, ops: Iterable[Operation]) -> set[Operation]:
-        """These ops, and the float arithmetic between them and the layers before them."""
+        """These ops, and the float arithmetic between them and the layers or norms before them."""
 
         def is_arithmetic(op: Operation) -> bool:
-            return op not in self._layers and any(map(_is_float, op.outputs))
+            return op not in self._rounded and any(map(_is_float, op.outputs))
 
         return self.flow.ancestors(ops, is_arithmetic) - self._layers
 
