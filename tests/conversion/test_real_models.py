@@ -108,15 +108,18 @@ MODELS = {
 }
 
 
-def answers(outputs):
-    """What an app takes from the outputs: DETR's sure detections, or else each tensor."""
-    if "pred_boxes" not in outputs:
-        return {name: value for name, value in outputs.items() if torch.is_tensor(value)}
-    return {"boxes": outputs["pred_boxes"], "scores": outputs["logits"].softmax(-1)[..., :-1]}
+def answers(model, call):
+    """What an app takes: DETR's sure detections, or each tensor but for an encoder's padding."""
+    outputs = model(**call)
+    if "pred_boxes" in outputs:
+        return {"boxes": outputs["pred_boxes"], "scores": outputs["logits"].softmax(-1)[..., :-1]}
+    found = {name: value for name, value in outputs.items() if torch.is_tensor(value)}
+    if (name := "encoder_last_hidden_state") in found:
+        found[name] = found[name][call["attention_mask"].bool()]
+    return found
 
 
 def worst_error(got, expected):
-    got, expected = answers(got), answers(expected)
     if "boxes" in expected:
         found = torch.maximum(got["scores"], expected["scores"]).amax(-1) > 0.9
         gaps = [(got[name] - value)[found].abs() for name, value in expected.items()]
@@ -136,7 +139,7 @@ def measure(name, path):
     (eligibility,) = neural_engine(read(path))
     package = pippin.load(path)
     with torch.no_grad():
-        errors = [worst_error(package(**call), model(**call)) for call in others]
+        errors = [worst_error(answers(package, call), answers(model, call)) for call in others]
     half_size = 2 * sum(weight.numel() for weight in model.parameters())
     return report, report.size_bytes / half_size, eligibility.arithmetic_share, errors
 
