@@ -58,6 +58,7 @@ def test_matches_transformers(name, options, most_kl, tmp_path):
     elif name == SMOL:
         written = read(path)
         assert pippin.check(path) == []
-        assert len(written.functions["main"].block.operations) <= 0.6 * 2795
+        # coremltools takes 2,795. Gathers would save two a layer, but copy the cache.
+        assert len(written.functions["main"].block.operations) <= 1725
         assert written.user_metadata["co.huggingface.exporters.name"] == SMOL
         assert "Paris" in package.generate("What is the capital of France?", chat=True)
