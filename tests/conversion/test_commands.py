@@ -66,7 +66,7 @@ def test_a_bad_source_is_explained(cli, tmp_path, contents, message):
 
 
 def test_an_option_that_would_be_ignored_is_an_error(cli, source, tmp_path):
-    outcome = cli("convert", source, "-o", tmp_path / "out", "--layout", "ane")
+    outcome = cli("convert", source, "-o", tmp_path / "out", "--layout", "swift")
 
     assert outcome.status == 2
     assert "Leave out layout" in outcome.err

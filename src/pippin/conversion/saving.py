@@ -67,7 +67,7 @@ def save(draft: Draft, path: Path | None, options: Options, steps: Steps) -> Sav
                 if verifier is None:
                     verifier = draft.verifier(saved)
                     if allows_neural_engine(saved) and not planner.plan.is_full:
-                        verifier.add_emulation(repeats_all=planner.is_small)
+                        verifier.add_emulation(planner.is_small, options.precision == "float16")
                 if not (agreement := _verify_or_replan(saved, verifier, planner, options)):
                     continue
         kept = planner.kept_in_float32() if options.precision == "auto" else []

@@ -35,6 +35,9 @@ from pippin.verification.verifier import Verifier
 Answers = dict[int, Outputs]
 """By the place of the call in its run."""
 
+# An output no larger than this holds many values that the Neural Engine flushes to zero.
+_NEAR_SUBNORMAL = 16 * SMALLEST_HALF
+
 
 class CallVerifier(Verifier[Run]):
     """The modules are left as they were."""
@@ -140,7 +143,9 @@ class CallVerifier(Verifier[Run]):
                 found = comparison.difference(outputs[name])
                 if found.drift > self._limit(trial):
                     found = self._excused(found, comparison, outputs[name], trial, at)
-                kind = Kind.MEANINGLESS if not is_natural and _is_faint(wanted) else trial.kind
+                is_flushed = trial.is_emulated and self._accepts_flushing
+                is_faint = _is_faint(wanted, _NEAR_SUBNORMAL if is_flushed else SMALLEST_HALF)
+                kind = Kind.MEANINGLESS if not is_natural and is_faint else trial.kind
                 agreement.differences.append(replace(found, call=label, kind=kind, step=at))
 
     def _limit(self, run: Run) -> float:
@@ -238,9 +243,9 @@ class CallVerifier(Verifier[Run]):
             return {at: outputs for at, outputs in answers if at in run.expected}
 
 
-def _is_faint(values: Tensor) -> bool:
+def _is_faint(values: Tensor, least: float) -> bool:
     """Whether float16 cannot tell them well from zero."""
-    return bool(values.is_floating_point() and values.any() and values.abs().max() < SMALLEST_HALF)
+    return bool(values.is_floating_point() and values.any() and values.abs().max() < least)
 
 
 def _is_left_out(run: Run, expected: Outputs) -> bool:

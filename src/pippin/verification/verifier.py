@@ -51,6 +51,7 @@ class Verifier(ABC, Generic[T]):
         """`load` makes models runnable. It takes the options of `from_model`."""
         self._load = load
         self.tolerance = tolerance
+        self._accepts_flushing = False
 
     @abstractmethod
     def _agreement(self) -> Agreement:
@@ -68,8 +69,12 @@ class Verifier(ABC, Generic[T]):
     def _explain(self, trial: T, package: Any, worst: Difference) -> str:
         """A sentence on where the two part, if that can be found."""
 
-    def add_emulation(self, repeats_all: bool) -> None:
-        """Has each trial run under emulation. Made-up ones run only so, unless `repeats_all`."""
+    def add_emulation(self, repeats_all: bool, accepts_flushing: bool) -> None:
+        """Has each trial run under emulation. Made-up ones run only so, unless `repeats_all`.
+
+        With `accepts_flushing`, an extreme input's answer may lose its subnormal values.
+        """
+        self._accepts_flushing = accepts_flushing
         plain = [each for each in self.trials if repeats_all or each.kind is Kind.GIVEN]
         plain = plain or self.trials[:1]
         emulated = [replace(each, is_emulated=True) for each in self.trials]
