@@ -78,6 +78,18 @@ def test_each_layout_decodes_as_it_prefills(layout, name, most_kl, tmp_path):
     assert sqnr(model.logits(ids), np.concatenate([session.feed([each]) for each in ids])) > 35
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("layout", ["gpu", "swift", "ane"])
+@pytest.mark.parametrize("name", ["int8", "int4", "w8a8", *(f"palette{n}" for n in "23468")])
+def test_no_format_brings_a_known_fault_into_a_layout(layout, name, tmp_path):
+    options = {"layout": layout, "context": 128, "tokenizer": byte_tokenizer()}
+    compress = Compression(name, block_size=0) if (layout, name) == ("ane", "int4") else name
+    if name == "palette2":  # So small a model collapses with two bits throughout.
+        compress = Compression("palette8", rules={"*.up_proj": name})
+    report = pippin.convert(tiny_llama(), path=tmp_path / "m", compress=compress, **options)
+    assert [each.rule for each in pippin.check(report.path) if each.rule[0] in "HW"] == []
+
+
 def test_coremltools_decompresses_a_stateful_model_to_the_same_logits(floats, tmp_path):
     report = pippin.compress(floats, tmp_path / "m", Compression("int4", method="round"))
     paths = report.path, decompressed(report.path, tmp_path / "dense.mlpackage")
