@@ -156,8 +156,10 @@ def _magnitude(graph: Graph, operand: Operand, steps: int) -> float:
     dtype, values, op = tensor(operand).dtype, inline(operand), graph.producer(operand)
     if values is not None and values.dtype.kind != "U":
         return float(np.abs(values.astype(float)).max(initial=0))
-    if op is None and ("mask" in operand.name.lower() or operand.name in _byte_inputs(graph)):
+    if op is None and operand.name in _byte_inputs(graph):
         return 255
+    if op is None and "mask" in operand.name.lower():
+        return 1
     most = math.inf if dtype.is_float else 2.0**dtype.bits
     if op is None or not steps:
         return most
@@ -170,6 +172,11 @@ def _magnitude(graph: Graph, operand: Operand, steps: int) -> float:
         return min(most, of("x"))
     if names := _BOUNDED_BY.get(op.type):
         return min(most, of(*names))
+    if op.type == "mul":
+        return min(most, max(of("x"), 1) * max(of("y"), 1))
+    if op.type == "cumsum" and (axis := numbers(op, "axis")) is not None:
+        length = tensor(operand).shape[int(axis.item())]
+        return min(most, of("x") * length) if length else most
     if op.type == "floor_div" and (divisor := numbers(op, "y")) is not None and divisor.all():
         return of("x") / np.abs(divisor.astype(float)).min(initial=math.inf) + 1
     if op.type == "sub" and (whole := graph.producer(op.operand("y"), "mul")):
