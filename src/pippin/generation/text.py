@@ -13,6 +13,8 @@ from pippin.package.language_model import CHAT_TEMPLATE_FILE, TOKENIZER_FILE
 Messages = Sequence[Mapping[str, str]]
 TOKENIZER_CONFIG_FILE = "tokenizer/tokenizer_config.json"
 """For settings that tokenizer.json has no place for, and those that swift-transformers needs."""
+# Characters. Tokenizing a text far beyond the context would only take time and memory.
+_LONGEST_TOKEN = 256
 
 
 def tokenizer_settings(attachments: Mapping[str, bytes]) -> dict[str, object]:
@@ -105,6 +107,18 @@ class Text:
                 shown, waiting, piece = waiting, [], ""
         if piece:
             yield piece
+
+
+def require_text(prompt: str, context: int) -> None:
+    if not isinstance(prompt, str):
+        raise PippinError(f"A message must be text, not {type(prompt).__name__}.")
+    if not prompt:
+        raise PippinError("The prompt is empty. Give some text.")
+    if len(prompt) > context * _LONGEST_TOKEN:
+        raise PippinError(
+            f"The prompt has {len(prompt):,} characters, far more than {context} tokens can hold."
+            " Shorten it, or convert again with a larger context."
+        )
 
 
 def until(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:

@@ -1,0 +1,127 @@
+"""One text in a model's cache: tokens go in, and logits come out."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from pippin.errors import PippinError
+from pippin.generation.drivers import Driver
+from pippin.generation.state import TextState
+from pippin.generation.text import Text
+from pippin.package.generation import GenerationSettings
+from pippin.package.language_model import LanguageModel
+from pippin.runtime import Observer
+
+
+class TextModel:
+    """A loaded language model as far as its logits. `Generator` adds the choosing of tokens."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        about: LanguageModel,
+        text: Text,
+        settings: GenerationSettings,
+        observer: Observer | None = None,
+    ) -> None:
+        self.settings = settings
+        self.observer = observer
+        self.driver = driver
+        self.text = text
+        self.layout = about.layout
+        self.context = about.context
+        self.vocabulary = about.vocabulary
+        self.stop_tokens = frozenset(about.stop_tokens)
+
+    def logits(self, token_ids: npt.ArrayLike) -> np.ndarray:
+        """Float32 logits of shape (len, vocabulary), from a fresh state."""
+        return self.session().feed(token_ids)
+
+    def session(self, observer: Observer | None = None, *, reach: int = 0) -> "Session":
+        """An empty cache. `observer` is told the results of every op that runs on it.
+
+        With a ladder of contexts, it uses no rung of fewer than `reach` positions.
+        """
+        return Session(self, observer or self.observer, min(reach, self.context))
+
+
+class Session:
+    """A cache, and the tokens that it holds."""
+
+    def __init__(self, model: TextModel, observer: Observer | None, reach: int) -> None:
+        self.model = model
+        self.tokens: list[int] = []
+        self.observer = observer
+        self.source_tokens: list[int] | None = None
+        """What an encoder-decoder's encoder read, if that was text."""
+        self._reach = reach
+        self._state = TextState(model.driver, reach)
+
+    def branch(self) -> "Session":
+        """Another session over the same source, with no tokens."""
+        return Session(self.model, self.observer, self._reach)
+
+    def feed(self, token_ids: npt.ArrayLike) -> np.ndarray:
+        """Appends tokens, and gives float32 logits of shape (len, vocabulary) for them."""
+        return np.concatenate(list(self.feed_in_runs(token_ids)), dtype=np.float32)
+
+    def advance(self, token_ids: npt.ArrayLike) -> np.ndarray:
+        """Appends tokens, and computes float32 logits of shape (vocabulary,) for the last alone."""
+        *_, logits = self.feed_in_runs(token_ids, last_only=True)
+        return logits[0].astype(np.float32)
+
+    def feed_in_runs(
+        self, token_ids: npt.ArrayLike, *, last_only: bool = False
+    ) -> Iterator[np.ndarray]:
+        """Like `feed`, in bounded memory: the logits come a run of tokens at a time."""
+        tokens = self.checked(token_ids)
+        if len(self.tokens) + len(tokens) > self.model.context:
+            raise context_full(len(self.tokens) + len(tokens), self.model.context)
+        while tokens:
+            # After a call that failed, the state may hold fewer tokens than the session.
+            while (held := self._state.rewind(len(self.tokens))) < len(self.tokens):
+                self._state.append(self.tokens[held:], held, None, last_only=True)
+            count, logits = self._state.append(tokens, held, self.observer, last_only)
+            self.tokens += tokens[:count]
+            tokens = tokens[count:]
+            yield np.empty((0, self.model.vocabulary), np.float32) if logits is None else logits
+
+    def keep_prefix(self, tokens: npt.ArrayLike) -> int:
+        """Keeps what it can of the start that `tokens` shares with its text, and says how much.
+
+        The caller feeds the rest. A recurrent layer or a sliding window cannot go back to every
+        token, so that may be less than is shared.
+        """
+        wanted = self.checked(tokens) if np.size(tokens) else []
+        pairs = enumerate(zip(self.tokens, wanted, strict=False))
+        shared = next((i for i, (old, new) in pairs if old != new), len(wanted))
+        del self.tokens[self._state.rewind(min(shared, len(self.tokens))) :]
+        return len(self.tokens)
+
+    def checked(self, token_ids: Any) -> list[int]:
+        try:
+            ids = np.asarray(token_ids)
+        except ValueError:
+            raise PippinError("Token ids must be one sequence of integers.") from None
+        if not ids.size:
+            raise PippinError("The prompt is empty. Give at least one token.")
+        if ids.dtype.kind not in "iu" or ids.ndim == 0 or ids.size != ids.shape[-1]:
+            raise PippinError(
+                f"Token ids must be one sequence of integers, not {ids.dtype} of shape {ids.shape}."
+            )
+        for extreme in (ids.min(), ids.max()):
+            if not 0 <= extreme < self.model.vocabulary:
+                raise PippinError(
+                    f"The token id {extreme} is outside this model's vocabulary, 0 to"
+                    f" {self.model.vocabulary - 1}."
+                )
+        return ids.ravel().tolist()
+
+
+def context_full(needed: int, context: int) -> PippinError:
+    return PippinError(
+        f"The context is full: this needs {needed} tokens, and the package holds {context}."
+        " Shorten the text, or convert again with a larger context."
+    )
