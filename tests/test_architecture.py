@@ -2,10 +2,13 @@
 
 import ast
 import graphlib
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import pippin
 
@@ -91,3 +94,26 @@ def test_importing_prints_nothing():
     code = "import pippin; [getattr(pippin, name) for name in dir(pippin)]"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
+@pytest.mark.sweep
+def test_converting_leaves_coremltools_for_the_user_to_import_whole(tmp_path):
+    code = """
+import sys, torch, pippin
+pippin.convert(torch.nn.Linear(4, 4).eval(), (torch.ones(1, 4),), path="a.mlpackage")
+assert not {"coremltools", "scipy", "sklearn", "transformers"} & set(sys.modules)
+import coremltools
+from coremltools.converters.mil import Builder
+assert coremltools._deps._HAS_TORCH and coremltools.optimize.torch
+coremltools.models.MLModel("a.mlpackage", skip_model_load=True)
+program = Builder.program([Builder.TensorSpec((2,))])(lambda x: Builder.relu(x=x))
+pippin.convert(program, path="b.mlpackage")
+"""
+    environment = os.environ | {"PIPPIN_BACKEND": "portable"}
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, check=True)
+
+
+def test_op_definitions_load_without_coremltools_or_any_framework():
+    code = "import sys, pippin.package.inference; print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert not {"coremltools", "scipy", "torch"} & set(done.stdout.split())

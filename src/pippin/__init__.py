@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from pippin.errors import Mismatch, PippinError, Refusal, Refused
+from pippin.garbage import rare_full_collections
 
 if TYPE_CHECKING:
     from pippin.capture.entries import Entry
@@ -53,7 +54,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names:
-            return getattr(import_module(f"pippin.{home}"), name)
+            with rare_full_collections():
+                return getattr(import_module(f"pippin.{home}"), name)
     raise AttributeError(f"module 'pippin' has no attribute {name!r}")
 
 

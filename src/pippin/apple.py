@@ -1,6 +1,7 @@
-"""coremltools, imported without its complaints about the platform.
+"""The whole of coremltools, imported without its complaints about the platform.
 
-Import this module before any part of coremltools.
+It takes seconds, and is for Apple's runtime and the user's own MIL programs. Whatever else Pippin
+needs of coremltools comes from `package.private_import`.
 """
 
 from pippin.quiet import quietly

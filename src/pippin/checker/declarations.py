@@ -36,7 +36,7 @@ def first_target(op_type: str) -> Target | None:
 @cache
 def declaration(op_type: str, target: Target) -> Declaration | None:
     """An op's parameters; None if this target lacks the op."""
-    from pippin.apple import mil  # It is slow, and commands import it in their own way.
+    from pippin.package.inference import mil  # Commands that need no op do not wait for it.
 
     if op_type == "write_state":
         return _WRITE_STATE if target >= Target.IOS18 else None

@@ -81,7 +81,7 @@ def neural_engine(model: Model) -> list[Eligibility]:
 
 def _choose_units(asked: ComputeUnits | None, model: Model) -> ComputeUnits:
     if asked is None:
-        return (Loading.read(model) or Loading()).compute_units
+        return Loading.units(model)
     if asked not in SCOPES["any"]:
         raise PippinError(f"Unknown compute units {asked!r}. Use {', '.join(SCOPES['any'])}.")
     return asked

@@ -69,7 +69,7 @@ def traffic(
 
     By default it is of the default function, with its default shapes and the recommended units.
     """
-    units = compute_units or (Loading.read(model) or Loading()).compute_units
+    units = compute_units or Loading.units(model)
     graph = Graph(model, function or model.default_function, units)
     count = _Count(graph, Sizes(graph, inputs or {}))
     moved = {kind: round(count.moved[kind]) for kind in ("weights", "state", "activations")}

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 
 from pippin.cli.output import JsonFlag, emit, table
-from pippin.cli.startup import import_coremltools_alone
 
 if TYPE_CHECKING:
     from pippin.checker import Eligibility, Report
@@ -33,7 +32,6 @@ def check(
     """Find known Core ML faults in a package, without a Mac."""
     from pippin.checker import check_report
 
-    import_coremltools_alone()
     report = check_report(package, cast("ComputeUnits | None", compute_units))
     emit(report, "\n\n".join(_paragraphs(report)), as_json)
     if any(strict or finding.level == "error" for finding in report.findings):

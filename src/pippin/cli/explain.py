@@ -6,14 +6,12 @@ import typer
 
 from pippin.cli import options
 from pippin.cli.output import JsonFlag, emit
-from pippin.cli.startup import import_coremltools_alone
 from pippin.errors import PippinError, Refused
 
 
 @options.flags("target", "sizes", "layout", "context", "trust_remote_code", "allow_pickle")
 def explain(source: options.Source, *, as_json: JsonFlag = False, **chosen: Any) -> None:
     """List the calls of a model that cannot be converted, and why. Writes nothing."""
-    import_coremltools_alone()
     from pippin import conversion
 
     refusals, split = conversion.explain(source, **chosen), None

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pippin.cli.output import JsonFlag, emit, table
-from pippin.cli.startup import import_coremltools_alone
 from pippin.errors import PippinError
 
 if TYPE_CHECKING:
@@ -36,7 +35,6 @@ def inspect(
     as_json: JsonFlag = False,
 ) -> None:
     """Show a package's functions, ops, weight formats and metadata, and what a call moves."""
-    import_coremltools_alone()
     from pippin.package.plan import Plan
     from pippin.package.reader import read_parts
     from pippin.package.summary import summarize

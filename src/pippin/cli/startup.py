@@ -15,6 +15,9 @@ _FRAMEWORKS = (
 
 
 def import_coremltools_alone() -> None:
+    """On a Mac, where running a package needs the whole of coremltools."""
+    if sys.platform != "darwin":
+        return
     hidden = [name for name in _FRAMEWORKS if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:

@@ -66,7 +66,7 @@ def pte_draft(entries: Any, options: Options) -> Draft:
             log_gaps(cut)
 
     parts = [segments[number] for number in file.numbers]
-    units = {(Loading.read(part.shell) or Loading()).compute_units for part in parts} - {"all"}
+    units = {Loading.units(part.shell) for part in parts} - {"all"}
     return Draft(
         parts,
         functools.partial(captured.verifier, file.load),

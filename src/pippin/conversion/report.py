@@ -80,7 +80,7 @@ class Report:
         }
         for first in models[:1]:
             facts["target"], facts["functions"] = str(first.target), list(first.functions)
-            facts["compute_units"] = (Loading.read(first) or Loading()).compute_units
+            facts["compute_units"] = Loading.units(first)
             if facts["compute_units"] != "all" and not LanguageModel.read(first):
                 rules = (each.rule for each in faults_of_units(first, "all"))
                 facts["units_because"] = list(dict.fromkeys(rules))
@@ -132,7 +132,7 @@ class Report:
 
 
 def _exits(model: Model) -> list[Exit]:
-    if (Loading.read(model) or Loading()).compute_units != "cpu_and_ne":
+    if Loading.units(model) != "cpu_and_ne":
         return []
     return [each for function in neural_engine(model) for each in function.exits if each.splits]
 

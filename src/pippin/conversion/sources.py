@@ -1,18 +1,17 @@
 """Tells apart the things that can be converted."""
 
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch.export import ExportedProgram
 
-from pippin.apple import mil
 from pippin.capture.entries import Entry
 from pippin.conversion.draft import Draft
 from pippin.conversion.each_size import draft_at_any_sizes
 from pippin.conversion.fallback import fallback_draft
-from pippin.conversion.hand_built import hand_built_draft
 from pippin.conversion.options import Options
 from pippin.errors import PippinError
 from pippin.package.names import legal
@@ -33,7 +32,9 @@ def draft_for(source: Any, args: Any, kwargs: Any, options: Options) -> tuple[Dr
     """The draft, and the options with those that the source implies."""
     # What libraries say while they load and trace is not about the user's model.
     with quietly():
-        if isinstance(source, mil.Program) and not options.for_executorch:
+        if _is_mil_program(source) and not options.for_executorch:
+            from pippin.conversion.hand_built import hand_built_draft
+
             return hand_built_draft(source, options), options
         opened, options = open_source(source, args, kwargs, options)
         if options.for_executorch:
@@ -67,6 +68,12 @@ def open_source(
     if isinstance(source, str | os.PathLike):
         source = load_exported(Path(source).expanduser(), options.allow_pickle)
     return {"main": Entry(source, args, kwargs, options.dynamic_shapes)}, options
+
+
+def _is_mil_program(source: Any) -> bool:
+    """Whoever built one has imported coremltools, which others then need not wait for."""
+    mil = sys.modules.get("coremltools.converters.mil.mil")
+    return isinstance(source, getattr(mil, "Program", ()))
 
 
 def _names_a_checkpoint(source: Any) -> bool:

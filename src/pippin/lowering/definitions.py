@@ -5,10 +5,9 @@ from typing import Any
 
 import sympy
 
-from pippin.apple import mil
 from pippin.lowering.unsupported import Unsupported
 from pippin.package import inference
-from pippin.package.inference import Form, Inferred
+from pippin.package.inference import Form, Inferred, mil
 from pippin.package.types import DType, Target
 
 

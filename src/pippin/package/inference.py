@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pippin.apple import coremltools, mil
 from pippin.package.constant import ArrayConstant
+from pippin.package.private_import import coremltools_part
 from pippin.package.program import Operand
 from pippin.package.types import DType, Target
+
+mil = coremltools_part("converters.mil.mil")
+_AppleTarget = coremltools_part("converters.mil._deployment_compatibility").AvailableTarget
 
 MOST_VALUES = 64
 """The largest result whose values are worked out."""
@@ -54,7 +57,7 @@ def infer(
     """Type-checks one op, and gives its results and default parameters. Raises `ValueError`."""
     declared = definition(op_type, target).input_spec.input_types
     with _builder_lock, np.errstate(all="ignore"):
-        scratch = mil.Function({}, opset_version=coremltools.target(target))
+        scratch = mil.Function({}, opset_version=_AppleTarget(target))
         with scratch:
             arguments = {}
             for name, forms in inputs:

@@ -43,6 +43,11 @@ class Loading(Section):
     key = "loading"
     compute_units: ComputeUnits = "all"
 
+    @classmethod
+    def units(cls, model: Model) -> ComputeUnits:
+        """Those that a model recommends."""
+        return (cls.read(model) or cls()).compute_units
+
 
 def stored_sections(model: Model) -> dict[str, Any]:
     """Every section as plain JSON data, beside the format version."""

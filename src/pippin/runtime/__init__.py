@@ -84,7 +84,7 @@ def load(
         raise PippinError(f'This cannot run on Core ML: {reason}. Use backend="portable".')
     from pippin.runtime.coreml import Compiled, CoreMLEngine  # Importing coremltools takes seconds.
 
-    units = units or (Loading.read(package) or Loading()).compute_units
+    units = units or Loading.units(package)
     engine = CoreMLEngine(Compiled(layout.locate(path)), package, units)
     model = LoadedModel(*with_plan(package, engine, ops), function)
     # So that a package which Core ML refuses fails here.

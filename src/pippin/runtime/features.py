@@ -14,7 +14,7 @@ from pippin.errors import PippinError
 from pippin.package.interface import Feature
 from pippin.package.types import DType
 from pippin.runtime.images import as_shown
-from pippin.runtime.tensors import from_array, held_as, narrow, within_limit
+from pippin.runtime.tensors import from_array, held_as, narrow, restated, within_limit
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -66,7 +66,7 @@ def to_tensor(value: Any, feature: Feature) -> Tensor:
             value = _pixels(value, feature)
         return _fit(numbers(value), feature.dtype)
     except ValueError as error:
-        raise PippinError(f"{feature.name!r} takes {feature.dtype} values: {error}.") from None
+        raise restated(error, f"{feature.name!r} takes {feature.dtype} values: {error}.") from None
 
 
 def numbers(value: Any) -> Tensor:

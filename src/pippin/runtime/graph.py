@@ -25,6 +25,7 @@ from pippin.runtime.tensors import (
     broadcast_within_limit,
     held_as,
     narrow,
+    restated,
     widened,
     within_limit,
 )
@@ -273,4 +274,4 @@ def describe_operation(operation: Operation) -> str:
 
 def _failure(operation: Operation, error: Exception) -> PippinError:
     reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-    return PippinError(f"Op {describe_operation(operation)} cannot run: {reason}.")
+    return restated(error, f"Op {describe_operation(operation)} cannot run: {reason}.")

@@ -20,7 +20,7 @@ from pippin.runtime.engine import Engine
 from pippin.runtime.graph import Observer
 from pippin.runtime.pure_ops import Op, is_built_in, pure_op
 from pippin.runtime.state import State
-from pippin.runtime.tensors import MAX_ELEMENTS, within_limit
+from pippin.runtime.tensors import MAX_ELEMENTS, restated, within_limit
 
 Ops = Mapping[str, Op]
 
@@ -148,7 +148,7 @@ class PlanEngine:
             if problem := features.misfit(shapes, wanted):
                 raise PippinError(problem)
         except PippinError as error:
-            raise PippinError(f"Segment {segment.function} cannot run. {error}") from None
+            raise restated(error, f"Segment {segment.function} cannot run. {error}") from None
         return self._predict(segment.function, inputs, state, observer)
 
     def _predict(

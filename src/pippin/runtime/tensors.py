@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pippin.errors import PippinError
 from pippin.package.types import DType
 
 MAX_ELEMENTS = 1 << 31
@@ -19,6 +20,15 @@ _FEW = 64
 
 # PyTorch has few kernels for these, so each is held in the next signed type.
 _HELD_AS = {DType.UINT16: DType.INT32, DType.UINT32: DType.INT64, DType.UINT64: DType.INT64}
+
+
+class Int32Overflow(PippinError, ValueError):
+    """A value is too large for Core ML's widest integer."""
+
+
+def restated(error: Exception, message: str) -> PippinError:
+    """The error for a user, which stays an `Int32Overflow` if it was one."""
+    return Int32Overflow(message) if isinstance(error, Int32Overflow) else PippinError(message)
 
 
 @cache
@@ -47,7 +57,8 @@ def narrow(values: Tensor, dtype: DType) -> Tensor:
         below, above = _just_outside(dtype)
         for number in extremes(values):
             if not below < number < above:
-                raise ValueError(f"{number} does not fit in {dtype}")
+                kind = Int32Overflow if dtype is DType.INT32 else ValueError
+                raise kind(f"{number} does not fit in {dtype}")
     return values.to(dtype=held_as(dtype))
 
 

@@ -61,6 +61,7 @@ class Difference:
     step: int = 0
     """The call's place in its run."""
     is_emulated: bool = False
+    overflows_int32: bool = False
 
     @property
     def allowance(self) -> float:

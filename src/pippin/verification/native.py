@@ -2,22 +2,21 @@
 
 import statistics
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from pippin.errors import Mismatch, PippinError
 from pippin.package.metadata import ComputeUnits, Loading
 from pippin.package.program import Model
-from pippin.runtime import Observer, State, mac
-from pippin.runtime.coreml import Compiled, CoreMLEngine
+from pippin.runtime import mac
 from pippin.verification.agreement import Agreement, LanguageAgreement, NativeRun
 from pippin.verification.verifier import Trial, Verifier, without_emulation
+
+if TYPE_CHECKING:
+    from pippin.verification.timed_engine import TimedEngine
 
 
 class NativeMismatch(Mismatch):
@@ -26,33 +25,6 @@ class NativeMismatch(Mismatch):
     def __init__(self, runs: list[NativeRun], advice: str) -> None:
         super().__init__("\n".join(["The package fails on Core ML.", *map(str, runs), advice]))
         self.runs = runs
-
-
-class _Engine(CoreMLEngine):
-    """Times each prediction. Verifiers' observers are for the portable runtime alone."""
-
-    def __init__(self, compiled: Compiled, package: Model, compute_units: str) -> None:
-        super().__init__(compiled, package, compute_units)
-        self.seconds: dict[str, list[float]] = defaultdict(list)
-
-    def run(
-        self,
-        function: str,
-        inputs: Mapping[str, Tensor],
-        state: State | None,
-        observer: Observer | None,
-    ) -> dict[str, Any]:
-        return super().run(function, inputs, state, None)
-
-    def _predict(self, function: str, data: dict[str, Any], state: Any) -> dict[str, Any]:
-        started = time.perf_counter()
-        outputs = super()._predict(function, data, state)
-        self.seconds[function].append(time.perf_counter() - started)
-        return outputs
-
-
-def recommended_units(parts: Sequence[Model]) -> ComputeUnits:
-    return (Loading.read(parts[0]) or Loading()).compute_units
 
 
 def why_not_native(parts: Sequence[Model]) -> str | None:
@@ -87,13 +59,17 @@ def verify_natively(
     Raises:
         NativeMismatch: If it fails under the recommended units. Others may fail.
     """
+    # These import the whole of coremltools, which takes seconds.
+    from pippin.runtime.coreml import Compiled
+    from pippin.verification.timed_engine import TimedEngine
+
     models, compiled = list(parts.values()), list(map(Compiled, parts))
     runs: list[NativeRun] = []
     agreements = []
-    for units in dict.fromkeys([recommended_units(models), *other_units]):
+    for units in dict.fromkeys([Loading.units(models[0]), *other_units]):
         run = NativeRun(units, is_recommended=not runs)
         runs.append(run)
-        engines = {id(x): _Engine(c, x, units) for c, x in zip(compiled, models, strict=True)}
+        engines = {id(x): TimedEngine(c, x, units) for c, x in zip(compiled, models, strict=True)}
         if not _load(list(engines.values()), run):
             continue
         found = unobserved(verifier, models, trials, engine_for=lambda x, of=engines: of[id(x)])
@@ -113,7 +89,7 @@ def verify_natively(
     return replace(agreements[0], native=runs)
 
 
-def _load(engines: Sequence[_Engine], run: NativeRun) -> bool:
+def _load(engines: Sequence["TimedEngine"], run: NativeRun) -> bool:
     try:
         for engine in engines:
             engine.compiled.path  # noqa: B018

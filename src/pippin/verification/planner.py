@@ -21,7 +21,7 @@ from pippin.verification.ranges import (
     unfit_weights,
     with_room,
 )
-from pippin.verification.verifier import Trial, Verifier
+from pippin.verification.verifier import Trial, Verifier, without_emulation
 
 # In a small model, drift on an odd sample is cured from this many times the tolerance.
 _SMALL_MODELS_ALLOWANCE = 2
@@ -109,15 +109,14 @@ class Planner:
         if failed in self._surveyed:
             return False
         if sound and not self.plan.shifts:
-            self._survey(verifier, [replace(failed, is_emulated=False)], self.plan, sound)
+            self._survey(verifier, without_emulation([failed]), self.plan, sound)
             if self._cure_ranges(allows_neural_engine(sound)):
                 return True
         most = max(verifier.trials[0].cost * _SURVEYED_COST, _QUICK_SURVEY)
         trials = [each for each in verifier.trials if each.cost <= most or each is failed]
-        # A trial and its emulated twin have the same inputs.
-        fresh = {each.inputs_key: each for each in trials if each not in self._surveyed}
+        fresh = without_emulation([each for each in trials if each not in self._surveyed])
         self._surveyed.update(trials)
-        full = self._survey(verifier, list(fresh.values()), Plan(is_full=True))
+        full = self._survey(verifier, fresh, Plan(is_full=True))
         return self._cure_ranges(allows_neural_engine(full))
 
     def _survey(

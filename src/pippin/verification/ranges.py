@@ -92,8 +92,7 @@ class Gauge:
 
 def allows_neural_engine(models: Sequence[Model]) -> bool:
     """Whether the compute units that they recommend include it."""
-    units = {(Loading.read(model) or Loading()).compute_units for model in models}
-    return not units.isdisjoint(("all", "cpu_and_ne"))
+    return any(Loading.units(model) in ("all", "cpu_and_ne") for model in models)
 
 
 def with_room(

@@ -143,8 +143,7 @@ class CallVerifier(Verifier[Run]):
                 found = comparison.difference(outputs[name])
                 if found.drift > self._limit(trial):
                     found = self._excused(found, comparison, outputs[name], trial, at)
-                is_flushed = trial.is_emulated and self._accepts_flushing
-                is_faint = _is_faint(wanted, _NEAR_SUBNORMAL if is_flushed else SMALLEST_HALF)
+                is_faint = _is_faint(wanted, _NEAR_SUBNORMAL if trial.may_flush else SMALLEST_HALF)
                 kind = Kind.MEANINGLESS if not is_natural and is_faint else trial.kind
                 agreement.differences.append(replace(found, call=label, kind=kind, step=at))
 

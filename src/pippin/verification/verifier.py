@@ -13,6 +13,7 @@ from pippin.package.program import Model
 from pippin.runtime import Observer
 from pippin.runtime.debugging import NonFiniteTracker
 from pippin.runtime.neural_engine import largest_result
+from pippin.runtime.tensors import Int32Overflow
 from pippin.verification.agreement import Agreement, Difference, Kind
 from pippin.verification.ranges import Gauge
 
@@ -28,6 +29,8 @@ class Trial:
     """About how many values it computes."""
     is_emulated: bool = field(default=False, kw_only=True)
     """Whether the package runs with the Neural Engine's reported numerics."""
+    may_flush: bool = field(default=False, kw_only=True)
+    """Whether the answer to an extreme input may lose its subnormal values."""
     inputs_key: object = field(default_factory=object, kw_only=True)
     """The same for a trial and its emulated copy."""
 
@@ -37,7 +40,8 @@ T = TypeVar("T", bound=Trial)
 
 def without_emulation(trials: Sequence[T]) -> list[T]:
     """Each trial once, whether or not it has an emulated copy."""
-    return list({each.inputs_key: replace(each, is_emulated=False) for each in trials}.values())
+    plain = (replace(each, is_emulated=False, may_flush=False) for each in trials)
+    return list({each.inputs_key: each for each in plain}.values())
 
 
 class Verifier(ABC, Generic[T]):
@@ -51,7 +55,6 @@ class Verifier(ABC, Generic[T]):
         """`load` makes models runnable. It takes the options of `from_model`."""
         self._load = load
         self.tolerance = tolerance
-        self._accepts_flushing = False
 
     @abstractmethod
     def _agreement(self) -> Agreement:
@@ -69,15 +72,11 @@ class Verifier(ABC, Generic[T]):
     def _explain(self, trial: T, package: Any, worst: Difference) -> str:
         """A sentence on where the two part, if that can be found."""
 
-    def add_emulation(self, repeats_all: bool, accepts_flushing: bool) -> None:
-        """Has each trial run under emulation. Made-up ones run only so, unless `repeats_all`.
-
-        With `accepts_flushing`, an extreme input's answer may lose its subnormal values.
-        """
-        self._accepts_flushing = accepts_flushing
+    def add_emulation(self, repeats_all: bool, may_flush: bool) -> None:
+        """Has each trial run under emulation. Made-up ones run only so, unless `repeats_all`."""
         plain = [each for each in self.trials if repeats_all or each.kind is Kind.GIVEN]
         plain = plain or self.trials[:1]
-        emulated = [replace(each, is_emulated=True) for each in self.trials]
+        emulated = [replace(each, is_emulated=True, may_flush=may_flush) for each in self.trials]
         # The first shows soonest whether the package must be written again.
         self.trials = [*plain[:1], *emulated[:1], *plain[1:], *emulated[1:]]
 
@@ -111,7 +110,8 @@ class Verifier(ABC, Generic[T]):
             except PippinError as error:
                 detail = f"fails to run ({str(error).rstrip('.')})"
                 failure = Difference("it", math.inf, math.inf, detail, trial.title, trial.kind)
-                agreement.differences.append(failure)
+                overflows = isinstance(error, Int32Overflow)
+                agreement.differences.append(replace(failure, overflows_int32=overflows))
             else:
                 self._measure(trial, package, answers, agreement)
             found = agreement.differences[first:]
@@ -151,7 +151,7 @@ class Verifier(ABC, Generic[T]):
             cause = cause or self._explain(trial, package, worst)
         except PippinError:
             cause = ""
-        if "does not fit in int32" in worst.detail:
+        if worst.overflows_int32:
             advice = (
                 "Core ML's integers have 32 bits, and a device would not report this. Compute the"
                 " value as a float, or clamp what it is made from."

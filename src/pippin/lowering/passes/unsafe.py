@@ -44,7 +44,8 @@ class Hazards:
         self.bounds = Bounds(lowered.function, flow, lowered.bounds)
         self._masking = masking_operations(flow)
         weighted = {op for op in flow.ops if weights_of(op) or op.type.endswith("_attention")}
-        self._layers = weighted | {op for op in flow.descendants(weighted) if op.type == "matmul"}
+        downstream = flow.descendants(weighted)
+        self._layers = weighted | {op for op in downstream if op.type == "matmul"}
         # A cache is fp16, so it gives and takes values as a layer does.
         self._exact_writes = [
             op for op in flow.ops if op.type == "write_state" and op in lowered.exact
@@ -53,7 +54,7 @@ class Hazards:
         accesses = (op for op in flow.ops if op.type in ("read_state", "write_state"))
         self._layers.update(op for op in accesses if op.operand("input") not in held)
         # Stopping at a norm keeps a residual stream from following its last op into fp32.
-        norms = (op for op in flow.descendants(weighted) if op.type in _NORMS)
+        norms = (op for op in downstream if op.type in _NORMS)
         self._rounded = self._layers.union(norms)
 
     def certain(self) -> set[Operation]:
