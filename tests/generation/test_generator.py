@@ -109,7 +109,7 @@ def test_seeds_repeat_and_threads_do_not_mix(lm):
         (lambda lm: lm.generate("x", -1), "max_new_tokens"),
         (lambda lm: lm.generate("x", top_p=0), "top_p"),
         (lambda lm: lm.generate("x", stop=""), "stop string"),
-        (lambda lm: lm.generate("x", do_sample=True), "no generation option do_sample"),
+        (lambda lm: lm.generate("x", beams=2), "no generation option beams"),
         (lambda lm: lm.chat().send("x", continues=True), "no generation option continues"),
         (lambda lm: lm.generate("x", 2.5), "max_new_tokens cannot be 2.5"),
         (lambda lm: lm.generate("x", temperature="hot"), "temperature"),

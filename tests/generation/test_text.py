@@ -1,12 +1,8 @@
-import numpy as np
 import pytest
-import torch
-import transformers as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pippin import PippinError
-from pippin.generation.sampling import Sampler
 from pippin.generation.text import Text, until
 from pippin.package.language_model import CHAT_TEMPLATE_FILE, TOKENIZER_FILE
 from tests.support.language import byte_tokenizer
@@ -63,26 +59,3 @@ def test_a_template_has_what_transformers_gives_it():
     text = Text({CHAT_TEMPLATE_FILE: template.encode()}, {"eos_token": "</s>"})
     expected = byte_tokenizer(template).apply_chat_template(messages, tokenize=False)
     assert text.render_chat(messages) == expected
-
-
-def test_sampling_follows_transformers_distribution():
-    logits = torch.tensor([[2.0, -1.0, 1.5, 0.0, 1.0, 0.5, -2.0, 1.2]])
-    history = torch.tensor([[0, 1]])
-    processors = tf.LogitsProcessorList(
-        [
-            tf.TemperatureLogitsWarper(0.7),
-            tf.TopKLogitsWarper(5),
-            tf.TopPLogitsWarper(0.7),
-        ]
-    )
-    expected = processors(history, logits.clone())[0].softmax(-1).numpy()
-    sampler = Sampler(temperature=0.7, top_k=5, top_p=0.7, seed=0)
-    chosen = [sampler.choose(logits[0].numpy()) for _ in range(4000)]
-    shares = np.bincount(chosen, minlength=8) / 4000
-    np.testing.assert_array_equal(shares > 0, expected > 0)
-    np.testing.assert_allclose(shares, expected, atol=0.03)
-
-
-def test_logits_that_overflowed_are_not_sampled():
-    with pytest.raises(PippinError, match="not finite"):
-        Sampler().choose(np.array([0, np.nan]))

@@ -15,13 +15,21 @@ PROMPT, COUNT = [40, 41, 42, 43], 12
 
 @pytest.fixture(scope="module")
 def model():
-    return tiny(vocab_size=259)
+    return tiny(vocab_size=259, max_position_embeddings=96)
 
 
 @pytest.fixture(scope="module")
 def lm(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("settings")
     return converted(model, folder, tokenizer=byte_tokenizer(), precision="float32", verify=False)
+
+
+@pytest.fixture(scope="module")
+def sampling(model, tmp_path_factory):
+    model, folder = copy.deepcopy(model), tmp_path_factory.mktemp("sampling")
+    model.generation_config.update(do_sample=True, temperature=0.7, top_p=0.9, max_new_tokens=9)
+    converted(model, folder, tokenizer=byte_tokenizer(), precision="float32", verify=False)
+    return model, folder / "model.mlpackage"
 
 
 def generated(model, prompt=PROMPT):
@@ -84,7 +92,52 @@ def test_the_rest_are_named(caplog):
     assert "does not apply" not in caplog.text
     model.generation_config.update(num_beams=4, do_sample=True, guidance_scale=2.0)
     generation_settings(model)
-    assert "num_beams=4, guidance_scale=2.0, do_sample=True, top_k=5" in caplog.text
+    assert "this model's guidance_scale=2.0." in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"temperature": 0.3}, "temperature is 0.7 in the package, and 0.3 in the source"),
+        ({"num_beams": 3}, "num_beams is 1 in the package, and 3"),
+        ({"eos_token_id": [2, 9]}, r"stops at the tokens \[9\]"),
+    ],
+)
+def test_verify_notices_other_settings(sampling, change, message):
+    model, path = copy.deepcopy(sampling)
+    model.generation_config.update(**change)
+    with pytest.raises(pippin.Mismatch, match=message):
+        pippin.verify(path, model)
+
+
+def test_the_checkpoints_sampling_and_length_apply(sampling, lm, cli):
+    model, path = sampling
+    assert pippin.verify(path, model).matches
+    carried = pippin.load_lm(path)
+    expected = lm.generate("Hi", 9, temperature=0.7, top_k=50, top_p=0.9, seed=3)
+    assert carried.generate("Hi", seed=3) == expected != lm.generate("Hi", 9)
+    assert cli("generate", path, "Hi", "--no-chat", "--seed", 3, "--json").json["text"] == expected
+    for greedy in ({"temperature": 0}, {"do_sample": False}):
+        assert carried.generate("Hi", 12, **greedy) == lm.generate("Hi", 12)
+
+
+@pytest.mark.parametrize(
+    ("settings", "given", "count"),
+    [
+        ({}, {}, 64),
+        ({"max_length": 11}, {}, 7),
+        ({"max_length": 3}, {}, 64),
+        ({"max_length": 11, "max_new_tokens": 2}, {}, 2),
+        ({"max_new_tokens": 2}, {"max_length": 9}, 5),
+        ({"max_length": 11}, {"max_new_tokens": 9}, 9),
+        ({"max_length": 11}, {"max_new_tokens": None}, None),
+    ],
+)
+def test_lengths(lm, settings, given, count):
+    lm = copy.copy(lm)
+    lm.settings, lm.stop_tokens = lm.settings.model_copy(update=settings), set()
+    tokens = list(lm.stream(PROMPT, **given).token_ids())
+    assert len(tokens) == (count or lm.context - len(PROMPT))
 
 
 def test_a_setting_that_makes_no_sense():

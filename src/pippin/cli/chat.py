@@ -8,15 +8,18 @@ from pippin.cli import generate
 from pippin.cli.output import printable
 from pippin.errors import PippinError
 
+_USUAL_LENGTH = 512
+
 
 def chat(
     package: generate.Package,
-    max_new_tokens: generate.MaxNewTokens = 512,
+    max_new_tokens: generate.MaxNewTokens = None,
     system: generate.System = None,
-    temperature: generate.Temperature = 0,
+    temperature: generate.Temperature = None,
     top_k: generate.TopK = None,
-    top_p: generate.TopP = 1,
+    top_p: generate.TopP = None,
     repetition_penalty: generate.Penalty = None,
+    num_beams: generate.Beams = None,
     seed: generate.Seed = None,
     stop: generate.Stop = None,
     backend: generate.Backend = "auto",
@@ -38,11 +41,12 @@ def chat(
         try:
             reply = conversation.stream(
                 message,
-                max_new_tokens,
+                generate.length(model, max_new_tokens, _USUAL_LENGTH),
                 temperature=temperature,
                 top_k=top_k,
                 top_p=top_p,
                 repetition_penalty=repetition_penalty,
+                num_beams=num_beams,
                 seed=seed,
                 stop=stop,
             )

@@ -9,22 +9,34 @@ import typer
 from pippin.cli.output import JsonFlag, emit, printable
 
 if TYPE_CHECKING:
-    from pippin.generation import Stream
+    from pippin.generation import Generator, Stream
+    from pippin.generation.options import Length
 
 Package = Annotated[Path, typer.Argument(help="A language model made by `pippin convert`.")]
-MaxNewTokens = Annotated[int, typer.Option("--max-new-tokens", "-n", help="The longest reply.")]
+MaxNewTokens = Annotated[
+    int | None,
+    typer.Option("--max-new-tokens", "-n", help="The longest reply. By default, the checkpoint's."),
+]
 System = Annotated[str | None, typer.Option(help="A system message for the chat template.")]
-Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
+Temperature = Annotated[
+    float | None, typer.Option(help="0 takes the likeliest token. By default, the checkpoint's.")
+]
 TopK = Annotated[int | None, typer.Option(help="Sample from this many likeliest tokens.")]
-TopP = Annotated[float, typer.Option(help="Sample from the likeliest tokens that sum to this.")]
+TopP = Annotated[
+    float | None, typer.Option(help="Sample from the likeliest tokens that sum to this.")
+]
 Penalty = Annotated[
     float | None,
     typer.Option(help="Above 1, discourages tokens already seen. By default, the checkpoint's."),
+]
+Beams = Annotated[
+    int | None, typer.Option(help="Above 1, beam search. By default, the checkpoint's.")
 ]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, typer.Option(help="End before this text. May be repeated.")]
 Backend = Annotated[str, typer.Option(help="auto, portable or coreml.")]
 
+_USUAL_LENGTH = 256
 _ENDINGS = {
     "stop": "",
     "length": " Stopped at --max-new-tokens.",
@@ -35,16 +47,17 @@ _ENDINGS = {
 def generate(
     package: Package,
     prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from stdin.")],
-    max_new_tokens: MaxNewTokens = 256,
+    max_new_tokens: MaxNewTokens = None,
     chat: Annotated[
         bool | None,
         typer.Option(help="Use the chat template. By default, when the package has one."),
     ] = None,
     system: System = None,
-    temperature: Temperature = 0,
+    temperature: Temperature = None,
     top_k: TopK = None,
-    top_p: TopP = 1,
+    top_p: TopP = None,
     repetition_penalty: Penalty = None,
+    num_beams: Beams = None,
     seed: Seed = None,
     stop: Stop = None,
     backend: Backend = "auto",
@@ -59,11 +72,12 @@ def generate(
     uses_chat = system or (model.text.has_chat_template if chat is None else chat)
     reply = (model.chat(system) if uses_chat else model).stream(
         sys.stdin.read() if prompt == "-" else prompt,
-        max_new_tokens,
+        length(model, max_new_tokens, _USUAL_LENGTH),
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
         repetition_penalty=repetition_penalty,
+        num_beams=num_beams,
         seed=seed,
         stop=stop,
     )
@@ -71,6 +85,12 @@ def generate(
         emit({"text": "".join(reply), **_figures(reply)}, "", as_json)
     else:
         show(reply)
+
+
+def length(model: "Generator", given: int | None, usual: int) -> "Length":
+    if given is not None:
+        return given
+    return "auto" if model.settings.max_new_tokens or model.settings.max_length else usual
 
 
 def show(reply: "Stream") -> None:

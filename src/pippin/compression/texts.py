@@ -123,7 +123,7 @@ class TextWorkload(Workload):
         return [window for window in windows if len(window) > 1]
 
     def _samples(self, count: int, seed: int) -> Iterator[list[int]]:
-        model, sampler = _generator(self.models), Sampler(temperature=1, seed=seed)
+        model, sampler = _generator(self.models), Sampler(samples=True, seed=seed)
         openers = np.random.default_rng(seed).integers(
             min(_OPENING_TOKENS, model.vocabulary), size=count
         )

@@ -158,7 +158,9 @@ def _verifier(
         raise PippinError(f"{path} is a language model. Give its source alone, with no inputs.")
     if not isinstance(source, dict):
         from pippin.conversion.language_models import text_verifier
+        from pippin.sources.generation import require_same_generation
 
+        require_same_generation(parts[0], source.generation_settings, source.stop_tokens)
         return text_verifier(source, parts, limit, samples)
 
     package = from_model(parts[0], ops=ops)

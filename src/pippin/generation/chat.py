@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pippin.generation.options import Options
+from pippin.generation.options import Length, Options
 from pippin.generation.session import TextModel
 from pippin.generation.stream import Stream
 from pippin.generation.text import require_text
@@ -26,14 +26,14 @@ class Chat:
             messages.append({"role": "assistant", "content": reply.text})
         return messages
 
-    def send(self, message: str, max_new_tokens: int | None = None, **options: Any) -> str:
+    def send(self, message: str, max_new_tokens: Length = "auto", **options: Any) -> str:
         """The reply. Takes the options of `Generator.stream`."""
         return "".join(self.stream(message, max_new_tokens, **options))
 
-    def stream(self, message: str, max_new_tokens: int | None = None, **options: Any) -> Stream:
+    def stream(self, message: str, max_new_tokens: Length = "auto", **options: Any) -> Stream:
         """The reply, piece by piece. The conversation remembers as much of it as was read."""
         model = self._session.model
-        chosen = Options.of(model.settings, max_new_tokens=max_new_tokens, **options)
+        chosen = Options.of(model.settings, None, max_new_tokens=max_new_tokens, **options)
         require_text(message, model.context)
         messages = [*self.messages, {"role": "user", "content": message}]
         reply = Stream(self._session, model.text.encode_chat(messages), chosen)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy.typing as npt
 
 from pippin.generation.chat import Chat
-from pippin.generation.options import Options
+from pippin.generation.options import Length, Options
 from pippin.generation.session import TextModel
 from pippin.generation.stream import Stream
 from pippin.generation.text import Messages, require_text
@@ -17,12 +17,12 @@ Prompt = str | Messages | npt.ArrayLike
 class Generator(TextModel):
     """Each call and each chat has a state of its own, so threads can share one generator."""
 
-    def generate(self, prompt: Prompt, max_new_tokens: int | None = 64, **options: Any) -> str:
+    def generate(self, prompt: Prompt, max_new_tokens: Length = "auto", **options: Any) -> str:
         """The new text. Takes the options of `stream`."""
         return "".join(self.stream(prompt, max_new_tokens, **options))
 
     def stream(
-        self, prompt: Prompt, max_new_tokens: int | None = 64, *, chat: bool = False, **options: Any
+        self, prompt: Prompt, max_new_tokens: Length = "auto", *, chat: bool = False, **options: Any
     ) -> Stream:
         """The new text, piece by piece.
 

@@ -1,94 +1,74 @@
 """The options of one reply: the package's own settings, and over them the caller's."""
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
-import numpy as np
 import pydantic
-import torch
-from pydantic import Field, NonNegativeInt
+from pydantic import BeforeValidator, NonNegativeInt
 
 from pippin.errors import PippinError, explain_invalid
 from pippin.package.generation import GenerationSettings
 
-LogitsProcessor = Callable[[np.ndarray, list[int]], np.ndarray]
+Length = int | Literal["auto"] | None
+"""The most new tokens. "auto" is the checkpoint's limit, and None is no limit."""
+USUAL_LENGTH = 64
+
+_as_list = BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
+_Callables = Annotated[list[Callable[..., Any]], _as_list]
 
 
 class Options(GenerationSettings):
-    max_new_tokens: NonNegativeInt | None = None
-    temperature: float = Field(0, ge=0, allow_inf_nan=False)
-    top_k: NonNegativeInt | None = None
-    top_p: float = Field(1, gt=0, le=1)
     seed: NonNegativeInt | None = None
     stop: str | list[str] = []
+    skip_special_tokens: bool = True
+    logits_processor: _Callables = []
+    prefix_allowed_tokens_fn: Callable[..., Any] | None = None
+    stopping_criteria: _Callables = []
+
+    _usual: int | None = None
+    _given: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, settings: GenerationSettings, **given: Any) -> "Options":
-        """An option that is None is not given."""
+    def of(
+        cls, settings: GenerationSettings, usual: int | None = USUAL_LENGTH, /, **given: Any
+    ) -> "Options":
+        """`usual` is the most new tokens where neither the caller nor the checkpoint says.
+
+        An option that is None is not given, but for `max_new_tokens`, which is a `Length`.
+        """
         if unknown := sorted(given.keys() - cls.model_fields.keys()):
-            raise PippinError(
-                f"There is no generation option {unknown[0]}. A temperature above 0 samples. The"
-                f" options are {', '.join(sorted(cls.model_fields))}."
-            )
+            raise unknown_option(unknown[0])
+        length = given.pop("max_new_tokens", "auto")
         given = {name: value for name, value in given.items() if value is not None}
+        implied: dict[str, Any] = {}
+        if length != "auto" or "max_length" in given:
+            implied = {"max_new_tokens": None if length == "auto" else length, "max_length": None}
+            usual = None
+        if "temperature" in given and "do_sample" not in given and not settings.do_sample:
+            implied |= {"do_sample": True, "top_k": 0, "top_p": 1}
         try:
-            return cls(**dict(settings) | given)
+            options = cls(**dict(settings) | implied | given)
         except pydantic.ValidationError as error:
             raise PippinError(explain_invalid(error)) from None
+        options._usual, options._given = usual, frozenset(given)
+        return options
 
-    def logits_processor(
-        self, prompt: list[int], longest: int, stop_tokens: Collection[int]
-    ) -> LogitsProcessor:
-        """transformers' own processors, in its order. `longest` counts the prompt."""
-        if all(getattr(self, name) == value for name, value in GenerationSettings()):
-            return lambda logits, tokens: logits
-        # Imported here, as a model with no settings need not wait for it.
-        from transformers.generation import logits_process as rules
-
-        start, stops, ids = len(prompt), sorted(stop_tokens), torch.LongTensor([prompt])
-        shortest = self.min_length if self.min_new_tokens is None else start + self.min_new_tokens
-        chain: list[Any] = []
-        if self.sequence_bias:
-            biases = {tuple(phrase): bias for phrase, bias in self.sequence_bias}
-            chain.append(rules.SequenceBiasLogitsProcessor(biases))  # type: ignore[arg-type]
-        if (penalty := self.encoder_repetition_penalty) != 1:
-            chain.append(rules.EncoderRepetitionPenaltyLogitsProcessor(penalty, ids))
-        if self.repetition_penalty != 1:
-            chain.append(rules.RepetitionPenaltyLogitsProcessor(self.repetition_penalty))
-        if size := self.no_repeat_ngram_size:
-            chain.append(rules.NoRepeatNGramLogitsProcessor(size))
-        if size := self.encoder_no_repeat_ngram_size:
-            chain.append(rules.EncoderNoRepeatNGramLogitsProcessor(size, ids))
-        if words := [word for word in self.bad_words_ids if len(word) > 1 or word[0] not in stops]:
-            chain.append(rules.NoBadWordsLogitsProcessor(words))
-        if shortest and stops:
-            chain.append(rules.MinLengthLogitsProcessor(shortest, stops))
-        if self.forced_bos_token_id is not None:
-            chain.append(rules.ForcedBOSTokenLogitsProcessor(self.forced_bos_token_id))
-        if self.forced_eos_token_id != []:
-            chain.append(rules.ForcedEOSTokenLogitsProcessor(longest, self.forced_eos_token_id))
-        if (decay := self.exponential_decay_length_penalty) and stops:
-            chain.append(rules.ExponentialDecayLengthPenalty(decay, stops, start))
-        if self.suppress_tokens:
-            chain.append(rules.SuppressTokensLogitsProcessor(self.suppress_tokens))
-        if suppressed := self.begin_suppress_tokens:
-            first = start + (start == 1 and self.forced_bos_token_id is not None)
-            chain.append(rules.SuppressTokensAtBeginLogitsProcessor(suppressed, first))
-
-        def process(logits: np.ndarray, tokens: list[int]) -> np.ndarray:
-            scores, history = (
-                torch.tensor(logits[None], dtype=torch.float32),
-                torch.tensor([tokens]),
+    def limit(self, prompt_tokens: int) -> int | None:
+        """The most new tokens after a prompt of this length."""
+        if self.max_new_tokens is not None:
+            return self.max_new_tokens
+        if self.max_length and self.max_length > prompt_tokens:
+            return self.max_length - prompt_tokens
+        if "max_length" in self._given:
+            raise PippinError(
+                f"max_length is {self.max_length}, and counts the prompt's {prompt_tokens} tokens."
+                " Raise it, or give max_new_tokens instead."
             )
-            try:
-                for processor in chain:
-                    scores = processor(history, scores)
-            except (ValueError, IndexError, OverflowError) as error:
-                raise PippinError(
-                    f"The generation options do not fit this model: {error}"
-                ) from None
-            if scores.isneginf().all():
-                raise PippinError("The generation options forbid every token. Loosen them.")
-            return scores[0].numpy()
+        return self._usual
 
-        return process
+
+def unknown_option(name: str) -> PippinError:
+    return PippinError(
+        f"There is no generation option {name}. The options are"
+        f" {', '.join(sorted(Options.model_fields))}, and a chat template's variables."
+    )

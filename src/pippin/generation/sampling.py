@@ -1,40 +1,49 @@
-"""Chooses the next token from logits."""
-
-from dataclasses import dataclass
+"""Chooses tokens from scores."""
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from pippin.errors import PippinError
 
 
-@dataclass
+def narrow(ids: Tensor, scores: Tensor, top_k: int, top_p: float, least: int = 1) -> Tensor:
+    """A logits processor for top-k and then top-p. It sorts only what top-k leaves."""
+    if not top_k and top_p == 1:
+        return scores
+    best, tokens = scores.topk(min(max(top_k, least), scores.shape[-1]) if top_k else len(scores.T))
+    if top_p < 1:
+        shares = best.softmax(-1)
+        is_spare = shares.cumsum(-1) - shares >= top_p
+        is_spare[:, :least] = False
+        best = best.masked_fill(is_spare, -torch.inf)
+    return torch.full_like(scores, -torch.inf).scatter(-1, tokens, best)
+
+
 class Sampler:
-    """Applies its settings in transformers' order: temperature, top-k, top-p."""
+    """Takes the best scores, or with `samples` draws by their softmax."""
 
-    temperature: float = 0
-    top_k: int | None = None
-    top_p: float = 1
-    seed: int | None = None
+    def __init__(self, samples: bool = False, seed: int | None = None) -> None:
+        self._random = np.random.default_rng(seed) if samples else None
 
-    def __post_init__(self) -> None:
-        self._random = np.random.default_rng(self.seed)
-
-    def choose(self, logits: np.ndarray) -> int:
-        scores = logits.astype(np.float64)
-        if not np.isfinite(scores.max()):
-            raise PippinError(
-                "The model's logits are not finite: this text overflows float16. Convert again"
-                ' with precision="float32".'
-            )
-        if self.temperature == 0:
+    def choose(self, scores: np.ndarray) -> int:
+        if self._random is None:
             return int(scores.argmax())
+        weights = np.exp(finite(scores).astype(np.float64) - scores.max())
+        return int(self._random.choice(len(weights), p=weights / weights.sum()))
 
-        candidates = np.arange(len(scores))
-        if self.top_k and self.top_k < len(scores):
-            candidates = np.argpartition(-scores, self.top_k)[: self.top_k]
-        weights = np.exp((scores[candidates] - scores.max()) / self.temperature)
-        if self.top_p < 1:
-            order = np.argsort(-weights)
-            kept = order[: np.searchsorted(weights[order].cumsum(), self.top_p * weights.sum()) + 1]
-            candidates, weights = candidates[kept], weights[kept]
-        return int(self._random.choice(candidates, p=weights / weights.sum()))
+    def choose_several(self, scores: Tensor, count: int) -> Tensor:
+        """Distinct places in a vector, the best score first."""
+        # The largest of the scores plus Gumbel noise are a sample without replacement.
+        noise = torch.from_numpy(self._random.gumbel(size=len(scores))) if self._random else 0
+        places = (scores + noise).topk(min(count, len(scores))).indices
+        return places[scores[places].argsort(descending=True, stable=True)]
+
+
+def finite(logits: np.ndarray) -> np.ndarray:
+    if not np.isfinite(logits.max()):
+        raise PippinError(
+            "The model's logits are not finite: this text overflows float16. Convert again"
+            ' with precision="float32".'
+        )
+    return logits

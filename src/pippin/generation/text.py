@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from tokenizers import Tokenizer
 
@@ -94,9 +94,11 @@ class Text:
         before, after = self.tokenizer.decode_batch([tail[:-1], tail], skip_special_tokens=False)
         return any(after.count(stop) > before.count(stop) for stop in stops)
 
-    def decode(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+    def decode(
+        self, tokens: Iterable[int], after: Sequence[int] = (), skip_special: bool = True
+    ) -> Iterator[str]:
         """Text as its tokens arrive, in whole characters. Spacing depends on what it is `after`."""
-        decode = self.tokenizer.decode
+        decode = partial(self.tokenizer.decode, skip_special_tokens=skip_special)
         shown, piece = list(after[-8:]), ""
         waiting: list[int] = []
         for token in tokens:

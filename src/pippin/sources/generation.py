@@ -1,26 +1,28 @@
 """Reads the generation settings of a transformers model."""
 
+from collections.abc import Collection
 from typing import Any
 
 import pydantic
 
-from pippin.errors import PippinError, explain_invalid
+from pippin.errors import Mismatch, PippinError, explain_invalid
 from pippin.package.generation import GenerationSettings
+from pippin.package.language_model import LanguageModel
+from pippin.package.metadata import stored_sections
+from pippin.package.program import Model
 from pippin.sources.notices import notify
 
 # What changes transformers' text and not a package's, with the value at which it does nothing.
 _NOT_APPLIED = {
-    "num_beams": 1,
+    "num_beam_groups": 1,
+    "num_return_sequences": 1,
     "guidance_scale": 1,
     "penalty_alpha": 0,
     "token_healing": False,
     **dict.fromkeys(["watermarking_config", "dola_layers", "constraints", "force_words_ids"]),
     "max_time": None,
 }
-_SAMPLING = (
-    *("do_sample", "temperature", "top_k", "top_p"),
-    *("min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"),
-)
+_FIRST_FORMAT_WITH_ALL = 3
 
 
 def generation_settings(model: Any) -> GenerationSettings:
@@ -29,14 +31,33 @@ def generation_settings(model: Any) -> GenerationSettings:
     chosen = {name: v for name, v in (vars(config) if config else {}).items() if v is not None}
     if isinstance(biases := chosen.get("sequence_bias"), dict):
         chosen["sequence_bias"] = list(biases.items())
-    left_out = [name for name, idle in _NOT_APPLIED.items() if chosen.get(name, idle) != idle]
-    left_out += [name for name in _SAMPLING if chosen.get("do_sample") and name in chosen]
-    if left_out:
-        notify(
-            "The package takes the likeliest token unless it is given a temperature. It does not"
-            f" apply this model's {', '.join(f'{name}={chosen[name]}' for name in left_out)}."
-        )
+    if chosen.get("top_k") == -1:  # Checkpoints made for vLLM say so for all tokens.
+        chosen["top_k"] = 0
+    if left_out := [name for name, idle in _NOT_APPLIED.items() if chosen.get(name, idle) != idle]:
+        listed = ", ".join(f"{name}={chosen[name]}" for name in left_out)
+        notify(f"The package does not apply this model's {listed}.")
     try:
         return GenerationSettings.model_validate(chosen)
     except pydantic.ValidationError as error:
         raise PippinError(f"In the generation config, {explain_invalid(error)}") from None
+
+
+def require_same_generation(
+    package: Model, wanted: GenerationSettings, stop_tokens: Collection[int]
+) -> None:
+    """Raises `Mismatch` if a package would choose tokens, or stop, otherwise than its source."""
+    carried = GenerationSettings.read(package) or GenerationSettings()
+    has_all = stored_sections(package)["format"] >= _FIRST_FORMAT_WITH_ALL
+    differences = [
+        f"{name} is {value} in the package, and {getattr(wanted, name)} in the source"
+        for name, value in carried
+        if value != getattr(wanted, name) and (has_all or name in carried.model_fields_set)
+    ]
+    about = LanguageModel.read(package)
+    if about and (missing := sorted(set(stop_tokens) - set(about.stop_tokens))):
+        differences.append(f"the source stops at the tokens {missing}, and the package does not")
+    if differences:
+        raise Mismatch(
+            f"The package's generation settings are not the source's: {'; '.join(differences)}."
+            " Convert again."
+        )
