@@ -20,7 +20,8 @@ from pippin.package.language_model import CAUSAL_MASK, INPUT_IDS, LOGITS, Langua
 from pippin.package.program import Model, tensor_type
 from pippin.progress import Steps
 from pippin.runtime.samples import listed
-from pippin.verification.texts import passage, read_text
+from pippin.verification.prose import passage
+from pippin.verification.texts import read_text
 
 _SAMPLE_TOKENS = 128
 _WINDOW_TOKENS = 192

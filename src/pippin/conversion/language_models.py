@@ -1,4 +1,4 @@
-"""Converts causal language models."""
+"""Converts models that write text."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,29 +8,38 @@ from torch import nn
 from pippin.capture.quantized import plain, quantized_weights
 from pippin.conversion.draft import Draft
 from pippin.conversion.options import Options
-from pippin.errors import PippinError
+from pippin.conversion.sizes import combinations
+from pippin.errors import Mismatch, PippinError
 from pippin.generation import from_models
-from pippin.layouts.build import build
+from pippin.layouts.build import build, require_possible
 from pippin.lowering import Caution
 from pippin.package.program import Model
+from pippin.recipes import causal, seq2seq
+from pippin.recipes.bundle import Bundle
 from pippin.recipes.causal import private_copy
+from pippin.recipes.encoder_inputs import encoder_inputs
 from pippin.recipes.source import Source
+from pippin.verification.seq2seq import Seq2SeqVerifier
 from pippin.verification.texts import MOST_KL, TextVerifier, sample_texts
 
 
 def language_draft(source: Source, options: Options) -> Draft:
     options.forbid(
-        ("dynamic_shapes", "sizes", "images", "labels"),
+        ("dynamic_shapes", "images", "labels", *([] if source.has_encoder else ["sizes"])),
         "a language model's layout sets its interface",
     )
     if options.fallback:
-        raise PippinError("Leave out fallback: a causal language model converts only whole.")
+        raise PippinError("Leave out fallback: a language model converts only whole.")
     if options.layout == "ane" and options.precision == "float32":
         raise PippinError("The Neural Engine computes only in float16. Use the gpu layout.")
+    layout, context = options.layout or "gpu", source.context(options.context)
+    require_possible(layout, context, options.target, options.parts)
+    bundle, quantized = _bundle(source, context, options), quantized_weights(source.model)
+    for component in bundle.components:
+        component.is_quantized = bool(quantized)
     parts = build(
-        source,
-        options.layout or "gpu",
-        options.context,
+        bundle,
+        layout,
         target=options.target,
         parts=options.parts,
         weight_bits=options.compression.most_bits if options.compression else 16,
@@ -39,8 +48,18 @@ def language_draft(source: Source, options: Options) -> Draft:
         parts,
         lambda models: text_verifier(source, models, options.tolerance or MOST_KL, options.samples),
         Caution.CERTAIN if options.layout == "ane" else Caution.UNPROVEN,
-        quantized=quantized_weights(source.model),
+        quantized=quantized,
     )
+
+
+def _bundle(source: Source, context: int, options: Options) -> Bundle:
+    if not source.has_encoder:
+        return causal.bundle(source, context)
+    rows = [] if options.sizes is None else combinations(options.sizes)
+    if any(row.keys() != {"source"} for row in rows):
+        raise PippinError("An encoder-decoder's only size is source, as in source=128,512.")
+    sizes = sorted({row["source"] for row in rows})
+    return seq2seq.bundle(source, context, encoder_inputs(source, sizes))
 
 
 def text_verifier(
@@ -51,4 +70,8 @@ def text_verifier(
         for weight in source.model.parameters()
     }
     reference, package = private_copy(source.model, weights, "eager", "eager"), from_models(models)
+    if bool(package.start_tokens) != source.has_encoder:
+        raise Mismatch("Only one of the package and the source is an encoder-decoder.")
+    if source.has_encoder:
+        return Seq2SeqVerifier(reference, package, tolerance, samples)
     return TextVerifier(reference, package, tolerance, sample_texts(samples, package))

@@ -1,19 +1,30 @@
 """Calls a package's parts as its contract says: how tokens at a position become logits."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
-from pippin.package.language_model import MASKED, Contract, FunctionInfo, InputRole
-from pippin.runtime import LoadedModel, Observer, State
+from pippin.errors import PippinError
+from pippin.package.interface import Feature
+from pippin.package.language_model import MASKED, Contract, EncoderInfo, FunctionInfo, InputRole
+from pippin.runtime import LoadedModel, Observer, State, features
 
 # Bounds the memory that a long prompt's logits and attention scores take.
 _CHUNK = 512
 
 Wanted = Literal["all", "last", "none"]
 """Which of a call's tokens need logits."""
+
+
+class Encoded(NamedTuple):
+    """What an encoder made of a source."""
+
+    source: int | None = None
+    """That encoder's size of source."""
+    values: Mapping[str, Any] = {}
 
 
 class Driver:
@@ -27,6 +38,38 @@ class Driver:
         self.ladder = [*sorted(filter(None, rungs)), context]
         """How many positions the functions attend to."""
         self._loaded: dict[tuple[int, str], LoadedModel] = {}
+
+    def source_features(self) -> list[list[Feature]]:
+        """The inputs of each encoder, from the smallest."""
+        return [self._entry(0, each.name).interface.inputs for each in self._contract.encoders]
+
+    def padded(self, given: Mapping[str, Any]) -> tuple[EncoderInfo, dict[str, torch.Tensor]]:
+        """The smallest encoder that takes these inputs, and them as it takes them.
+
+        Where it has a mask, a source is padded on axis 1, and the mask need not be given.
+        """
+        roles, all_features = self._contract.inputs, self.source_features()
+        inputs = {name: features.numbers(value) for name, value in given.items()}
+        masks = [each.name for each in all_features[0] if roles[each.name] == "source_mask"]
+        first = inputs.get(all_features[0][0].name, torch.empty(0))
+        length = first.shape[1] if first.ndim > 1 else 0
+        fitting = zip(self._contract.encoders, all_features, strict=True)
+        if not (able := [pair for pair in fitting if not masks or pair[0].source >= length]):
+            raise PippinError(
+                f"The source has a length of {length:,}, and the package takes at most"
+                f" {self._contract.encoders[-1].source:,}. Cut it into pieces, or convert again"
+                " with a longer one in sizes, as in source=128,2048."
+            )
+        encoder, _ = able[0]
+        inputs = dict.fromkeys(masks, torch.ones(1, length, dtype=torch.long)) | inputs
+        for name, x in inputs.items() if masks else ():
+            if x.ndim > 1 and x.shape[1] == length:
+                inputs[name] = F.pad(x, [0, 0] * (x.ndim - 2) + [0, encoder.source - length])
+        return encoder, inputs
+
+    def encode(self, given: Mapping[str, Any], observer: Observer | None) -> Encoded:
+        encoder, inputs = self.padded(given)
+        return Encoded(encoder.source, self._entry(0, encoder.name).run(inputs, None, observer))
 
     def plan(self, waiting: int, position: int) -> tuple[int, int]:
         """How many of the waiting tokens the next call takes, and its length with padding."""
@@ -47,20 +90,23 @@ class Driver:
         observer: Observer | None,
         wanted: Wanted,
         reach: int,
+        encoded: Encoded,
     ) -> np.ndarray | None:
         """One planned call's logits. `carried` holds the state that is I/O, and is updated.
 
         Each function takes what it needs from the inputs and from the outputs of earlier ones.
         Attention covers at least `reach` positions.
         """
-        values, count = dict(carried), len(tokens)
+        values, count = {**encoded.values, **carried}, len(tokens)
         end = max(position + count, reach)
         for number, (contract, state) in enumerate(zip(self.contracts, states, strict=True)):
             for stage in contract.stages:
                 if stage == "head" and wanted == "none":
                     break
                 is_one_row = stage == "head" and wanted == "last"
-                function = contract.cheapest(stage, 1 if is_one_row else length, end)
+                function = contract.cheapest(
+                    stage, 1 if is_one_row else length, end, encoded.source
+                )
                 model = self._entry(number, function.name)
                 names = [feature.name for feature in model.interface.inputs]
                 for name in contract.inputs.keys() & names - values.keys():

@@ -1,18 +1,19 @@
 """One text in a model's cache: tokens go in, and logits come out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+import torch
 
 from pippin.errors import PippinError
-from pippin.generation.drivers import Driver
+from pippin.generation.drivers import Driver, Encoded
 from pippin.generation.state import TextState
-from pippin.generation.text import Text
+from pippin.generation.text import Text, require_text
 from pippin.package.generation import GenerationSettings
-from pippin.package.language_model import LanguageModel
-from pippin.runtime import Observer
+from pippin.package.language_model import SOURCE_IDS, LanguageModel
+from pippin.runtime import Observer, features
 
 
 class TextModel:
@@ -34,34 +35,73 @@ class TextModel:
         self.context = about.context
         self.vocabulary = about.vocabulary
         self.stop_tokens = frozenset(about.stop_tokens)
+        self.start_tokens = about.start_tokens
+        """What an encoder-decoder's text begins with. Empty for any other model."""
+        self.source_vocabulary = about.source_vocabulary
 
-    def logits(self, token_ids: npt.ArrayLike) -> np.ndarray:
+    def logits(self, token_ids: npt.ArrayLike, *, source: Any = None) -> np.ndarray:
         """Float32 logits of shape (len, vocabulary), from a fresh state."""
-        return self.session().feed(token_ids)
+        return self.session(source=source).feed(token_ids)
 
-    def session(self, observer: Observer | None = None, *, reach: int = 0) -> "Session":
+    def session(
+        self, observer: Observer | None = None, *, source: Any = None, reach: int = 0
+    ) -> "Session":
         """An empty cache. `observer` is told the results of every op that runs on it.
 
-        With a ladder of contexts, it uses no rung of fewer than `reach` positions.
+        An encoder-decoder needs a `source`, which is encoded here, once: text, token ids, or a
+        dict of the encoder's inputs. With a ladder of contexts, the session uses no rung of fewer
+        than `reach` positions.
         """
-        return Session(self, observer or self.observer, min(reach, self.context))
+        observer, encoded, tokens = observer or self.observer, Encoded(), None
+        if self.start_tokens or source is not None:
+            inputs = self.source_inputs(source)
+            encoded = self.driver.encode(inputs, observer)
+            tokens = inputs[SOURCE_IDS][0].tolist() if SOURCE_IDS in inputs else None
+        return Session(self, observer, min(reach, self.context), encoded, tokens)
+
+    def source_inputs(self, source: Any) -> dict[str, Any]:
+        """A source as the encoder's inputs, not yet padded."""
+        if not self.start_tokens:
+            raise PippinError("Only an encoder-decoder takes a source. Leave it out.")
+        if isinstance(source, str) and self.source_vocabulary:
+            require_text(source, self.driver.contracts[0].encoders[-1].source)
+            source = self.text.encode(source)
+        if not isinstance(source, Mapping):
+            if source is None or not self.source_vocabulary:
+                raise PippinError(
+                    "This encoder-decoder needs a source. Its encoder takes"
+                    f" {features.describe(self.driver.source_features()[-1])}."
+                )
+            source = {SOURCE_IDS: source}
+        inputs = dict(source)
+        if self.source_vocabulary and SOURCE_IDS in inputs:
+            ids = _checked(inputs[SOURCE_IDS], self.source_vocabulary)
+            inputs[SOURCE_IDS] = torch.tensor([ids])
+        return inputs
 
 
 class Session:
     """A cache, and the tokens that it holds."""
 
-    def __init__(self, model: TextModel, observer: Observer | None, reach: int) -> None:
+    def __init__(
+        self,
+        model: TextModel,
+        observer: Observer | None,
+        reach: int,
+        encoded: Encoded,
+        source_tokens: list[int] | None,
+    ) -> None:
         self.model = model
         self.tokens: list[int] = []
         self.observer = observer
-        self.source_tokens: list[int] | None = None
+        self.source_tokens = source_tokens
         """What an encoder-decoder's encoder read, if that was text."""
-        self._reach = reach
-        self._state = TextState(model.driver, reach)
+        self._reach, self._encoded = reach, encoded
+        self._state = TextState(model.driver, reach, encoded)
 
     def branch(self) -> "Session":
         """Another session over the same source, with no tokens."""
-        return Session(self.model, self.observer, self._reach)
+        return Session(self.model, self.observer, self._reach, self._encoded, self.source_tokens)
 
     def feed(self, token_ids: npt.ArrayLike) -> np.ndarray:
         """Appends tokens, and gives float32 logits of shape (len, vocabulary) for them."""
@@ -101,23 +141,26 @@ class Session:
         return len(self.tokens)
 
     def checked(self, token_ids: Any) -> list[int]:
-        try:
-            ids = np.asarray(token_ids)
-        except ValueError:
-            raise PippinError("Token ids must be one sequence of integers.") from None
-        if not ids.size:
-            raise PippinError("The prompt is empty. Give at least one token.")
-        if ids.dtype.kind not in "iu" or ids.ndim == 0 or ids.size != ids.shape[-1]:
+        return _checked(token_ids, self.model.vocabulary)
+
+
+def _checked(token_ids: Any, vocabulary: int) -> list[int]:
+    try:
+        ids = np.asarray(token_ids)
+    except ValueError:
+        raise PippinError("Token ids must be one sequence of integers.") from None
+    if not ids.size:
+        raise PippinError("The prompt is empty. Give at least one token.")
+    if ids.dtype.kind not in "iu" or ids.ndim == 0 or ids.size != ids.shape[-1]:
+        raise PippinError(
+            f"Token ids must be one sequence of integers, not {ids.dtype} of shape {ids.shape}."
+        )
+    for extreme in (ids.min(), ids.max()):
+        if not 0 <= extreme < vocabulary:
             raise PippinError(
-                f"Token ids must be one sequence of integers, not {ids.dtype} of shape {ids.shape}."
+                f"The token id {extreme} is outside this model's vocabulary, 0 to {vocabulary - 1}."
             )
-        for extreme in (ids.min(), ids.max()):
-            if not 0 <= extreme < self.model.vocabulary:
-                raise PippinError(
-                    f"The token id {extreme} is outside this model's vocabulary, 0 to"
-                    f" {self.model.vocabulary - 1}."
-                )
-        return ids.ravel().tolist()
+    return ids.ravel().tolist()
 
 
 def context_full(needed: int, context: int) -> PippinError:

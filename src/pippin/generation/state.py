@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pippin.generation.drivers import Driver, Wanted
+from pippin.generation.drivers import Driver, Encoded, Wanted
 from pippin.runtime import Observer, State
 
 _SNAPSHOTS = 4
@@ -19,8 +19,8 @@ class _Snapshot(NamedTuple):
 
 
 class TextState:
-    def __init__(self, driver: Driver, reach: int) -> None:
-        self._driver, self._reach = driver, reach
+    def __init__(self, driver: Driver, reach: int, encoded: Encoded) -> None:
+        self._driver, self._reach, self._encoded = driver, reach, encoded
         self._states = [p.make_state() if p.interface.states else None for p in driver.parts]
         self._held: list[tuple[State, str]] = []
         """The recurrent tensors that are Core ML state."""
@@ -57,7 +57,7 @@ class TextState:
             self._take_snapshot(position)
         self._is_torn, self._written = True, max(self._written, position + length)
         arguments = tokens[:count], length, position, self._states, self._carried, observer
-        logits = self._driver.run(*arguments, wanted, self._reach)
+        logits = self._driver.run(*arguments, wanted, self._reach, self._encoded)
         self._length, self._took_several, self._is_torn = position + count, count > 1, False
         return count, logits
 

@@ -25,21 +25,44 @@ EXACT = "exact"
 _BLIND_TO_SECOND = {aten.type_as, aten.expand_as, aten.view_as, aten.reshape_as, aten.to}
 
 
-class Decoder(Editor):
-    """From token ids of shape (1, length) to logits."""
+class Component(Editor):
+    """A part of a model that becomes functions of a package."""
 
-    def __init__(self, capture: Capture, context: int) -> None:
+    def __init__(self, capture: Capture) -> None:
         super().__init__(capture)
-        self.context = context
         self.is_quantized = False
         """Whether the source has weights that torchao quantized."""
-        self._masks: list[Mask] = []
-        (self.ids,) = capture.inputs.values()
-        self.length: sympy.Symbol = self.ids.meta["val"].shape[1].node.expr
 
     @property
     def outputs(self) -> list[fx.Node]:
         return list(self.graph.output_node().args[0])  # type: ignore[arg-type]
+
+    def from_tokens(self) -> dict[fx.Node, None]:
+        """The inputs, and in order the calls whose values depend on what they hold."""
+        found = dict.fromkeys(self.capture.inputs.values())
+        for node in self.graph.nodes:
+            if node.op == "call_function" and any(x in found for x in data_inputs(node)):
+                found[node] = None
+        return found
+
+    def prune(self) -> None:
+        """Drops calls that feed nothing, assertions included."""
+        for node in reversed(self.graph.nodes):
+            if node.op == "call_function" and not node.users:
+                self.graph.erase_node(node)
+
+
+class Decoder(Component):
+    """From token ids of shape (1, length), and any inputs after them, to logits."""
+
+    def __init__(self, capture: Capture, context: int) -> None:
+        super().__init__(capture)
+        self.context = context
+        self.source: int | None = None
+        """Set if it attends to an encoder's outputs, to that encoder's size of source."""
+        self._masks: list[Mask] = []
+        self.ids = next(iter(capture.inputs.values()))
+        self.length: sympy.Symbol = self.ids.meta["val"].shape[1].node.expr
 
     @functools.cached_property
     def positions(self) -> fx.Node:
@@ -49,14 +72,6 @@ class Decoder(Editor):
         length = self.call(first, aten.sym_size.int, self.ids, 1, example=ids.shape[1])
         return self.call(first, aten.arange.default, length, example=ids.new_empty(ids.shape[1]))
 
-    def from_tokens(self) -> dict[fx.Node, None]:
-        """In order, the nodes whose values depend on which tokens were given."""
-        found: dict[fx.Node, None] = {self.ids: None}
-        for node in self.graph.nodes:
-            if node.op == "call_function" and any(x in found for x in data_inputs(node)):
-                found[node] = None
-        return found
-
     def stateful_calls(self) -> list[fx.Node]:
         return self.calls_of(cached_attention, *RECURRENT)
 
@@ -64,12 +79,6 @@ class Decoder(Editor):
         """The one object that stands for this mask and all that equal it."""
         self._masks.append(mask)
         return next(filter(mask.equals, self._masks))
-
-    def prune(self) -> None:
-        """Drops calls that feed nothing, assertions included."""
-        for node in reversed(self.graph.nodes):
-            if node.op == "call_function" and not node.users:
-                self.graph.erase_node(node)
 
 
 def data_inputs(node: fx.Node) -> list[fx.Node]:

@@ -1,7 +1,7 @@
 """What a model's masks let each token see, and how they favour near tokens."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ class Mask:
     """For each position, the first that it sees: 0 throughout, or a window's or chunk's start."""
     slopes: Tensor | None = None
     """For each head, what a score loses with each token of distance, as in ALiBi."""
+    by_distance: Tensor | None = None
+    """For each head, what a score gains at each distance, as in T5."""
 
     def sees(self, rows: Tensor) -> Tensor:
         keys = torch.arange(len(self.first))
@@ -28,9 +30,8 @@ class Mask:
         return int((torch.arange(len(self.first)) - self.first).max()) + 1
 
     def equals(self, other: "Mask") -> bool:
-        if self.slopes is None or other.slopes is None:
-            return self.slopes is other.slopes and self.first.equal(other.first)
-        return self.first.equal(other.first) and self.slopes.equal(other.slopes)
+        pairs = zip(astuple(self), astuple(other), strict=True)
+        return all(a is b if a is None or b is None else a.equal(b) for a, b in pairs)
 
 
 def checked_rows(context: int) -> Tensor:
@@ -57,7 +58,7 @@ def from_function(mask_function: Callable[..., Tensor], context: int) -> Mask | 
 
 
 def from_bias(bias: Tensor, rows: Tensor) -> Mask | None:
-    """The window and slopes that give this bias of shape (heads, rows, context), if any do."""
+    """The mask that gives this bias of shape (heads, rows, context), if any do."""
     positions = torch.arange(bias.shape[-1])
     # A softmax does not see what is added to a whole row.
     bias = bias - bias[:, torch.arange(len(rows)), rows][..., None]
@@ -68,5 +69,9 @@ def from_bias(bias: Tensor, rows: Tensor) -> Mask | None:
     mask = Mask(first, slopes if slopes.any() else None)
     if not (seen == mask.sees(rows)).all():
         return None
-    linear = slopes[:, None, None] * (positions - rows[:, None])
-    return mask if torch.allclose(bias[seen], linear[seen], rtol=1e-4, atol=2e-3) else None
+    distance = (rows[:, None] - positions).clamp(min=0)
+    if torch.allclose(bias[seen], (-slopes[:, None, None] * distance)[seen], rtol=1e-4, atol=2e-3):
+        return mask
+    table = bias[:, -1].flip(-1).where(positions < window, 0)
+    is_by_distance = torch.allclose(bias[seen], table[:, distance][seen], rtol=1e-4, atol=2e-3)
+    return Mask(first, None, table) if is_by_distance else None

@@ -1,25 +1,32 @@
 """Lowers each function of each part, and writes the contract."""
 
-from pippin.capture.quantized import quantized_weights
+import itertools
+from typing import Any
+
+from pippin.capture.program import Capture
 from pippin.errors import PippinError, require_choice
 from pippin.graph.decoder import EXACT, Decoder
+from pippin.graph.encoder import Encoder
 from pippin.graph.ops.attention import cached_attention
 from pippin.graph.ops.recurrence import SCANS
 from pippin.layouts.caches import ladder
 from pippin.layouts.fixed import FixedStep
 from pippin.layouts.flexible import FlexibleStep
-from pippin.layouts.layout import BLOCK, LAYOUTS, Layout
+from pippin.layouts.layout import BLOCK, LAYOUTS, SHORT_BLOCK, Layout
 from pippin.layouts.parts import Part, cut, whole
 from pippin.layouts.step import Step
 from pippin.lowering import Lowered, lower
 from pippin.lowering.lowered import LoweredModel
+from pippin.lowering.passes.neural_engine import for_neural_engine
 from pippin.lowering.sharing import share_constants
 from pippin.package.language_model import (
     DECODE,
+    ENCODE,
     LOGITS,
     MAIN,
     PREFILL,
     Contract,
+    EncoderInfo,
     FunctionInfo,
     LanguageModel,
     StateInfo,
@@ -28,14 +35,12 @@ from pippin.package.language_model import Layout as LayoutName
 from pippin.package.metadata import Loading
 from pippin.package.program import Model
 from pippin.package.types import Target
-from pippin.recipes import causal
-from pippin.recipes.source import Source
+from pippin.recipes.bundle import Bundle
 
 
 def build(
-    source: Source,
+    bundle: Bundle,
     layout: LayoutName = "gpu",
-    context: int | None = None,
     *,
     target: Target = Target.IOS18,
     parts: int | None = None,
@@ -45,46 +50,57 @@ def build(
 
     `weight_bits` is what a weight will take once compressed, which decides how many parts fit.
     """
-    context = source.context(context)
-    _require_possible(layout, context, target, parts)
-    bundle, chosen = causal.bundle(source, context), LAYOUTS[layout]
-    decoder = bundle.components["decoder"]
-    decoder.is_quantized = bool(quantized_weights(source.model))
-    for rewrite in chosen.passes:
-        rewrite(decoder)
-    cuts = cut(decoder, parts, weight_bits) if chosen.has_parts else whole(decoder)
+    chosen = LAYOUTS[layout].among_functions() if bundle.encoders else LAYOUTS[layout]
+    for component, rewrite in itertools.product(bundle.components, chosen.passes):
+        rewrite(component)
+    cuts = [
+        cut(decoder, parts, weight_bits) if chosen.has_parts else whole(decoder)
+        for decoder in bundle.decoders
+    ]
     models = []
-    for number, part in enumerate(cuts, 1):
-        model, contract = _lower_part(decoder, part, chosen, target)
+    for number, own in enumerate(zip(*cuts, strict=True), 1):
+        graphs: dict[str, Step] = {}
+        for decoder, part in zip(bundle.decoders, own, strict=True):
+            graphs |= steps(decoder, part, chosen, names_source=len(cuts) > 1)
+        encoders = bundle.encoders if number == 1 else []
+        model, contract = _lower_part(graphs, encoders, chosen, target)
         model.shell.user_metadata |= bundle.metadata
         Loading(compute_units=chosen.compute_units).store(model.shell)
         LanguageModel(
             **bundle.vocabulary.model_dump(),
             layout=layout,
-            context=context,
+            context=bundle.decoders[0].context,
             part=number,
-            parts=len(cuts),
+            parts=len(cuts[0]),
             contract=contract,
         ).store(model.shell)
         models.append(model)
+    for name, captured in bundle.front_ends.items():
+        lowered = models[0].functions[name] = lower(captured, target)
+        lowered.exact.update(lowered.function.block.walk())
     models[0].shell.attachments = bundle.attachments
-    bundle.settings.store(models[0].shell)
+    for section in bundle.sections:
+        section.store(models[0].shell)
     return models
 
 
-def steps(decoder: Decoder, part: Part, layout: Layout) -> dict[str, Step]:
+def steps(
+    decoder: Decoder, part: Part, layout: Layout, names_source: bool = False
+) -> dict[str, Step]:
     """The graph of each function, by name."""
-    block = min(BLOCK, decoder.context)
+    block = min(SHORT_BLOCK if decoder.source else BLOCK, decoder.context)
     if layout.has_fixed_shapes:
         # Every part has every rung, since parts meet in functions of the same name.
         rungs = [*ladder(decoder.calls_of(cached_attention), decoder.context), None]
         graphs: dict[str, Step] = {}
         for piece in part:
-            for reach in rungs if piece.stage == "layers" else [None]:
-                suffix = reach if piece.stage == "layers" else piece.stage
+            is_layers = piece.stage == "layers"
+            for reach in rungs if is_layers else [None]:
+                source = _for_source(decoder.source) if names_source else None
+                suffixes = (source, reach) if is_layers else (piece.stage,)
                 for name, length in ((PREFILL, block), (DECODE, 1)):
                     step = FixedStep(decoder, piece, layout, range(length, length + 1), reach)
-                    graphs[f"{name}_{suffix}" if suffix else name] = step
+                    graphs[_joined(name, *suffixes)] = step
         return graphs
     longest = block if decoder.calls_of(*SCANS) else decoder.context
     if layout.takes_whole_prompts and longest < decoder.context:
@@ -97,37 +113,63 @@ def steps(decoder: Decoder, part: Part, layout: Layout) -> dict[str, Step]:
 
 
 def _lower_part(
-    decoder: Decoder, part: Part, layout: Layout, target: Target
+    graphs: dict[str, Step], encoders: list[Encoder], layout: Layout, target: Target
 ) -> tuple[LoweredModel, Contract]:
-    graphs = steps(decoder, part, layout)
-    functions = {name: _lower(step, target) for name, step in graphs.items()}
+    functions = {name: _lower_step(step, target) for name, step in graphs.items()}
+    named = {_joined(ENCODE, _for_source(x.source) if encoders[1:] else None): x for x in encoders}
+    for name, encoder in named.items():
+        functions[name] = _lower(encoder.capture, target)
+        if layout.compute_units == "cpu_and_ne":
+            functions[name] = for_neural_engine(functions[name])
     share_constants(lowered.function for lowered in functions.values())
     # The lowering may keep a recurrent tensor in several states.
     held = (state for each in functions.values() for state in each.function.interface.states)
+    outputs = dict.fromkeys(name for step in graphs.values() for name in step.piece.outputs)
     contract = Contract(
         functions=[
-            FunctionInfo(name=name, tokens=x.lengths[-1], stage=x.piece.stage, positions=x.reach)
-            for name, x in graphs.items()
+            FunctionInfo(
+                name=name,
+                tokens=step.lengths[-1],
+                stage=step.piece.stage,
+                positions=step.reach,
+                source=step.decoder.source if step.piece.stage == "layers" else None,
+            )
+            for name, step in graphs.items()
         ],
         padded=layout.has_fixed_shapes,
-        inputs={name: role for step in graphs.values() for name, role in step.roles.items()},
-        logits=[name for name in part[-1].outputs if name.startswith(LOGITS)],
+        inputs={
+            name: role for x in (*graphs.values(), *encoders) for name, role in x.roles.items()
+        },
+        logits=[name for name in outputs if name.startswith(LOGITS)],
         states={state.name: StateInfo(kind="recurrent") for state in held}
         | {name: info for step in graphs.values() for name, info in step.states.items()},
+        encoders=[EncoderInfo(name=name, source=each.source) for name, each in named.items()],
     )
-    default = DECODE if DECODE in graphs else list(graphs)[-1]
+    default = [name for name, step in graphs.items() if step.piece.stage == "layers"][-1]
     return LoweredModel(functions, Model(target, {}, default_function=default)), contract
 
 
-def _lower(step: Step, target: Target) -> Lowered:
+def _for_source(size: int | None) -> str:
+    return f"source{size}"
+
+
+def _joined(*words: object) -> str:
+    return "_".join(str(word) for word in words if word)
+
+
+def _lower_step(step: Step, target: Target) -> Lowered:
     halves = [name for name, role in step.roles.items() if role == step.layout.mask]
-    lowered = lower(step.capture, target, step.sizes, half_inputs=halves)
-    exact = {node.name for node in step.graph.nodes if node.meta.get(EXACT)}
+    return _lower(step.capture, target, sizes=step.sizes, half_inputs=halves)
+
+
+def _lower(capture: Capture, target: Target, **options: Any) -> Lowered:
+    lowered = lower(capture, target, **options)
+    exact = {node.name for node in capture.graph.nodes if node.meta.get(EXACT)}
     lowered.exact.update(op for op in lowered.function.block.walk() if op.origin.call in exact)
     return lowered
 
 
-def _require_possible(layout: str, context: int, target: Target, parts: int | None) -> None:
+def require_possible(layout: str, context: int, target: Target, parts: int | None) -> None:
     require_choice("layout", layout, LAYOUTS)
     if target < Target.IOS18:
         raise PippinError("A language model's cache is state, which needs target ios18 or later.")

@@ -6,14 +6,14 @@ import torch
 from torch import fx
 
 from pippin.capture.nodes import operator_of
-from pippin.graph.decoder import Decoder
+from pippin.graph.decoder import Component, Decoder
 from pippin.graph.passes.wide_layers import split_wide_layers
 
 
-def split_layers(decoder: Decoder) -> None:
-    """The graph then has one output for each piece of the head."""
+def split_layers(decoder: Component) -> None:
+    """A decoder then has one output for each piece of the head."""
     head, *scalings = _from_head_to(decoder.outputs[0])
-    was_whole = operator_of(head) is torch.ops.aten.linear
+    was_whole = isinstance(decoder, Decoder) and operator_of(head) is torch.ops.aten.linear
     # The pieces of a quantized weight would lose its codes.
     split_wide_layers(decoder, for_bandwidth=not decoder.is_quantized)
     if not was_whole or operator_of(head) is not torch.ops.aten.cat:

@@ -33,7 +33,7 @@ Part = list[Piece]
 
 
 def whole(decoder: Decoder) -> list[Part]:
-    return _connect(decoder, [{"layers": list(decoder.from_tokens())[1:]}])
+    return _connect(decoder, [{"layers": _calls(decoder)}])
 
 
 def cut(decoder: Decoder, count: int | None, weight_bits: float) -> list[Part]:
@@ -41,7 +41,7 @@ def cut(decoder: Decoder, count: int | None, weight_bits: float) -> list[Part]:
 
     The embedding and the head are pieces of their own.
     """
-    nodes = list(decoder.from_tokens())[1:]
+    nodes = _calls(decoder)
     cuts = [0, *_between_layers(decoder, nodes), len(nodes)]
     segments = [nodes[start:stop] for start, stop in itertools.pairwise(cuts)]
     if count is not None and not 1 <= count <= len(segments):
@@ -59,6 +59,10 @@ def cut(decoder: Decoder, count: int | None, weight_bits: float) -> list[Part]:
         if all(len(group) == 1 or load(group) <= 1 for group in groups):
             break
     return _connect(decoder, [_by_stage(decoder, [*itertools.chain(*group)]) for group in groups])
+
+
+def _calls(decoder: Decoder) -> list[fx.Node]:
+    return list(decoder.from_tokens())[len(decoder.capture.inputs) :]
 
 
 def _by_stage(decoder: Decoder, nodes: list[fx.Node]) -> dict[Stage, list[fx.Node]]:
@@ -123,8 +127,8 @@ def _even_runs(sizes: list[int], count: int) -> list[tuple[int, int]]:
 
 
 def _connect(decoder: Decoder, groups: list[dict[Stage, list[fx.Node]]]) -> list[Part]:
-    """Names the tensors that cross. A piece's inputs are the ids, or earlier pieces' outputs."""
-    names = {decoder.ids: INPUT_IDS}
+    """Names the tensors that cross. A piece takes the decoder's inputs, or earlier outputs."""
+    names = {node: name for name, node in decoder.capture.inputs.items()} | {decoder.ids: INPUT_IDS}
     parts: list[Part] = []
     for number, stages in enumerate(groups, 1):
         parts.append([])

@@ -152,17 +152,16 @@ class Step(Copier, ABC):
         cache = self._allocation.caches[pair_of(call)]
         mask: Any = call.args[3]
         causal = None if cache.window else self.causal
-        first = slopes = None
+        first = None
         if mask.first.any():
             table = self.constant(mask.first)
             first = self.call(take, table, 0, self.positions, example=self.positions.meta["val"])
-        if mask.slopes is not None:
-            slopes = self.constant(mask.slopes)
-        if causal and not first and not slopes:
+        by_head = [mask.slopes, mask.by_distance]
+        slopes, by_distance = (None if x is None else self.constant(x) for x in by_head)
+        if causal and not (first or slopes or by_distance):
             return causal
         keys = self.key_positions(cache)
-        heads = len(mask.slopes) if slopes else 1
+        heads = max((len(x) for x in by_head if x is not None), default=1)
         example = self.example(1, heads, self.tokens, keys.meta["val"].shape[0])
-        return self.call(
-            attention_bias, self.positions, keys, first, slopes, causal, example=example
-        )
+        arguments = self.positions, keys, first, slopes, causal, by_distance
+        return self.call(attention_bias, *arguments, example=example)

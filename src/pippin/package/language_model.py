@@ -9,10 +9,12 @@ from pippin.package.metadata import Section, damaged
 from pippin.package.program import Model
 
 InputRole = Literal[
-    "token_ids", "position", "token_count", "causal_mask", "causal_rows", "length_mask"
-]
+    "token_ids", "position", "token_count", "causal_mask", "causal_rows", "length_mask",
+    "source_ids", "source_mask", "features",
+]  # fmt: skip
 """`causal_rows` are the last rows of the causal mask, and only their tokens get logits.
-A `length_mask` has any values, and is one longer than the text."""
+A `length_mask` has any values, and is one longer than the text. The second row is an encoder's:
+a `source_mask` is 1 for the source and 0 for its padding, and `features` are the model's own."""
 Stage = Literal["embed", "layers", "head"]
 """Where the first or the last has no function of its own, `layers` does its work."""
 
@@ -21,9 +23,13 @@ CAUSAL_MASK = "causalMask"
 POSITION = "position"
 TOKEN_COUNT = "tokenCount"
 EMBEDDINGS = "embeddings"
+SOURCE_IDS = "input_ids"
+"""An encoder's inputs have the names that transformers gives them."""
+ENCODED = "encoded"
 LOGITS = "logits"
 """Where the head is split, the outputs are `logits0`, `logits1` and so on."""
 MAIN = "main"
+ENCODE = "encode"
 PREFILL = "prefill"
 DECODE = "decode"
 
@@ -42,11 +48,19 @@ class FunctionInfo(pydantic.BaseModel):
     stage: Stage = "layers"
     positions: pydantic.PositiveInt | None = None
     """Set if it attends only to the start of the context, to how many positions that has."""
+    source: pydantic.PositiveInt | None = None
+    """Set if it takes an encoder's outputs, to that encoder's `source`."""
+
+
+class EncoderInfo(pydantic.BaseModel):
+    name: str
+    source: pydantic.PositiveInt
+    """The longest source that it takes, in tokens, frames or samples."""
 
 
 class StateInfo(pydantic.BaseModel):
-    kind: Literal["positional", "recurrent", "written_once"]
-    """Padding and rewinding would corrupt a recurrent state, and do not touch one written once."""
+    kind: Literal["positional", "recurrent"]
+    """Padding and rewinding would corrupt a recurrent state."""
     window: pydantic.PositiveInt | None = None
     """Set if a positional state has ring buffers, to their shortest window."""
     slack: pydantic.NonNegativeInt | None = None
@@ -62,10 +76,12 @@ class Contract(pydantic.BaseModel):
     padded: bool
     """Whether each function takes exactly its `tokens`, and a mask over all of its `positions`."""
     inputs: dict[str, InputRole]
-    """Other inputs are states, or the outputs of earlier parts."""
+    """Other inputs are states, or the outputs of an encoder or of earlier parts."""
     logits: list[str]
     """The outputs to join, in order. Only the last part has any."""
     states: dict[str, StateInfo]
+    encoders: list[EncoderInfo] = []
+    """From the smallest source to the largest. Only the first part has any."""
 
     @property
     def block(self) -> int:
@@ -77,12 +93,13 @@ class Contract(pydantic.BaseModel):
         """Those that have functions, in the order that they run."""
         return [x for x in get_args(Stage) if any(each.stage == x for each in self.functions)]
 
-    def cheapest(self, stage: Stage, tokens: int, end: int) -> FunctionInfo:
+    def cheapest(self, stage: Stage, tokens: int, end: int, source: int | None) -> FunctionInfo:
         """The function for this many tokens, of a text that then has `end`."""
         able = [
             each
             for each in self.functions
             if each.stage == stage and each.tokens >= tokens and (each.positions or end) >= end
+            if each.source in (None, source)
         ]
         if not able:
             raise damaged(f"no {stage} function takes {tokens} tokens of a text of {end}")
@@ -94,6 +111,10 @@ class Vocabulary(pydantic.BaseModel):
     stop_tokens: list[int]
     special_tokens: dict[str, str]
     """What a chat template may refer to, such as `bos_token`."""
+    start_tokens: list[int] = []
+    """What an encoder-decoder's text begins with."""
+    source_vocabulary: pydantic.PositiveInt | None = None
+    """Set if its encoder reads tokens, to how many it knows."""
 
 
 class LanguageModel(Section, Vocabulary):
@@ -124,6 +145,11 @@ class LanguageModel(Section, Vocabulary):
                 raise damaged(f"{info.name} has no {min(map(str, missing))}")
             if undescribed := [s.name for s in interface.states if s.name not in contract.states]:
                 raise damaged(f"the state {undescribed[0]} has no kind")
+        for encoder in contract.encoders:
+            if encoder.name not in model.functions:
+                raise damaged(f"there is no function {encoder.name}")
+            if any(x.name not in contract.inputs for x in model.functions[encoder.name].inputs):
+                raise damaged(f"an input of {encoder.name} has no role")
         if self.part == self.parts and not contract.logits:
             raise damaged("it names no logits")
         return contract

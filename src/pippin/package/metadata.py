@@ -13,7 +13,7 @@ from pippin.errors import PippinError
 from pippin.package.program import Model
 
 KEY = "pippin"
-FORMAT = 2
+FORMAT = 3
 
 ComputeUnits = Literal["all", "cpu_only", "cpu_and_gpu", "cpu_and_ne"]
 

@@ -5,8 +5,8 @@ Attention and scans become graph ops, to which a layout gives state.
 """
 
 import copy
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -17,17 +17,16 @@ from torch import Tensor, nn
 from pippin.capture.api import capture
 from pippin.capture.nodes import operator_of
 from pippin.capture.origins import refusal_of
-from pippin.capture.program import Weight
+from pippin.capture.program import Capture, Weight
 from pippin.capture.quantized import plain
 from pippin.errors import PippinError, Refusal, Refused
-from pippin.graph.decoder import Decoder, shape_of
+from pippin.graph.decoder import Decoder
 from pippin.graph.masks import Mask, from_function
 from pippin.graph.ops.attention import attend, cached_attention
 from pippin.graph.passes.incremental import make_incremental
 from pippin.graph.passes.mixing import OWN_MASK, WITHOUT_CACHE
 from pippin.graph.passes.relative_bias import relative_operands
 from pippin.graph.passes.simplify import simplify
-from pippin.package.language_model import Vocabulary
 from pippin.quiet import quietly
 from pippin.recipes.bundle import Bundle
 from pippin.recipes.interfaces import (
@@ -42,22 +41,12 @@ from pippin.recipes.interfaces import (
 from pippin.recipes.kernels import swapped_kernels
 from pippin.recipes.source import Source
 
-# Where swift-transformers looks for the Hub id of the tokenizer.
-_HUB_ID_KEY = "co.huggingface.exporters.name"
 _EXAMPLE_TOKENS = 3
 _NO_KNOWN_LAYERS = "it is recurrent, or attends, in a way that Pippin has no state for"
 
 
 def bundle(source: Source, context: int) -> Bundle:
-    decoder = trace(source.model, context)
-    vocabulary = Vocabulary(
-        vocabulary=shape_of(decoder.outputs[0])[-1],
-        stop_tokens=source.stop_tokens,
-        special_tokens=source.special_tokens,
-    )
-    metadata = {_HUB_ID_KEY: source.hub_id} if source.hub_id else {}
-    attachments, settings = source.attachments(), source.generation_settings
-    return Bundle({"decoder": decoder}, attachments, vocabulary, settings, metadata)
+    return Bundle.of(source, [trace(source.model, context)])
 
 
 def trace(model: transformers.PreTrainedModel, context: int) -> Decoder:
@@ -80,21 +69,38 @@ def trace(model: transformers.PreTrainedModel, context: int) -> Decoder:
 
 
 def _trace(model: transformers.PreTrainedModel, context: int, attention: str) -> Decoder:
-    # Tracing sees float32 weights of the right shapes, which take no memory.
+    with weightless(model, attention) as (copied, restore_weights):
+        decoder = _capture(copied, context, attention)
+    restore_weights(decoder.capture)
+    finish_decoder(decoder, model)
+    return decoder
+
+
+@contextmanager
+def weightless(model: Any, attention: str) -> Iterator[tuple[Any, Callable[[Capture], None]]]:
+    """A copy to trace, and a function that gives its captures the model's own weights.
+
+    The copy has float32 weights of the right shapes, which take no memory.
+    """
     blanks = {weight: _blank(weight) for weight in model.parameters()}
+
+    def restore_weights(captured: Capture) -> None:
+        real = {blank.data_ptr(): weight for weight, blank in blanks.items()}
+        for node, (name, tensor) in captured.weights.items():
+            if (weight := real.get(tensor.data_ptr())) is not None:
+                captured.weights[node] = Weight(name, plain(weight.detach()).cpu())
+
     try:
         with quietly(), swapped_kernels(model):
-            copied = private_copy(model, blanks, attention, NAME).float()
-            decoder = _capture(copied, context, attention)
+            yield private_copy(model, blanks, attention, NAME).float(), restore_weights
     except Uncacheable as problem:
         raise _refused(model, *problem.args) from None
-    weights = {blank.data_ptr(): plain(weight.detach()).cpu() for weight, blank in blanks.items()}
-    for node, (name, tensor) in decoder.capture.weights.items():
-        decoder.capture.weights[node] = Weight(name, weights.get(tensor.data_ptr(), tensor))
+
+
+def finish_decoder(decoder: Decoder, model: Any) -> None:
     make_incremental(decoder)
     if not decoder.stateful_calls():
         raise _refused(model, _NO_KNOWN_LAYERS)
-    return decoder
 
 
 def _refused(model: Any, reason: str, cure: str = "") -> Refused:
@@ -103,7 +109,7 @@ def _refused(model: Any, reason: str, cure: str = "") -> Refused:
 
 
 def _capture(model: Any, context: int, attention: str) -> Decoder:
-    _fix_rotary_frequencies(model, context)
+    fix_rotary_frequencies(model, context)
     masks = _masks(model, context) if attention == NAME else []
     lengths = ({1: torch.export.Dim("length", min=1, max=context)},)
     with recording(Recording(context)):
@@ -197,7 +203,7 @@ def _probe(model: Any, tokens: int, context: int) -> list[Callable[..., Tensor]]
     raise _OwnAttention
 
 
-def _fix_rotary_frequencies(model: Any, context: int) -> None:
+def fix_rotary_frequencies(model: Any, context: int) -> None:
     """Dynamic and long RoPE change every angle once a text passes a length, and only then."""
 
     def fixed(module: Any, kind: str, layer_type: str | None = None) -> str:

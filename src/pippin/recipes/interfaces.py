@@ -9,10 +9,12 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers import masking_utils
 from transformers.integrations.moe import ExpertsInterface
 
 from pippin.graph.ops.attention import attend
 from pippin.graph.ops.tokenwise import expert_linear
+from pippin.package.language_model import MASKED
 
 NAME = "pippin"
 # Tensors that models pass along to attention functions, and that the eager one ignores too.
@@ -32,6 +34,8 @@ class Recording:
     context: int
     is_probe: bool = False
     """Whether the model runs on real tensors, only to make its masks."""
+    writes_masks: bool = False
+    """Whether masks are computed in the graph, as padding needs, and not only numbered."""
     mask_functions: list[Callable[..., Tensor]] = field(default_factory=list)
 
     def end_probe(self) -> None:
@@ -69,13 +73,25 @@ def _(like: Tensor, number: int) -> Tensor:
 numbered_mask = torch.ops.pippin.numbered_mask.default
 
 
-def _mask(
-    *, q_length: int, kv_length: int, mask_function: Callable[..., Tensor], **_: Any
-) -> Tensor:
+def _mask(*, q_length: int, kv_length: int, mask_function: Any, **others: Any) -> Tensor | None:
     record = RECORDING.get()
+    if record.writes_masks:
+        return _written_mask(q_length, kv_length, mask_function, others)
     record.mask_functions.append(mask_function)
     blank = torch.zeros(()).expand(1, 1, q_length, kv_length)
     return blank if record.is_probe else numbered_mask(blank, len(record.mask_functions) - 1)
+
+
+def _written_mask(queries: int, keys: int, function: Any, others: dict[str, Any]) -> Tensor | None:
+    if function is masking_utils.bidirectional_mask_function:
+        padding = others.get("attention_mask")
+        seen = None if padding is None else padding[:, None, None, :]
+    else:
+        others |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        seen = masking_utils.sdpa_mask(
+            q_length=queries, kv_length=keys, mask_function=function, **others
+        )
+    return None if seen is None else (1 - seen.float()) * MASKED
 
 
 def _attention(
@@ -98,7 +114,9 @@ def _attention(
             raise Uncacheable(f"its attention depends on `{name}`, which the cache does not hold")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     sinks = s_aux if sinks is None else sinks
-    if attention_mask is None and not getattr(module, "is_causal", True):
+    if attention_mask is None and RECORDING.get().writes_masks:
+        attention_mask = torch.zeros(1, 1, 1, 1)
+    elif attention_mask is None and not getattr(module, "is_causal", True):
         is_plain = not softcap and sinks is None and position_bias is None
         if not is_plain or not isinstance(key.shape[2], int):
             raise Uncacheable("its attention is not causal, so earlier tokens cannot be cached")

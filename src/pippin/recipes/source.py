@@ -1,10 +1,11 @@
-"""A causal language model to convert, and what its package must carry besides the program."""
+"""A model that writes text, and what its package must carry besides the program."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import transformers
+from transformers.models.auto import modeling_auto
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from pippin.errors import PippinError
@@ -15,7 +16,35 @@ from pippin.sources.checkpoint import Checkpoint, Unreachable
 from pippin.sources.generation import generation_settings
 from pippin.sources.notices import notify
 
-_USUAL_CONTEXT = 2048
+_USUAL_CONTEXT, _USUAL_TARGET = 2048, 512
+_ENCODER_DECODERS = (
+    modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+_LEARNED_POSITIONS = (
+    *("max_target_positions", "max_decoder_position_embeddings", "max_position_embeddings"),
+)
+
+
+def encoder_decoder_class(source: Any) -> Any:
+    """The class of a checkpoint or a loaded model, if it is an encoder-decoder that writes text."""
+    if not getattr(getattr(source, "config", None), "is_encoder_decoder", False):
+        return None
+    kind = source.config.model_type
+    known = [each[kind] for each in _ENCODER_DECODERS if kind in each]
+    if isinstance(source, Checkpoint):
+        names = source.config.architectures or known
+        # Older checkpoints name classes that are gone.
+        names = [x if hasattr(transformers, x) else known[0] for x in names] if known else []
+    else:
+        names = [each.__name__ for each in type(source).__mro__]
+    return next((getattr(transformers, name) for name in names if name in known), None)
+
+
+def encoder_config(config: Any) -> Any:
+    parts = (getattr(config, name, None) for name in ("encoder", "encoder_config", "vision_config"))
+    return next((each for each in parts if isinstance(each, transformers.PreTrainedConfig)), config)
 
 
 def is_language_model(source: object) -> bool:
@@ -41,6 +70,7 @@ class Source:
     tokenizer: Any = None
     hub_id: str | None = None
     has_own_tokenizer: bool = True
+    checkpoint: Checkpoint | None = None
 
     @classmethod
     def open(
@@ -48,7 +78,8 @@ class Source:
     ) -> "Source":
         """A loaded model gets the tokenizer of the checkpoint that it came from, if it has one."""
         if isinstance(source, Checkpoint):
-            model = source.load_model(transformers.AutoModelForCausalLM)
+            kind = encoder_decoder_class(source) or transformers.AutoModelForCausalLM
+            model = source.load_model(kind)
             checkpoint: Checkpoint | None = source
         else:
             model, checkpoint = source, _origin(source, tokenizer is None)
@@ -57,7 +88,7 @@ class Source:
                 "This model's weights are on the meta device, so it has no values for them. Give"
                 " its Hub id or folder, which Pippin reads without loading it whole."
             )
-        for sense in ("vision", "audio"):
+        for sense in () if model.config.is_encoder_decoder else ("vision", "audio"):
             if any(getattr(each.config, f"{sense}_config", None) for each in (source, model)):
                 notify(f"The package takes only text: it leaves out this model's {sense} tower.")
         is_own = tokenizer is None
@@ -73,16 +104,23 @@ class Source:
                 f"{type(tokenizer).__name__} exists only as Python code, which a package cannot"
                 " carry. Pass tokenizer= with one that has a tokenizer.json."
             )
-        return cls(model, tokenizer, hub_id, is_own)
+        return cls(model, tokenizer, hub_id, is_own, checkpoint)
 
     def context(self, wanted: int | None) -> int:
         """The user's choice, or else the usual length, as far as the model was trained for it."""
         if wanted is None:
-            trained = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-            return min(_USUAL_CONTEXT, trained or _USUAL_CONTEXT)
+            config = self.model.config
+            usual = _USUAL_TARGET if config.is_encoder_decoder else _USUAL_CONTEXT
+            config = config.get_text_config(decoder=True)
+            trained = (getattr(config, name, None) for name in _LEARNED_POSITIONS)
+            return min(usual, next(filter(None, trained), usual))
         if not 4 <= wanted <= LONGEST_CONTEXT:
             raise PippinError(f"context must be from 4 to {LONGEST_CONTEXT} tokens, not {wanted}.")
         return wanted
+
+    @property
+    def has_encoder(self) -> bool:
+        return encoder_decoder_class(self.model) is not None
 
     @property
     def stop_tokens(self) -> list[int]:

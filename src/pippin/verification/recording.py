@@ -62,6 +62,7 @@ class _Text(pydantic.BaseModel):
     tokens: list[int] = pydantic.Field(min_length=1)
     logits: str
     reach: pydantic.NonNegativeInt = 0
+    source: Keys | None = None
 
 
 class _Index(pydantic.BaseModel):
@@ -108,6 +109,7 @@ def record(verifier: Verifier, path: Path, tolerance: float | None, skipped: lis
         about: dict[str, Any] = {"title": trial.title, "kind": trial.kind}
         if isinstance(trial, Text):
             about |= {"tokens": trial.tokens, "reach": trial.reach}
+            about["source"] = trial.source and keys(trial.source)
             index.texts.append(_Text(**about, logits=key(trial.expected)))
         elif isinstance(trial, Run) and isinstance(verifier, CallVerifier):
             index.is_large = verifier._is_large
@@ -150,10 +152,7 @@ class Recording:
                 self._index = _Index.model_validate_json(file.metadata()[_KEY])
             tensors = safetensors.torch.load_file(path)
             self._runs = [_restored(run, tensors) for run in self._index.runs]
-            self._texts = [
-                Text(each.title, each.kind, 1, each.tokens, tensors[each.logits], reach=each.reach)
-                for each in self._index.texts
-            ]
+            self._texts = [_restored_text(text, tensors) for text in self._index.texts]
             if bool(self._runs) == bool(self._texts):
                 raise ValueError("it has no trials")
         except (safetensors.SafetensorError, ValueError, LookupError) as error:
@@ -186,6 +185,12 @@ class _RecordedCall(Call):
 @dataclass(eq=False)
 class _RecordedRun(Run):
     perturbed: dict[str, list[Answers]] = field(default_factory=dict)
+
+
+def _restored_text(text: _Text, tensors: Mapping[str, Tensor]) -> Text:
+    source = {name: tensors[key] for name, key in text.source.items()} if text.source else None
+    expected = tensors[text.logits]
+    return Text(text.title, text.kind, 1, text.tokens, expected, reach=text.reach, source=source)
 
 
 def _restored(run: _Run, tensors: Mapping[str, Tensor]) -> _RecordedRun:
@@ -241,8 +246,8 @@ class _RecordedTexts(TextVerifier):
         # With no model, no longer text can be added.
         self.trials, self._longest = texts, []
 
-    def _logits(self, tokens: list[int], routing: Any = None) -> Any:
-        return next(text.expected for text in self.trials if text.tokens == tokens)
+    def _logits(self, trial: Text, routing: Any = None) -> Any:
+        return trial.expected
 
     def _explain(self, trial: Text, package: Any, worst: Difference) -> str:
         return ""

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +31,7 @@ from pippin.verification.agreement import (
 )
 from pippin.verification.divergence import first_divergence
 from pippin.verification.metrics import COLLAPSED_KL, kl_divergences, logit_errors
+from pippin.verification.prose import prose_tokens
 from pippin.verification.routing import SameRouting
 from pippin.verification.ties import RoundedLayers, sensitive_tokens
 from pippin.verification.verifier import Trial, Verifier
@@ -49,10 +49,6 @@ _LONG_TEXT_WORK, _SHORTEST_LONG, _LONGEST_LONG = 1 << 35, 256, 2048
 _WORRYING = 0.1
 # PyTorch takes a longer text in chunks, since its attention scores are quadratic in the length.
 _LONGEST_PASS, _CHUNK = 1024, 256
-
-
-def passage() -> str:
-    return files(__package__).joinpath("passage.txt").read_text("utf-8")
 
 
 def read_text(given: Any) -> Any:
@@ -86,6 +82,8 @@ class Text(Trial):
     moved: Tensor | None = None
     reach: int = 0
     """The fewest positions that attention covers, where there is a ladder of contexts."""
+    source: dict[str, Tensor] | None = None
+    """The inputs of an encoder-decoder's encoder."""
 
 
 class TextVerifier(Verifier[Text]):
@@ -101,28 +99,29 @@ class TextVerifier(Verifier[Text]):
         self._model, self._context, self._text = model, package.context, package.text
         self._vocabulary = min(model.get_input_embeddings().weight.shape[0], package.vocabulary)
         self._weights = sum(weight.numel() for weight in model.parameters())
-        config = model.config.get_text_config()
+        self._usual_length = min(
+            max(_LONG_TEXT_WORK // self._weights, _SHORTEST_LONG), _LONGEST_LONG
+        )
+        self.trials = self._first_trials(package, samples)
+        self._longest = self.trials[-1].tokens
+
+    def _first_trials(self, package: Generator, samples: Sequence[list[int]]) -> list[Text]:
+        config = self._model.config.get_text_config()
         sizes = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
         passed = [window + _ROWS for window in sizes if window and window < self._context]
-        usual = min(max(_LONG_TEXT_WORK // self._weights, _SHORTEST_LONG), _LONGEST_LONG)
-
-        self.trials = [self._of_length(_ROWS)]
+        first = self._of_length(_ROWS)
         # A short text would reach only the first rung of a ladder.
-        self.trials += [
-            replace(each, reach=reach, inputs_key=object())
-            for reach in package.driver.ladder[1:]
-            for each in self.trials
-        ]
-        self.trials += (self._trial("the samples", tokens) for tokens in samples)
+        rungs = (replace(first, reach=n, inputs_key=object()) for n in package.driver.ladder[1:])
+        trials = [first, *rungs, *(self._trial("the samples", tokens) for tokens in samples)]
         if self._context > _ROWS:
-            self.trials.append(long := self._of_length(max([usual, *passed])))
+            trials.append(long := self._of_length(max([self._usual_length, *passed])))
             # They are there to find overflow, so they go before the tokens that are compared.
             odd = [*sorted(package.stop_tokens), *self._random(32), *self._random(1) * 8]
             if self._prose and len(long.tokens) > len(odd) + _ROWS:
                 known = [token for token in odd if token < self._vocabulary]
                 long.tokens = [*known, *long.tokens[: -len(known)]]
                 long.title += " that starts with random ones"
-        self._longest = self.trials[-1].tokens
+        return trials
 
     def _agreement(self) -> Agreement:
         return LanguageAgreement(self.tolerance)
@@ -150,7 +149,8 @@ class TextVerifier(Verifier[Text]):
             if observer:
                 observer(operation, values)
 
-        session, last, fed = package.session(observe, reach=trial.reach), torch.empty(0), 0
+        session = package.session(observe, source=trial.source, reach=trial.reach)
+        last, fed = torch.empty(0), 0
         for start, stop in itertools.pairwise(sorted({*cuts, prompt})):
             for logits in session.feed_in_runs(tokens[start:stop], last_only=stop <= prompt):
                 last = torch.cat([last, torch.from_numpy(logits[-_ROWS:]).float()])[-_ROWS:]
@@ -162,7 +162,7 @@ class TextVerifier(Verifier[Text]):
         if trial.expected is None:
             twins = (each.expected for each in self.trials if each.tokens is trial.tokens)
             known = [logits for logits in twins if logits is not None]
-            trial.expected = known[0] if known else self._logits(trial.tokens)
+            trial.expected = known[0] if known else self._logits(trial)
         expected = trial.expected
         if expected.isnan().any():
             raise PippinError(
@@ -178,7 +178,7 @@ class TextVerifier(Verifier[Text]):
             routing = SameRouting()
             self._run(trial, package, routing.observe, routing.end_run)
             if routing.has_choices:
-                expected = self._logits(trial.tokens, routing)
+                expected = self._logits(trial, routing)
                 found = self._difference(trial, answers, expected)
         # That layout has no float32 to cure a few sensitive tokens with. Their KL still counts.
         if package.layout == "ane" and found.error <= self.tolerance < found.drift < math.inf:
@@ -197,7 +197,7 @@ class TextVerifier(Verifier[Text]):
             and not trial.is_emulated
             and self.tolerance * _WORRYING < found.error <= self.tolerance <= MOST_KL
         ):
-            self.trials.append(self._of_length(self._context))
+            self.trials.append(replace(self._of_length(self._context), source=trial.source))
             self._longest = []
 
     def _explain(self, trial: Text, package: Generator, worst: Difference) -> str:
@@ -214,15 +214,17 @@ class TextVerifier(Verifier[Text]):
                 " layer: the model is that sensitive."
             )
         # Only as many as go in one call, so that tensors have PyTorch's shapes.
-        block = trial.tokens[:_BLOCK]
+        block = replace(
+            trial, tokens=trial.tokens[: min(package.driver.contracts[0].block, _BLOCK)]
+        )
         module = first_divergence(
             self._model,
             lambda: self._logits(block),
-            lambda observer: package.session(observer).feed(block),
+            lambda observer: package.session(observer, source=trial.source).feed(block.tokens),
             _MOST_ERROR / 2,
         )
         if module is None:
-            return f"No module is far off on the first {len(block)} tokens, fed at once."
+            return f"No module is far off on the first {len(block.tokens)} tokens, fed at once."
         return f"They first part in {module or type(self._model).__name__}."
 
     def _moved_by_rounding(self, trial: Text) -> Tensor:
@@ -230,7 +232,7 @@ class TextVerifier(Verifier[Text]):
         if trial.moved is None and trial.expected is not None:
             for mode in RoundedLayers.series(self.tolerance):
                 with mode:
-                    logits = self._logits(trial.tokens)
+                    logits = self._logits(trial)
                 errors = logit_errors(logits, trial.expected)
                 trial.moved = errors if trial.moved is None else errors.maximum(trial.moved)
         return torch.zeros(1) if trial.moved is None else trial.moved
@@ -252,11 +254,15 @@ class TextVerifier(Verifier[Text]):
         peak = as_kl.quantile(0.875) if trial.is_emulated else as_kl.max()
         return Difference("its logits", max(kl, 0), PEAK_ALLOWANCE * float(peak), detail)
 
-    def _logits(self, tokens: list[int], routing: SameRouting | None = None) -> Tensor:
-        is_chunked = len(tokens) > _LONGEST_PASS and self._can_chunk
-        return self._forward(tokens, _CHUNK if is_chunked else len(tokens), routing)
+    def _logits(self, trial: Text, routing: SameRouting | None = None) -> Tensor:
+        is_chunked = len(trial.tokens) > _LONGEST_PASS and self._can_chunk
+        return self._forward(trial, _CHUNK if is_chunked else len(trial.tokens), routing)
 
-    def _forward(self, tokens: list[int], chunk: int, routing: SameRouting | None = None) -> Tensor:
+    def _model_inputs(self, trial: Text, ids: Tensor) -> dict[str, Any]:
+        return {"input_ids": ids}
+
+    def _forward(self, trial: Text, chunk: int, routing: SameRouting | None = None) -> Tensor:
+        tokens = trial.tokens
         can_skip = "logits_to_keep" in inspect.signature(self._model.forward).parameters
         options: dict[str, Any] = {"logits_to_keep": _ROWS} if can_skip else {}
         uses_cache, last = chunk < len(tokens), torch.empty(0)
@@ -264,9 +270,8 @@ class TextVerifier(Verifier[Text]):
             ids = torch.tensor([tokens[start : start + chunk]])
             routed = routing.over(start, start + ids.numel()) if routing else nullcontext()
             with routed, torch.no_grad(), quietly(), InFloat32():
-                output = self._model(
-                    input_ids=ids, use_cache=uses_cache, return_dict=True, **options
-                )
+                inputs = self._model_inputs(trial, ids)
+                output = self._model(**inputs, use_cache=uses_cache, return_dict=True, **options)
             if uses_cache:
                 options["past_key_values"] = output.past_key_values
             last = torch.cat([last, output.logits[0, -_ROWS:]])[-_ROWS:]
@@ -275,20 +280,15 @@ class TextVerifier(Verifier[Text]):
     @cached_property
     def _can_chunk(self) -> bool:
         """Whether the model's own cache gives what one pass does. Some have a faulty one."""
-        tokens = self.trials[0].tokens
+        first = self.trials[0]
         with suppress(Exception):
-            whole, chunked = (self._forward(tokens, n) for n in (len(tokens), len(tokens) // 3))
+            whole, chunked = (self._forward(first, len(first.tokens) // n) for n in (1, 3))
             return bool(logit_errors(chunked, whole).max() < 1e-4)
         return False
 
     @cached_property
     def _prose(self) -> list[int]:
-        """The passage, then its words in other orders, since a repeat is too easy to predict."""
-        if not self._text.has_tokenizer:
-            return []
-        words, shuffler = passage().split(" "), random.Random(0)
-        rest = (shuffler.sample(words, len(words)) for _ in range(self._context // len(words)))
-        tokens = self._text.encode(" ".join(itertools.chain(words, *rest)))
+        tokens = prose_tokens(self._text, self._context)
         return tokens if max(tokens, default=math.inf) < self._vocabulary else []
 
     def _random(self, count: int) -> list[int]:

@@ -13,7 +13,7 @@ from pippin.conversion.pretrained.defaults import classifies
 from pippin.conversion.pretrained.text import embedder, is_embedder, text_model
 from pippin.conversion.pretrained.vision import dual_encoder, vision_model
 from pippin.errors import PippinError
-from pippin.recipes.source import Source, is_language_model
+from pippin.recipes.source import Source, encoder_decoder_class, is_language_model
 from pippin.sources.adapters import with_adapters_merged
 from pippin.sources.checkpoint import Checkpoint
 
@@ -40,7 +40,7 @@ def open_pretrained(
             return embedder(source, options)
     elif not has_example:
         source = with_adapters_merged(source)
-    if not has_example and is_language_model(source):
+    if not has_example and (is_language_model(source) or encoder_decoder_class(source)):
         return Source.open(source, options.tokenizer), options
     if not has_example and _is_vision_language(source):
         raise PippinError(

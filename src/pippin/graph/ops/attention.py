@@ -57,7 +57,8 @@ def cached_attention(
 ) -> Tensor:
     """Attends to these tokens and to earlier ones. Alone, it takes them to be the text's first."""
     positions = torch.arange(query.shape[2])
-    bias = attention_bias(positions, positions, mask.first[positions], mask.slopes, None)
+    first = mask.first[positions]
+    bias = attention_bias(positions, positions, first, mask.slopes, None, mask.by_distance)
     bias = relative_bias(*relative, positions, positions, bias) if relative else bias
     return attend(query, key, value, bias, scale, softcap, sinks, fused)
 
@@ -80,10 +81,11 @@ def attention_bias(
     first: Tensor | None,
     slopes: Tensor | None,
     causal: Tensor | None,
+    by_distance: Tensor | None = None,
 ) -> Tensor:
     """The additive mask between these positions. `causal` is its causal part, if that is given.
 
-    `first` is the first position that each query sees, and `slopes` are those of `Mask`.
+    `first` is the first position that each query sees, and the others are those of `Mask`.
     """
     keys, queries = keys[None, None, None], queries[:, None]
     bias = (keys > queries).float() * MASKED if causal is None else causal
@@ -91,4 +93,6 @@ def attention_bias(
         bias = torch.minimum(bias, (keys < first[:, None]).float() * MASKED)
     if slopes is not None:
         bias = bias + (keys - queries).clamp(max=0).float() * slopes.view(1, -1, 1, 1)
+    if by_distance is not None:
+        bias = bias + by_distance[:, (queries - keys[0, 0]).clamp(0, by_distance.shape[1] - 1)]
     return bias

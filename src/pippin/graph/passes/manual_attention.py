@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from pippin.capture.nodes import arguments_of, operator_of
 from pippin.graph.decoder import Decoder, flexible_axes, shape_of
 from pippin.graph.masks import checked_rows, from_bias
-from pippin.graph.ops.attention import cached_attention
+from pippin.graph.ops.attention import attend, cached_attention
 from pippin.graph.passes.tables import Evaluator
 
 aten = torch.ops.aten
@@ -32,6 +32,8 @@ def replace_manual_attention(decoder: Decoder) -> None:
             finder.replace_softmax(node)
         elif operator_of(node) is aten.scaled_dot_product_attention:
             finder.replace_fused(node)
+        elif node.target is attend:
+            finder.replace_masked(node)
     decoder.prune()
 
 
@@ -68,6 +70,17 @@ class _Finder:
         shape = *shape_of(call)[:-2], *seen.shape
         operands = given["query"], given["key"], given["value"]
         self._replace(call, operands, lambda trial: bias.expand(shape) + trial * scale)
+
+    def replace_masked(self, call: fx.Node) -> None:
+        """A call of `attend` among the tokens, under a bias that the model wrote out."""
+        arguments: Any = call.args
+        query, key, value, bias, *options = arguments
+        if bias is None or bias in self.from_tokens or not _is_square(bias):
+            return
+        rows = self._at_rows(bias).reshape(-1, len(self._rows), self._decoder.context)
+        if mask := from_bias(rows, self._rows):
+            call.target = cached_attention
+            call.args = query, key, value, self._decoder.intern(mask), *options[:3], None
 
     def _replace(
         self, result: fx.Node, operands: tuple[Any, ...], scores: Callable[[float], Tensor]

@@ -40,7 +40,7 @@ def require_tokenwise(decoder: Decoder) -> None:
     refusals = []
     tainted: set[fx.Node] = set()
     for node in from_tokens:
-        if node.target is attend:
+        if node.target is attend and flexible_axes(node.args[1]):
             refusals.append(refusal_of(node, OWN_MASK, "", "uncacheable"))
         elif not tainted.isdisjoint(node.all_input_nodes):
             tainted.add(node)

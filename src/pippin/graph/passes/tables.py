@@ -12,6 +12,7 @@ from pippin.capture.nodes import operator_of
 from pippin.capture.origins import refusal_of
 from pippin.errors import PippinError, Refused
 from pippin.graph.decoder import (
+    Component,
     Decoder,
     data_inputs,
     flexible_axes,
@@ -66,17 +67,17 @@ def _look_up(decoder: Decoder, node: fx.Node, table: Tensor) -> fx.Node:
 class Evaluator:
     """Computes nodes that do not depend on the tokens, for a text of one length."""
 
-    def __init__(self, decoder: Decoder, length: int) -> None:
-        self._decoder = decoder
+    def __init__(self, component: Component, length: int) -> None:
+        self._capture = component.capture
         self.length = length
         self.value = functools.cache(self._compute)
 
     def _compute(self, node: fx.Node) -> Any:
         example = node.meta.get("val")
-        if node in self._decoder.capture.weights:
-            return self._decoder.capture.weights[node].tensor
+        if node in self._capture.weights:
+            return self._capture.weights[node].tensor
         if node.op == "get_attr":
-            return operator.attrgetter(str(node.target))(self._decoder.capture.module)
+            return operator.attrgetter(str(node.target))(self._capture.module)
         if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
             return self._number(example.node.expr)
 
@@ -97,7 +98,7 @@ class Evaluator:
     def _number(self, size: Any) -> Any:
         if isinstance(size, int):
             return size
-        found = size.subs(self._decoder.length, self.length)
+        found = size.subs(dict.fromkeys(self._capture.dims.values(), self.length))
         return int(found) if found.is_Integer else float(found) if found.is_number else bool(found)
 
 

@@ -94,7 +94,7 @@ def grouped_attention(
     query: Value,
     key: Value,
     value: Value,
-    bias: Value,
+    bias: Value | None,
     scale: float,
     softcap: float | None,
     sinks: Value | None,
@@ -102,11 +102,11 @@ def grouped_attention(
 ) -> Value:
     """Fused even with a flexible mask, as in Apple's recipe for the GPU."""
     (_, heads, _, width), groups = query.shape, key.shape[1]
+    if bias is not None and is_uniformly(bias, 0):
+        bias = None
     if fused and not softcap and sinks is None and width <= _WIDEST_FUSED_HEAD:
-        if bias.shape[1] == 1 and groups != heads:
-            stacked = 1, 1, heads // groups * query.shape[2], key.shape[2]
-            bias = b.emit("tile", x=bias, reps=[1, 1, heads // groups, 1], sized=stacked)
-        bias = _stacked(bias, key)
+        if bias is not None and groups != heads:
+            bias = _for_stacked_heads(bias, query, key)
         attended = fused_attention(_stacked(query, key), key, value, bias, scale)
         return shapes.reshape(attended, b.result.shape)
     weights = attention_weights(query, key, bias, scale, softcap, sinks)
@@ -178,6 +178,16 @@ def _stacked(x: Value, key: Value) -> Value:
     if not is_static(heads, groups) or heads <= groups:
         return x
     return shapes.reshape(x, (1, groups, heads // groups * length, width))
+
+
+def _for_stacked_heads(bias: Value, query: Value, key: Value) -> Value:
+    if bias.shape[1] != 1:
+        return _stacked(shapes.expand(bias, (*query.shape[:3], key.shape[2])), key)
+    if bias.shape[2] != query.shape[2]:
+        return bias
+    repeats = query.shape[1] // key.shape[1]
+    stacked = 1, 1, repeats * query.shape[2], key.shape[2]
+    return bias.builder.emit("tile", x=bias, reps=[1, 1, repeats, 1], sized=stacked)
 
 
 def _causal(b: Builder, queries: Size, keys: Size) -> Value:

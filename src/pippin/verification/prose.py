@@ -1,0 +1,25 @@
+"""The text that language models are tried on."""
+
+import itertools
+import random
+from importlib.resources import files
+
+from pippin.generation.text import Text
+
+
+def passage() -> str:
+    return files(__package__).joinpath("passage.txt").read_text("utf-8")
+
+
+def prose_tokens(text: Text, count: int, seed: int = 0) -> list[int]:
+    """At least `count`, or none without a tokenizer. Each seed starts at another sentence.
+
+    After the passage come its words in other orders, since a repeat is too easy to predict.
+    """
+    if not text.has_tokenizer:
+        return []
+    sentences = passage().split(". ")
+    first = seed % len(sentences)
+    words, shuffler = ". ".join(sentences[first:] + sentences[:first]).split(" "), random.Random(0)
+    rest = (shuffler.sample(words, len(words)) for _ in range(count // len(words)))
+    return text.encode(" ".join(itertools.chain(words, *rest)))

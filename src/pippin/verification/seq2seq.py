@@ -1,0 +1,47 @@
+"""Verifies an encoder-decoder's package: its logits for texts, given sources of each size."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from pippin.generation import Generator
+from pippin.runtime.samples import listed
+from pippin.verification.sources import sample_sources
+from pippin.verification.texts import Text, TextVerifier, read_text
+
+# The decoder's tokens, for all sources but the last.
+_TOKENS = 24
+
+
+class Seq2SeqVerifier(TextVerifier):
+    _can_chunk = False
+
+    def __init__(self, model: Any, package: Generator, tolerance: float, samples: Any) -> None:
+        """`samples` are sources."""
+        self._driver = package.driver
+        given = map(read_text, () if samples is None else listed(samples))
+        self._sources = [
+            *sample_sources(package),
+            *(("the samples", package.source_inputs(each)) for each in given),
+        ]
+        super().__init__(model, package, tolerance)
+
+    def _first_trials(self, package: Generator, samples: Sequence[list[int]]) -> list[Text]:
+        trials = []
+        for number, (title, source) in enumerate(self._sources):
+            reaches = package.driver.ladder[1:] if title != "the samples" else []
+            length = min(self._usual_length, self._context) if number == 0 else _TOKENS
+            tokens = [*package.start_tokens, *self._of_length(length).tokens][:length]
+            for reach in (0, *reaches):
+                trial = self._trial(title, tokens[: self._context])
+                trial.source, trial.reach = source, reach
+                trials.append(trial)
+        return trials
+
+    def _model_inputs(self, trial: Text, ids: Tensor) -> dict[str, Any]:
+        """A text is compared as it is. Padding shows in sound, as in a batch of transformers."""
+        source = dict(trial.source or {})
+        if "source_ids" not in self._driver.contracts[0].inputs.values():
+            source = self._driver.padded(source)[1]
+        return {**source, "decoder_input_ids": ids}

@@ -1,0 +1,57 @@
+"""Sources for an encoder-decoder, made from what its package says that it takes."""
+
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pippin.generation import Generator
+from pippin.package.interface import Feature
+from pippin.package.language_model import InputRole
+from pippin.verification.prose import prose_tokens
+
+# Padding must not matter, so each source leaves some.
+_FILLED = 0.8
+
+
+def sample_sources(package: Generator, seed: int = 0) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """A title and the encoder's inputs, at least once for each size of source."""
+    roles = package.driver.contracts[0].inputs
+    for features in package.driver.source_features():
+        first, *others = (each for each in features if roles[each.name] != "source_mask")
+        is_padded = len(others) + 1 < len(features)
+        rest = {each.name: _noise(each.shape, seed) for each in others}
+        for title, value in MAKERS[roles[first.name]](package, first, is_padded, seed):
+            yield title, {first.name: value, **rest}
+
+
+def _texts(package: Generator, feature: Feature, _: bool, seed: int) -> Iterator[Any]:
+    count = max(int(feature.shape[1] * _FILLED), 1)
+    if tokens := prose_tokens(package.text, count, seed):
+        # The tokenizer ends a source with a token that the model expects.
+        ending = package.text.encode("")[-1:]
+        tokens = tokens[: count - len(ending)] + ending
+        yield f"a source of {len(tokens)} tokens", torch.tensor([tokens])
+    else:
+        tokens = random.Random(seed).choices(range(package.source_vocabulary), k=count)
+        yield f"a source of {count} random tokens", torch.tensor([tokens])
+
+
+def _features(_: Generator, feature: Feature, is_padded: bool, seed: int) -> Iterator[Any]:
+    noise = _noise(feature.shape, seed)
+    yield "noise", noise[:, : int(feature.shape[1] * _FILLED)] if is_padded else noise
+    yield "a constant input", torch.ones(feature.shape)
+
+
+def _noise(shape: tuple[int, ...], seed: int) -> Tensor:
+    return torch.rand(shape, generator=torch.Generator().manual_seed(seed)) * 2 - 1
+
+
+MAKERS: dict[InputRole, Callable[[Generator, Feature, bool, int], Iterator[tuple[str, Tensor]]]] = {
+    "source_ids": _texts,
+    "features": _features,
+}
+"""By the role of the encoder's first input. Each takes its feature, whether a mask comes with
+it, and a seed."""
