@@ -15,6 +15,7 @@ from pippin.compression.formats import Format
 from pippin.compression.options import Compression
 from pippin.compression.plan import Plan
 from pippin.compression.recording import Recorder, means
+from pippin.compression.seq2seq import Seq2SeqWorkload
 from pippin.compression.storage import Scratch
 from pippin.compression.texts import TextWorkload, as_language_model
 from pippin.compression.uniform import W8A8
@@ -22,6 +23,7 @@ from pippin.compression.weights import Weight
 from pippin.compression.workload import Workload
 from pippin.errors import PippinError
 from pippin.package.constant import Constant
+from pippin.package.language_model import LanguageModel
 from pippin.package.program import Model
 from pippin.progress import Steps
 
@@ -50,6 +52,8 @@ class Encoder:
 
     @cached_property
     def workload(self) -> Workload:
+        if (about := LanguageModel.read(self.models[0])) and about.start_tokens:
+            return Seq2SeqWorkload(self.models, self._options.calibration)
         if as_language_model(self.models):
             return TextWorkload(self.models, self._options.calibration)
         return CallWorkload(self.models, self._options.calibration, self._examples)

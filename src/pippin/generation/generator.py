@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy.typing as npt
 
+from pippin.errors import PippinError
 from pippin.generation.chat import Chat
 from pippin.generation.options import Length, Options
 from pippin.generation.session import TextModel
@@ -27,10 +28,15 @@ class Generator(TextModel):
         """The new text, piece by piece.
 
         The prompt is text, token ids or a list of messages; `chat` makes text a user's message.
+        To an encoder-decoder it is the source, as `session` takes it.
         `options` are `stop`, `temperature`, `top_k`, `top_p`, `seed`, and any of the checkpoint's
         `settings`, such as `repetition_penalty`.
         """
         chosen = Options.of(self.settings, max_new_tokens=max_new_tokens, **options)
+        if self.start_tokens:
+            if chat:
+                raise PippinError("An encoder-decoder does not chat. Give it a plain prompt.")
+            return Stream(self.session(source=prompt), self.start_tokens, chosen)
         if isinstance(prompt, str):
             require_text(prompt, self.context)
             if not chat:

@@ -21,7 +21,7 @@ from pippin.errors import PippinError
 from pippin.sources import tokenizer as carrying
 from pippin.sources.checkpoint import Checkpoint
 from pippin.sources.notices import notify
-from pippin.verification.texts import passage
+from pippin.verification.prose import passage
 
 _LONGEST = 512
 _LARGEST_BATCH = 64

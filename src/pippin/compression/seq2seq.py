@@ -1,0 +1,87 @@
+"""An encoder-decoder calibrates on what it writes for some sources, and is measured on others."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from pippin.compression.loss import LanguageLoss, Outputs, language_loss
+from pippin.compression.recording import Recorder
+from pippin.compression.workload import Workload
+from pippin.errors import PippinError
+from pippin.generation import Generator, from_models
+from pippin.generation.sampling import Sampler
+from pippin.package.language_model import LOGITS
+from pippin.package.program import Model
+from pippin.progress import Steps
+from pippin.runtime.samples import listed
+from pippin.verification.sources import sample_sources
+from pippin.verification.texts import read_text
+
+_TARGET_TOKENS = 96
+_MOST_SOURCES, _HELD_OUT_SEEDS = 48, (0, 1)
+
+
+class _Pair(NamedTuple):
+    source: dict[str, Any]
+    target: list[int]
+
+
+class Seq2SeqWorkload(Workload):
+    measured_on = "what it writes for Pippin's sample sources"
+
+    def __init__(self, models: Sequence[Model], sources: Any) -> None:
+        super().__init__(models)
+        # Never run, so that it holds no weights.
+        self._about = from_models(models)
+        self._given = None
+        if sources is not None:
+            self._given = [self._about.source_inputs(read_text(x)) for x in listed(sources)]
+            if not self._given:
+                raise PippinError("There is nothing to calibrate on. Give some sources, or none.")
+        self.calibrated_on = "sample sources" if sources is None else "the sources given"
+
+    def calibrate(self, recorder: Recorder, rows: int, steps: Steps) -> None:
+        sources = self._given
+        if sources is None:
+            made = self._sources(itertools.count(len(_HELD_OUT_SEEDS)))
+            count = min(math.ceil(rows / _TARGET_TOKENS), _MOST_SOURCES)
+            sources = list(itertools.islice(made, count))
+        written = self._pairs(sources, temperature=1)
+        pairs = list(steps.each("Sampling text to calibrate on", written, len(sources)))
+        model = from_models(recorder.models, observer=recorder)
+        rungs = itertools.cycle(model.driver.ladder)
+        for source, target in steps.each("Recording activations", pairs, len(pairs)):
+            model.session(source=source, reach=next(rungs)).feed(target)
+
+    def outputs(self, models: Sequence[Model], brief: bool = False) -> Outputs:
+        model, pairs = from_models(models), self._held_out[: 1 if brief else None]
+        return [{LOGITS: torch.from_numpy(model.logits(x.target, source=x.source))} for x in pairs]
+
+    def loss(self, found: Outputs) -> LanguageLoss:
+        count = len(found)
+        wanted, got = ([call[LOGITS] for call in each[:count]] for each in (self.expected, found))
+        return language_loss([each.target for each in self._held_out[:count]], wanted, got)
+
+    @cached_property
+    def _held_out(self) -> list[_Pair]:
+        return list(self._pairs(self._sources(_HELD_OUT_SEEDS), temperature=0))
+
+    def _sources(self, seeds: Iterable[int]) -> Iterator[dict[str, Any]]:
+        return (source for seed in seeds for _, source in sample_sources(self._about, seed))
+
+    def _pairs(self, sources: Iterable[dict[str, Any]], temperature: float) -> Iterator[_Pair]:
+        model, sampler = from_models(self.models), Sampler(temperature=temperature, seed=0)
+        return (_Pair(source, _written(model, source, sampler)) for source in sources)
+
+
+def _written(model: Generator, source: dict[str, Any], sampler: Sampler) -> list[int]:
+    session, pending = model.session(source=source), model.start_tokens
+    while len(session.tokens) + len(pending) < min(_TARGET_TOKENS, model.context):
+        pending = [sampler.choose(session.advance(pending))]
+        if pending[0] in model.stop_tokens:
+            break
+    return session.tokens + pending
