@@ -125,6 +125,7 @@ def _lower_part(
     # The lowering may keep a recurrent tensor in several states.
     held = (state for each in functions.values() for state in each.function.interface.states)
     outputs = dict.fromkeys(name for step in graphs.values() for name in step.piece.outputs)
+    roles = [step.roles for step in graphs.values()] + [each.roles for each in encoders]
     contract = Contract(
         functions=[
             FunctionInfo(
@@ -137,9 +138,7 @@ def _lower_part(
             for name, step in graphs.items()
         ],
         padded=layout.has_fixed_shapes,
-        inputs={
-            name: role for x in (*graphs.values(), *encoders) for name, role in x.roles.items()
-        },
+        inputs={name: role for each in roles for name, role in each.items()},
         logits=[name for name in outputs if name.startswith(LOGITS)],
         states={state.name: StateInfo(kind="recurrent") for state in held}
         | {name: info for step in graphs.values() for name, info in step.states.items()},

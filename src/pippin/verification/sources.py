@@ -35,7 +35,7 @@ def _texts(package: Generator, feature: Feature, _: bool, seed: int) -> Iterator
         tokens = tokens[: count - len(ending)] + ending
         yield f"a source of {len(tokens)} tokens", torch.tensor([tokens])
     else:
-        tokens = random.Random(seed).choices(range(package.source_vocabulary), k=count)
+        tokens = random.Random(seed).choices(range(package.source_vocabulary or 1), k=count)
         yield f"a source of {count} random tokens", torch.tensor([tokens])
 
 

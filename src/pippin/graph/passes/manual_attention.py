@@ -79,8 +79,8 @@ class _Finder:
             return
         rows = self._at_rows(bias).reshape(-1, len(self._rows), self._decoder.context)
         if mask := from_bias(rows, self._rows):
-            call.target = cached_attention
-            call.args = query, key, value, self._decoder.intern(mask), *options[:3], None
+            arguments = query, key, value, self._decoder.intern(mask), *options[:3], None
+            call.target, call.args = cached_attention, arguments
 
     def _replace(
         self, result: fx.Node, operands: tuple[Any, ...], scores: Callable[[float], Tensor]
