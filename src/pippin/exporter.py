@@ -22,7 +22,7 @@ from transformers.exporters.runners.base import ModelRunner
 
 from pippin.conversion import convert
 from pippin.errors import PippinError
-from pippin.generation import Generator, load_lm
+from pippin.generation import Generator, load_generator
 from pippin.options import Precision, SizeChoices, TargetName
 from pippin.package import layout, origins
 from pippin.package.atomic import staged
@@ -135,7 +135,9 @@ class CoreMLRunner(ModelRunner):
         self._program = program
         self._device = torch.device(device or "cpu")
         is_language = LanguageModel.read(read(program.path)) is not None
-        self._model: Any = (load_lm if is_language else load)(program.path, device=self._device)
+        self._model: Any = (load_generator if is_language else load)(
+            program.path, device=self._device
+        )
 
     @property
     def device(self) -> torch.device:

@@ -23,6 +23,7 @@ COMMANDS = [
     "compress",
     "generate",
     "chat",
+    "transcribe",
     "run",
     "verify",
     "explain",

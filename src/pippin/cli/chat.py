@@ -25,9 +25,9 @@ def chat(
     backend: generate.Backend = "auto",
 ) -> None:
     """Chat with a language model's package, a line a turn. /clear starts over and /exit ends."""
-    from pippin.generation import load_lm
+    from pippin.generation import load_generator
 
-    model = load_lm(package, backend=backend)
+    model = load_generator(package, backend=backend)
     conversation = model.chat(system)
     is_interactive = sys.stdin.isatty()
     if is_interactive:

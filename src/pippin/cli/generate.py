@@ -64,11 +64,11 @@ def generate(
     as_json: JsonFlag = False,
 ) -> None:
     """Generate text from a language model's package."""
-    from pippin.generation import load_lm
+    from pippin.generation import load_generator
 
     if system and chat is False:
         raise typer.BadParameter("--system needs the chat template, so leave out --no-chat.")
-    model = load_lm(package, backend=backend)
+    model = load_generator(package, backend=backend)
     uses_chat = system or (model.text.has_chat_template if chat is None else chat)
     reply = (model.chat(system) if uses_chat else model).stream(
         sys.stdin.read() if prompt == "-" else prompt,

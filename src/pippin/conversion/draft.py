@@ -70,6 +70,8 @@ def one_package(functions: dict[str, Lowered], options: Options) -> LoweredModel
         )
     shell = Model(options.target, {}, next(iter(functions)))
     shell.attachments.update(options.attachments or {})
+    for section in options.sections:
+        section.store(shell)
     return LoweredModel(functions, shell)
 
 

@@ -9,6 +9,7 @@ from typing import Any, get_args
 from pippin.compression import Compression
 from pippin.errors import PippinError, require_choice
 from pippin.options import OPTIONS, ConvertOptions, Precision
+from pippin.package.metadata import Section
 from pippin.package.types import Target, parse_target
 
 LANGUAGE_OPTIONS = ("layout", "context", "parts", "tokenizer")
@@ -23,6 +24,7 @@ class Options(ConvertOptions):
     """All that `compress`, `max_size` and `calibration` ask for."""
     for_executorch: bool = False
     attachments: Mapping[str, bytes] | None = None
+    sections: Sequence[Section] = ()
 
     @staticmethod
     def of(for_executorch: bool = False, **chosen: Any) -> "Options":

@@ -15,6 +15,7 @@ from pippin.compression import CompressionReport
 from pippin.package.language_model import TOKENIZER_FILE, LanguageModel
 from pippin.package.metadata import ComputeUnits, Loading
 from pippin.package.program import Model
+from pippin.package.speech import Ctc
 from pippin.package.types import DType
 from pippin.partition import Split
 from pippin.verification.agreement import Agreement
@@ -28,6 +29,7 @@ _SWIFT_UNITS = {
 _MOST_LISTED = 4
 _USAGE = "pippin.load({path!r})"
 _LANGUAGE_USAGE = "pippin.load_lm({path!r}).generate('Hello')"
+_SPEECH_USAGE = "pippin.load_lm({path!r}).transcribe('talk.m4a')"
 _TOKEN_USAGE = "pippin.load_lm({path!r}).session().feed([1, 2, 3])  # it has no tokenizer"
 
 
@@ -86,6 +88,8 @@ class Report:
                 facts["units_because"] = list(dict.fromkeys(rules))
             language = _LANGUAGE_USAGE if TOKENIZER_FILE in first.attachments else _TOKEN_USAGE
             facts["usage"] = language if LanguageModel.read(first) else _USAGE
+            if Ctc.read(first):
+                facts["usage"] = _SPEECH_USAGE
         facts |= results
         facts["usage"] = facts["usage"].format(path=str(path))
         return Report(path=path, size_bytes=size, seconds=time.perf_counter() - started, **facts)

@@ -2,8 +2,8 @@
 
 from pippin.generation.chat import Chat
 from pippin.generation.generator import Generator
-from pippin.generation.loading import from_models, load_lm
+from pippin.generation.loading import from_models, load_generator, load_lm
 from pippin.generation.session import Session
 from pippin.generation.stream import Stream
 
-__all__ = ["Chat", "Generator", "Session", "Stream", "from_models", "load_lm"]
+__all__ = ["Chat", "Generator", "Session", "Stream", "from_models", "load_generator", "load_lm"]

@@ -5,6 +5,7 @@ from typing import Any
 
 from pippin import runtime
 from pippin.errors import PippinError
+from pippin.generation.ctc import CtcModel
 from pippin.generation.drivers import Driver
 from pippin.generation.generator import Generator
 from pippin.generation.text import Text
@@ -12,14 +13,32 @@ from pippin.package.generation import GenerationSettings
 from pippin.package.language_model import LanguageModel
 from pippin.package.layout import PathLike, packages_at
 from pippin.package.program import Model
+from pippin.package.speech import Ctc
 
 
-def load_lm(path: PathLike, **options: Any) -> Generator:
-    """Load a language model that `pippin.convert` wrote.
+def load_lm(path: PathLike, **options: Any) -> Generator | CtcModel:
+    """Load a language or speech model that `pippin.convert` wrote.
 
     `options` are those of `pippin.load`, such as `backend` and `compute_units`.
     """
-    return _assemble([runtime.load(package, **options) for package in packages_at(path)], str(path))
+    parts = [runtime.load(package, **options) for package in packages_at(path)]
+    if about := Ctc.read(parts[0].package):
+        return CtcModel(parts[0], about)
+    return _assemble(parts, str(path))
+
+
+def load_generator(path: PathLike, **options: Any) -> Generator:
+    """Like `load_lm`, for a model that must take a prompt."""
+    if isinstance(model := load_lm(path, **options), CtcModel):
+        raise PippinError(f"{path} takes sound, and no prompt. Use `pippin transcribe`.")
+    return model
+
+
+def load_transcriber(path: PathLike, **options: Any) -> CtcModel:
+    """Like `load_lm`, for a model that must take sound."""
+    if not isinstance(model := load_lm(path, **options), CtcModel):
+        raise PippinError(f"{path} takes no sound. Convert a speech model, such as Whisper.")
+    return model
 
 
 def from_models(

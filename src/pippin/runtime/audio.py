@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from pippin.errors import PippinError
+from pippin.package.interface import Feature
 from pippin.package.layout import PathLike, expand
 
 if TYPE_CHECKING:
@@ -28,6 +29,22 @@ _MOST_CHANNELS = 8
 def read_audio(sound: Sound, rate: int = 16_000) -> np.ndarray:
     """All the samples, of shape (length,), with 1 as full scale."""
     return Recording(sound, rate).read(0)
+
+
+def lengths_taken(features: Iterable[Feature]) -> list[range]:
+    """How many samples these inputs take, on their last axis, from the fewest."""
+    found = []
+    for feature in features:
+        listed = [(shape[-1], shape[-1]) for shape in feature.enumerated or [feature.shape]]
+        for low, high in feature.ranges[-1:] if feature.ranges else listed:
+            found.append(range(low, high + 1))
+    return sorted(found, key=lambda lengths: lengths.stop)
+
+
+def padded(samples: np.ndarray, lengths: Iterable[range]) -> np.ndarray:
+    """With shape (1, length), and as little silence after it as makes one of `lengths`."""
+    least = next(each.start for each in lengths if len(samples) < each.stop)
+    return np.pad(samples, (0, max(least - len(samples), 0)))[None]
 
 
 class Recording:

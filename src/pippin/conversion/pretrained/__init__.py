@@ -10,6 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from pippin.capture.entries import Entry
 from pippin.conversion.options import Options
 from pippin.conversion.pretrained.defaults import classifies
+from pippin.conversion.pretrained.speech import ctc_model, is_ctc
 from pippin.conversion.pretrained.text import embedder, is_embedder, text_model
 from pippin.conversion.pretrained.vision import dual_encoder, vision_model
 from pippin.errors import PippinError
@@ -56,6 +57,8 @@ def open_pretrained(
         return {"main": Entry(model, args, kwargs, options.dynamic_shapes)}, options
 
     checkpoint = source if is_named else _checkpoint(model.name_or_path, options)
+    if is_ctc(model):
+        return ctc_model(checkpoint, model, options)
     if hasattr(model, "get_image_features") and hasattr(model, "get_text_features"):
         return dual_encoder(checkpoint, model, options)
     if model.main_input_name == "pixel_values" and not model.can_generate():

@@ -1,0 +1,77 @@
+"""CTC models, which take samples at a flexible length."""
+
+import itertools
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.export import Dim
+
+from pippin.capture.entries import Entry
+from pippin.conversion.options import Options
+from pippin.conversion.pretrained.defaults import with_defaults
+from pippin.conversion.pretrained.text import open_tokenizer
+from pippin.conversion.sizes import combinations
+from pippin.errors import PippinError
+from pippin.package.metadata import Section
+from pippin.package.speech import AUDIO, Audio
+from pippin.recipes.ctc import SamplesToLogits, ctc_section
+from pippin.recipes.front_ends import front_end, stored_extractor
+from pippin.runtime.audio import padded
+from pippin.sources.checkpoint import Checkpoint
+from pippin.sources.notices import notify
+from pippin.verification.speech import speech_clips
+
+_SHORTEST, _EXAMPLE, _LONGEST = 0.25, 4, 30
+"""In seconds."""
+_LISTED = (5, 10)
+_CALIBRATION_CLIPS = 15
+
+
+def is_ctc(model: Any) -> bool:
+    return any(kind.__name__.endswith("ForCTC") for kind in type(model).__mro__)
+
+
+def ctc_model(
+    checkpoint: Checkpoint, model: Any, options: Options
+) -> tuple[dict[str, Entry], Options]:
+    options.forbid(("dynamic_shapes", "images", "labels"), "a CTC model takes only samples")
+    module = SamplesToLogits(front_end(stored_extractor(checkpoint)), model)
+    rate = module.front_end.rate
+    sections: list[Section] = [Audio(sample_rate=rate)]
+    if (tokenizer := open_tokenizer(checkpoint, model, options)) is None:
+        notify("With no tokenizer, the package gives logits, and cannot transcribe.")
+    else:
+        sections.append(ctc_section(module, tokenizer))
+    if options.layout == "ane":
+        options = with_defaults(options, sizes={"samples": [n * rate for n in _LISTED]})
+
+    shortest = round(_SHORTEST * rate)
+    lengths = _listed_lengths(options, shortest) or [range(shortest, _LONGEST * rate + 1)]
+    usual, longest = min(max(_EXAMPLE * rate, lengths[0][0]), lengths[0][-1]), lengths[-1][-1]
+
+    def calls(given: Any, count: int) -> list[dict[str, torch.Tensor]]:
+        """All that the user gave, or else so many of our own."""
+        clips = speech_clips(rate, usual if given is None else longest, given)
+        chosen = itertools.islice(clips, count if given is None else None)
+        return [{AUDIO: torch.tensor(padded(clip, lengths))} for clip in chosen]
+
+    example, quiet = calls(None, 2)
+    if options.verify and (options.samples is not None or not options.compression):
+        samples = [quiet] if options.samples is None else calls(options.samples, 0)
+        options = replace(options, samples=samples)
+    if request := options.compression:
+        calibration = calls(request.calibration, _CALIBRATION_CLIPS)
+        options = replace(options, compression=replace(request, calibration=calibration))
+    size = Dim("samples", min=shortest, max=max(longest, shortest + 1))
+    entry = Entry(module, (), example, {AUDIO: {1: size}})
+    return {"main": entry}, replace(options, tokenizer=None, sections=sections)
+
+
+def _listed_lengths(options: Options, shortest: int) -> list[range]:
+    rows = [] if options.sizes is None else combinations(options.sizes)
+    if any(row.keys() != {"samples"} or row["samples"] < shortest for row in rows):
+        raise PippinError(
+            f"A CTC model's only size is samples, from {shortest}, as in samples=80000,160000."
+        )
+    return [range(n, n + 1) for n in sorted(row["samples"] for row in rows)]
