@@ -9,8 +9,10 @@ from pippin.checker import check, check_model
 from pippin.checker.detectors import in_file, in_function, in_model
 from pippin.checker.rules import RULES, SCOPES
 from pippin.package import layout
+from pippin.package.pipelines import add_suppression
 from pippin.package.program import Model
 from pippin.package.reader import read_spec
+from pippin.package.suppression import Suppression
 from pippin.package.types import Target
 from pippin.package.writer import write
 from tests.support.sketch import Sketch, zeros
@@ -141,12 +143,35 @@ def planned(s, section):
     return replace(s.returning(relu(s, V)), user_metadata=metadata)
 
 
+def detector(s, classes=80, dtype="fp32", **stage):
+    scores, boxes = relu(s, f"{dtype}[6,{classes}]"), relu(s, f"{dtype}[6,4]")
+    model = s.returning(scores, boxes)
+    names = scores.name, boxes.name, "confidence", "coordinates", "iou", ""
+    suppression = Suppression(*names, 0.5, 0.25, True, tuple(range(classes)))
+    add_suppression(model, suppression)
+    model.stages[1].suppression = replace(suppression, **stage)
+    return model
+
+
+def miswired(s, shape):
+    model = detector(s)
+    taken = model.stages[1].functions["main"].interface.inputs
+    taken[1] = replace(taken[1], shape=shape)
+    return model
+
+
 # Rule, level, the value that trips it, the value that does not, and the program for a value.
 # fmt: off
 CASES = [
     ("F-DESC", "error", (5,), (4,), lambda s, v: relu(s, s.input(V, shape=v))),
     ("F-DESC", "error", {"name": "y"}, {}, lambda s, v: s.returning(relu(s, V), **v)),
     ("F-DESC", "warning", 8, 4, lambda s, v: relu(s, s.input(V, ranges=((4, v),)))),
+    ("F-PIPELINE", "error", (1, 6, 4), (6, 4), miswired),
+    ("F-NMS", "error", "fp16", "fp32", lambda s, v: detector(s, dtype=v)),
+    ("F-NMS", "error", 1.5, 1.0, lambda s, v: detector(s, iou_threshold=v)),
+    ("F-NMS", "error", {"boxes": "other"}, {}, lambda s, v: detector(s, **v)),
+    ("F-NMS", "error", ("cat",), (), lambda s, v: detector(s, labels=v)),
+    ("W-NMS-CLASSES", "warning", 91, 160, detector),
     ("F-PARTIAL", "warning", "plan", "other", planned),
     ("H-OPSET", "error", "CoreML9", "CoreML8", with_opset),
     ("H-OPSET", "error", "ios18", "CoreML8", with_opset),
@@ -399,7 +424,7 @@ def test_nonsense_operands_give_findings_and_no_crash(seed):
     for _, _, bad, _, make in CASES:
         for value in ["text", 7, [], [[-9, 9]], 0.5, True, "fp16[]", "int32[?,?]", ()]:
             model = model_of(make, bad)
-            ops = model.functions["main"].block.operations
+            ops = next(iter(model.programs().values())).block.operations
             op = ops[random.integers(len(ops))]
             parameter = random.choice(sorted(op.inputs))
             s = Sketch()

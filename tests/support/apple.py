@@ -28,6 +28,8 @@ def read_back(path):
 
 
 def _load(spec, model, weights):
+    if model.suppression:
+        return coremltools.models.MLModel(spec, skip_model_load=True)
     if model.stages:
         pipeline = spec.pipeline if spec.HasField("pipeline") else spec.pipelineClassifier.pipeline
         pairs = zip(pipeline.models, model.stages, strict=True)

@@ -55,6 +55,8 @@ class Mac:
             self.bound.pop()
 
     def take(self, value):
+        if isinstance(value, float):
+            return value
         if not isinstance(value, Image.Image):
             if value.dtype not in ("f4", "f8", "i4") or not value.flags.writeable:
                 raise RuntimeError(f"Unsupported array type: {value.dtype}")

@@ -11,7 +11,7 @@ from pippin.checker.report import (
     neural_engine,
     state_avoids_neural_engine,
 )
-from pippin.checker.traffic import Traffic, traffic
+from pippin.checker.traffic import Traffic, all_traffic, traffic
 from pippin.checker.units import faults_of_units, recommended_units
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "Finding",
     "Report",
     "Traffic",
+    "all_traffic",
     "check",
     "check_model",
     "check_report",

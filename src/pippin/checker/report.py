@@ -13,6 +13,7 @@ from pippin.package import layout, origins
 from pippin.package.layout import PathLike
 from pippin.package.metadata import ComputeUnits, Loading
 from pippin.package.program import Model
+from pippin.package.proto import Message
 from pippin.package.reader import read, read_spec
 
 
@@ -42,7 +43,8 @@ def check_report(path: PathLike, compute_units: ComputeUnits | None = None) -> R
         part = package.name if len(packages) > 1 else ""
         origins.restore(model)
         graphs = list(_graphs(model, units, part))
-        sightings += (Sighting(*found, part) for found in in_file.run(read_spec(package), units))
+        for spec in _specifications(read_spec(package)):
+            sightings += (Sighting(*found, part) for found in in_file.run(spec, units))
         sightings += _sightings(model, graphs, units, part)
         shares += map(eligibility, graphs)
     return Report(units, fold(sightings), shares)
@@ -87,10 +89,17 @@ def _choose_units(asked: ComputeUnits | None, model: Model) -> ComputeUnits:
     return asked
 
 
+def _specifications(spec: Message) -> Iterator[Message]:
+    yield spec
+    for pipeline in (spec, spec.pipelineClassifier, spec.pipelineRegressor):
+        for stage in pipeline.pipeline.models:
+            yield from _specifications(stage)
+
+
 def _graphs(model: Model, units: ComputeUnits, part: str = "") -> Iterator[Graph]:
     for number, stage in enumerate(model.stages, start=1):
         yield from _graphs(stage, units, f"{part} stage {number}".lstrip())
-    if not model.stages:
+    if not (model.stages or model.suppression):
         yield from (Graph(model, name, units, part) for name in model.functions)
 
 

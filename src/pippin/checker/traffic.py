@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal, NamedTuple
@@ -57,6 +58,15 @@ class Traffic:
             f"; {self.transfers} transfers{crossing}; peak memory {decimal(self.peak_memory)}"
             + (f"; at {shapes}" if shapes else "")
         )
+
+
+def all_traffic(model: Model, inputs: Inputs | None = None) -> Iterator[Traffic]:
+    """That of each function, or of each stage's, with those of the `inputs` that it takes."""
+    for stage in model.stages:
+        yield from all_traffic(stage, inputs)
+    for name, function in model.programs().items() if not model.stages else ():
+        own = {each.name for each in function.interface.inputs}
+        yield traffic(model, name, {key: x for key, x in (inputs or {}).items() if key in own})
 
 
 def traffic(

@@ -13,7 +13,6 @@ from pippin.cli.output import JsonFlag, emit, table
 from pippin.errors import PippinError
 
 if TYPE_CHECKING:
-    from pippin.checker import Traffic
     from pippin.package.interface import Feature
     from pippin.package.plan import Route
     from pippin.package.program import Model
@@ -35,6 +34,7 @@ def inspect(
     as_json: JsonFlag = False,
 ) -> None:
     """Show a package's functions, ops, weight formats and metadata, and what a call moves."""
+    from pippin.checker import all_traffic
     from pippin.package.plan import Plan
     from pippin.package.reader import read_parts
     from pippin.package.summary import summarize
@@ -49,7 +49,7 @@ def inspect(
         raise PippinError(f"There is no input {min(unknown)!r}. Use {', '.join(sorted(inputs))}.")
     reports, texts = [], []
     for path, model in models.items():
-        summary, calls = summarize(model), list(_calls(model, shapes))
+        summary, calls = summarize(model), list(all_traffic(model, shapes))
         reports.append({"path": path, **vars(summary), "traffic": calls})
         if mil:
             reports[-1]["mil"] = program_text(model)
@@ -74,16 +74,6 @@ def _inputs(model: "Model") -> Iterator["Feature"]:
     return (each for function in model.functions.values() for each in function.interface.inputs)
 
 
-def _calls(model: "Model", shapes: dict[str, tuple[int, ...]]) -> Iterator["Traffic"]:
-    from pippin.checker import traffic
-
-    for stage in model.stages:
-        yield from _calls(stage, shapes)
-    for name, function in model.functions.items() if not model.stages else ():
-        own = {each.name for each in function.interface.inputs} & shapes.keys()
-        yield traffic(model, name, {key: shapes[key] for key in own})
-
-
 def _keep_only(function: str, models: dict[Path, "Model"]) -> dict[Path, "Model"]:
     kept = {path: model for path, model in models.items() if function in model.functions}
     if not kept:
@@ -103,6 +93,14 @@ def _sections(summary: "Summary") -> Iterator[str]:
         yield "Only the default function follows. For another, use --function."
         functions = [each for each in functions if each.name == summary.default_function]
     yield from map(_function, functions)
+    if nms := summary.suppression:
+        rows = {
+            "IoU threshold": f"{nms.iou_threshold:g}",
+            "Confidence threshold": f"{nms.confidence_threshold:g}",
+            "Boxes compete": "within a class" if nms.per_class else "across classes",
+            "Labels": _shortened(", ".join(map(str, nms.labels))) or "none",
+        }
+        yield _titled("Non-maximum suppression", rows.items())
     for number, stage in enumerate(summary.stages, 1):
         yield f"Pipeline stage {number}\n" + indent("\n\n".join(_sections(stage)), _INDENT)
     pippin = {key: json.dumps(value, ensure_ascii=False) for key, value in summary.pippin.items()}
@@ -173,9 +171,10 @@ def _shapes(feature: "Feature") -> str:
 
 
 def _remarks(feature: "Feature") -> str:
+    is_flexible = feature.ranges or feature.enumerated
     remarks = [
-        f"default {_shape(feature.shape)}" if feature.ranges or feature.enumerated else "",
-        "optional" if feature.optional else "",
+        f"default {_shape(feature.shape)}" if is_flexible and feature.shape else "",
+        "optional" if feature.may_be_omitted else "",
         _shortened(feature.description),
     ]
     return "; ".join(filter(None, remarks))

@@ -14,6 +14,7 @@ from pippin.compression.recording import Recorder
 from pippin.compression.workload import MOST_ROWS, Workload
 from pippin.errors import PippinError
 from pippin.package.interface import Feature
+from pippin.package.pipelines import before_suppression
 from pippin.package.program import Model
 from pippin.progress import Steps
 from pippin.runtime import features
@@ -111,7 +112,7 @@ class CallWorkload(Workload):
 def _run(
     models: Sequence[Model], calls: Iterable[Call], observer: Recorder | None = None
 ) -> Iterator[dict[str, torch.Tensor]]:
-    loaded = runtime.from_model(models[0])
+    loaded = runtime.from_model(before_suppression(models[0]))
     state = loaded.make_state()
     for entry, inputs in calls:
         try:
@@ -150,7 +151,9 @@ def _made_up(model: runtime.LoadedModel, entry: str) -> Call:
         # One is a fair token, position, length or mask.
         return torch.ones(feature.shape)
 
-    takes = model.interface.inputs
+    takes = [
+        each for each in model.interface.inputs if each.kind != "scalar" or each.default is None
+    ]
     return Call(entry, features.to_tensors({each.name: value(each) for each in takes}, takes))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from pippin.checker import Finding, Traffic, faults_of_units, neural_engine, traffic
+from pippin.checker import Finding, Traffic, all_traffic, faults_of_units, neural_engine
 from pippin.checker.arithmetic import arithmetic
 from pippin.checker.eligibility import Exit
 from pippin.checker.graph import result_type
@@ -67,13 +67,13 @@ class Report:
     def of(models: list[Model], path: Path, size: int, started: float, **results: Any) -> "Report":
         """`started` is by `time.perf_counter`."""
         ops = [
-            op for part in models for each in part.functions.values() for op in each.block.walk()
+            op for part in models for each in part.programs().values() for op in each.block.walk()
         ]
         work = [(arithmetic(op), result_type(op).dtype is DType.FP32) for op in ops]
         constants = (each for part in models for each in part.constants())
         facts: dict[str, Any] = {
             "ops": len(ops),
-            "traffic": [traffic(part, name) for part in models for name in part.functions],
+            "traffic": [each for part in models for each in all_traffic(part)],
             "exits": [each for part in models for each in _exits(part)],
             "float32_share": sum(n for n, is_wide in work if is_wide)
             / (sum(n for n, _ in work) or 1),

@@ -17,8 +17,10 @@ from pippin.package.constant import ArrayConstant, Constant
 from pippin.package.features import decode_interface
 from pippin.package.interface import Interface
 from pippin.package.limits import Unreadable, damaged
+from pippin.package.pipelines import final_suppression, interface_only, with_thresholds
 from pippin.package.program import Block, Function, Model, Operand, Operation, Variable
 from pippin.package.proto import Message
+from pippin.package.suppression import Suppression
 from pippin.package.types import DType, ListType, Target, TensorType, Type
 from pippin.package.values import decode_elements, decode_type
 from pippin.package.weights import AbsentConstant, WeightsFile
@@ -52,16 +54,19 @@ class Decoder:
         )
         if kind == "mlProgram":
             self._program(spec, model)
+            return model
+        if kind == "nonMaximumSuppression":
+            model.suppression = Suppression.decode(spec.nonMaximumSuppression)
         elif kind in ("pipeline", "pipelineClassifier", "pipelineRegressor"):
             limits.require_within(depth + 1, limits.NESTING, "the nesting of pipelines")
             pipeline = spec.pipeline if kind == "pipeline" else getattr(spec, kind).pipeline
             if not pipeline.models:
                 raise damaged("its pipeline has no models")
             model.stages = [self.model(stage, depth + 1) for stage in pipeline.models]
-            interface = decode_interface(spec.description)
-            model.functions["main"] = Function(model.target.opset, [], Block([], []), interface)
         else:
             raise _not_a_program(kind)
+        interface = with_thresholds(decode_interface(spec.description), final_suppression(model))
+        model.functions = interface_only(model.target, interface)
         return model
 
     def _program(self, spec: Message, model: Model) -> None:

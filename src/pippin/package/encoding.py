@@ -33,6 +33,9 @@ Scope = MutableMapping[Hashable, str]
 def encode_model(model: Model, spec: Message, blobs: Blobs) -> None:
     spec.specificationVersion = model.target
     _encode_description(model, spec.description)
+    if model.suppression:
+        model.suppression.encode(spec.nonMaximumSuppression)
+        return
     if model.stages:
         classifies = bool(spec.description.predictedFeatureName)
         pipeline = spec.pipelineClassifier.pipeline if classifies else spec.pipeline

@@ -24,8 +24,12 @@ class Feature:
     color: Color | None = None
     optional: bool = False
     default: float | None = None
-    """What an optional array is filled with when it is left out."""
+    """What an optional array is filled with when it is left out, or a threshold's value."""
     description: str = ""
+
+    @property
+    def may_be_omitted(self) -> bool:
+        return self.optional or (self.kind == "scalar" and self.default is not None)
 
 
 @dataclass(slots=True)

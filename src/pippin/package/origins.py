@@ -22,7 +22,7 @@ _PLACES_BY_FUNCTION = pydantic.TypeAdapter(dict[str, list[_Place]])
 def attach(model: Model) -> None:
     """Store the ops' modules and source lines as an attachment. Call it once names are final."""
     stored = {}
-    for name, function in model.functions.items():
+    for name, function in model.programs().items():
         keys = defaultdict(list)
         for op in function.block.walk():
             if op.origin.module or op.origin.source:
@@ -39,7 +39,7 @@ def restore(model: Model) -> None:
         stored = _PLACES_BY_FUNCTION.validate_json(model.attachments.get(ATTACHMENT, b"{}"))
     except pydantic.ValidationError:
         raise PippinError(f"{ATTACHMENT} in this package is damaged. Convert again.") from None
-    for name, function in model.functions.items():
+    for name, function in model.programs().items():
         origins = {}
         for place in stored.get(name, []):
             origins.update(dict.fromkeys(place.ops, Origin(place.module, place.source)))

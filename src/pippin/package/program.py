@@ -10,6 +10,7 @@ from typing import Any
 
 from pippin.package.constant import Constant
 from pippin.package.interface import Interface
+from pippin.package.suppression import Suppression
 from pippin.package.types import StateType, Target, TensorType, Type
 
 
@@ -121,17 +122,28 @@ class Model:
     """Files that travel inside the package, such as a tokenizer, by relative path."""
     stages: list["Model"] = field(default_factory=list)
     """The models of a pipeline, in order. Its one function then has only an interface."""
+    suppression: Suppression | None = None
+    """What this model is, if it is such a stage. Its one function then has only an interface."""
+
+    def programs(self) -> dict[str, Function]:
+        """The functions that have ops, by name. A stage's are under its number, as in "1/main"."""
+        if not self.stages:
+            return {} if self.suppression else self.functions
+        return {
+            f"{number}/{name}": function
+            for number, stage in enumerate(self.stages, 1)
+            for name, function in stage.programs().items()
+        }
 
     @property
     def is_compressed(self) -> bool:
-        types = (op.type for function in self.functions.values() for op in function.block.walk())
-        decodes = (kind.startswith("constexpr_") and kind != "constexpr_cast" for kind in types)
-        return any(decodes) or any(stage.is_compressed for stage in self.stages)
+        types = (op.type for function in self.programs().values() for op in function.block.walk())
+        return any(kind.startswith("constexpr_") and kind != "constexpr_cast" for kind in types)
 
     def constants(self) -> list[Constant]:
         """Every constant of every function and stage, once each."""
-        found = [constant for stage in self.stages for constant in stage.constants()]
-        for function in self.functions.values():
+        found: list[Constant] = []
+        for function in self.programs().values():
             operands = list(function.block.outputs)
             for operation in function.block.walk():
                 operands += operation.operands()

@@ -8,6 +8,7 @@ from pippin.package.constant import Constant
 from pippin.package.interface import Feature
 from pippin.package.metadata import KEY, stored_sections
 from pippin.package.program import Function, Model, Operation
+from pippin.package.suppression import Suppression
 from pippin.package.types import TensorType
 from pippin.package.weights import AbsentConstant, MappedConstant
 
@@ -35,6 +36,7 @@ class Summary:
     pippin: dict[str, Any]
     """The sections of Pippin's own metadata."""
     stages: list["Summary"]
+    suppression: Suppression | None
 
 
 def summarize(model: Model) -> Summary:
@@ -56,6 +58,7 @@ def summarize(model: Model) -> Summary:
         metadata={key: value for key, value in metadata.items() if value and key != KEY},
         pippin=stored_sections(model) if KEY in model.user_metadata else {},
         stages=[summarize(stage) for stage in model.stages],
+        suppression=model.suppression,
     )
 
 
@@ -79,9 +82,7 @@ def weight_bytes(model: Model) -> dict[str, int]:
 
 def _compressed_formats(model: Model) -> dict[Constant, str]:
     formats = {}
-    for stage in model.stages:
-        formats.update(_compressed_formats(stage))
-    for function in model.functions.values():
+    for function in model.programs().values():
         for operation in function.block.walk():
             if name := _format(operation):
                 constants = (each for each in operation.operands() if isinstance(each, Constant))

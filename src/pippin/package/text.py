@@ -21,7 +21,9 @@ def _model(model: Model, indent: str) -> Iterator[str]:
         yield f"{indent}stage {number} {{"
         yield from _model(stage, indent + _INDENT)
         yield f"{indent}}}"
-    if not model.stages:
+    if model.suppression:
+        yield f"{indent}{model.suppression}"
+    elif not model.stages:
         for name, function in model.functions.items():
             heading = f"func {name}<{function.opset}>({_declared(function.inputs)})"
             yield from _block(function.block, heading, indent)

@@ -86,7 +86,7 @@ class CoreMLEngine:
             if not isinstance(state, CoreMLState):
                 raise PippinError("This state is of another backend. Call make_state().")
             native_state = state.native_for(self, function)
-        data = {
+        data = {each.name: each.default for each in interface.inputs if each.kind == "scalar"} | {
             each.name: _native_input(inputs[each.name], each)
             for each in interface.inputs
             if each.name in inputs
@@ -212,6 +212,8 @@ def _explained(action: str) -> Iterator[None]:
 
 
 def _native_input(tensor: Tensor, feature: Feature) -> Any:
+    if feature.kind == "scalar":
+        return tensor.item()
     if feature.kind != "image":
         return _LOANS.lend(features.to_array(tensor))
     return features.to_image(tensor, feature).convert(features.image_mode(feature))

@@ -97,7 +97,8 @@ class NonFiniteTracker:
 
 
 def _outputs(model: Model) -> Iterator[Operand]:
-    for function in (model.stages[-1] if model.stages else model).functions.values():
+    functions = list(model.programs().values())
+    for function in functions[-1:] if model.stages else functions:
         yield from function.block.outputs
 
 

@@ -51,7 +51,7 @@ def to_tensors(given: Mapping[str, Any], features: Sequence[Feature]) -> dict[st
                 f"There is no input {name!r}. The package takes {describe(features)}."
                 + closest(name, by_name)
             )
-    if missing := [each.name for each in features if each.name not in given and not each.optional]:
+    if missing := [x.name for x in features if x.name not in given and not x.may_be_omitted]:
         raise PippinError(
             f"Missing input {', '.join(map(repr, missing))}; given {list(given)}."
             f" The package takes {describe(features)}."
@@ -64,6 +64,8 @@ def to_tensor(value: Any, feature: Feature) -> Tensor:
     try:
         if isinstance(value, Image.Image):
             value = _pixels(value, feature)
+        elif feature.kind == "scalar" and np.size(value) == 1:
+            value = numbers(value).reshape(())
         return _fit(numbers(value), feature.dtype)
     except ValueError as error:
         raise restated(error, f"{feature.name!r} takes {feature.dtype} values: {error}.") from None

@@ -15,6 +15,7 @@ from pippin.package.types import StateType
 from pippin.runtime import features
 from pippin.runtime.graph import Graph, Observer, build
 from pippin.runtime.state import PortableState, State
+from pippin.runtime.suppression import suppress
 from pippin.runtime.tensors import held_as
 from pippin.runtime.weights import Store
 
@@ -53,6 +54,8 @@ class PortableEngine:
         if self._stages:
             for stage in self._stages:
                 values |= stage._run_stage(values, state, observer)
+        elif self._model.suppression:
+            values = suppress(self._model.suppression, program.interface, values)
         else:
             device = self._store.device
             # A caller's autocast would change the precision that the package declares.
@@ -80,7 +83,8 @@ class PortableEngine:
         given = {each.name: values[each.name] for each in wanted if each.name in values}
         inputs = features.to_tensors(given, wanted)
         shapes = {key: tuple(tensor.shape) for key, tensor in inputs.items()}
-        if problem := features.misfit(shapes, wanted):
+        # A suppression stage need not declare its shapes.
+        if not self._model.suppression and (problem := features.misfit(shapes, wanted)):
             raise PippinError(f"A stage of the pipeline cannot run. {problem}")
         return self.run(name, inputs, state, observer)
 

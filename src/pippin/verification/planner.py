@@ -128,8 +128,8 @@ class Planner:
         verifier.survey(saved or built, trials, gauge)
         twins: dict[Operand, Operand] = {}
         for model, other in zip(built, saved or built, strict=True):
-            for name, function in model.functions.items():
-                by_name = {x.name: x for x in other.functions[name].variables()}
+            for name, function in model.programs().items():
+                by_name = {x.name: x for x in other.programs()[name].variables()}
                 twins |= {x: by_name.get(x.name, x) for x in function.variables()}
         for value, copy in copies.items():
             measured = twins.get(copy, copy)

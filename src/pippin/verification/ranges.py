@@ -51,7 +51,7 @@ class Gauge:
         """Watches only the float16 ops that can give more than they take. Masks are left out."""
         watched: dict[Operation, float] = {}
         has_cliffs = allows_neural_engine(models)
-        for function in (function for model in models for function in model.functions.values()):
+        for function in (function for model in models for function in model.programs().values()):
             flow = Flow(function.block)
             masking = masking_operations(flow)
             shares = {op: _share(op, has_cliffs) for op in flow.ops if _gives_half(op)}

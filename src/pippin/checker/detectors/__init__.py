@@ -6,6 +6,7 @@ from pippin.checker.detectors import (  # noqa: F401
     indexing,
     interface,
     layers,
+    pipelines,
     placement,
     precision,
     program,

@@ -21,7 +21,7 @@ def classify(probabilities: Wide, classes: list[int | str]) -> Results:
     return (label if isinstance(label, str) else torch.tensor(label, device="cpu")), named
 
 
-def _survivors(
+def survivors(
     boxes: Tensor, scores: Tensor, overlap: float, lowest: float, most: int, per_class: bool
 ) -> list[int]:
     """The boxes of one image that are kept, best first. A box is (x, y, width, height)."""
@@ -30,6 +30,8 @@ def _survivors(
     areas = boxes[:, 2:].prod(-1)
     order = best.argsort(descending=True, stable=True)
     waiting = order[best[order] >= lowest]
+    if overlap >= 1:
+        return waiting[:most].tolist()
     kept: list[int] = []
     while len(waiting) and len(kept) < most:
         top, rest = int(waiting[0]), waiting[1:]
@@ -38,8 +40,7 @@ def _survivors(
         common = sides.clamp(min=0).prod(-1)
         covered = common / (areas[top] + areas[rest] - common) > overlap
         waiting = rest[~(covered & (classes[rest] == classes[top]) if per_class else covered)]
-    # Apple's reference keeps the best box even when none reaches the threshold.
-    return kept or order[:1].tolist()
+    return kept
 
 
 @op()
@@ -55,7 +56,9 @@ def non_maximum_suppression(
     indices = torch.full((len(boxes), max_boxes), -1, device=boxes.device)
     rules = (iou_threshold, score_threshold, max_boxes, per_class_suppression)
     for row, image_boxes, image_scores in zip(indices, boxes, scores, strict=True):
-        kept = _survivors(image_boxes, image_scores, *rules)
+        # Apple's reference keeps the best box even when none reaches the threshold.
+        best = image_scores.amax(-1).argsort(descending=True, stable=True)[:1]
+        kept = survivors(image_boxes, image_scores, *rules) or best.tolist()
         row[: len(kept)] = row.new_tensor(kept)
     places, used = indices.clamp(min=0)[..., None], indices >= 0
     chosen = [each.take_along_dim(places, 1).where(used[..., None], 0) for each in (boxes, scores)]
