@@ -10,8 +10,8 @@ import transformers as tf
 
 import pippin
 from pippin.generation import Session
+from pippin.generation.logits_processors import Processors
 from pippin.generation.options import Options
-from pippin.generation.processors import Processors
 from pippin.generation.sampling import Sampler
 from pippin.package.generation import GenerationSettings
 from tests.support.language import (

@@ -22,13 +22,17 @@ def chat(
     num_beams: generate.Beams = None,
     seed: generate.Seed = None,
     stop: generate.Stop = None,
+    tools: generate.Tools = None,
+    thinking: generate.Thinking = None,
     backend: generate.Backend = "auto",
 ) -> None:
     """Chat with a language model's package, a line a turn. /clear starts over and /exit ends."""
     from pippin.generation import load_generator
 
     model = load_generator(package, backend=backend)
-    conversation = model.chat(system)
+    conversation = model.chat(system, **generate.template_arguments(tools, thinking))
+    if max_new_tokens is None:
+        max_new_tokens = model.settings.max_new_tokens or _USUAL_LENGTH
     is_interactive = sys.stdin.isatty()
     if is_interactive:
         print(
@@ -38,10 +42,11 @@ def chat(
         if message == "/clear":
             conversation.clear()
             continue
+        forgotten = len(conversation.forgotten)
         try:
             reply = conversation.stream(
                 message,
-                generate.length(model, max_new_tokens, _USUAL_LENGTH),
+                max_new_tokens,
                 temperature=temperature,
                 top_k=top_k,
                 top_p=top_p,
@@ -50,12 +55,16 @@ def chat(
                 seed=seed,
                 stop=stop,
             )
+            if dropped := len(conversation.forgotten) - forgotten:
+                print(
+                    f"[To make room, the oldest {dropped} messages are forgotten.]", file=sys.stderr
+                )
             generate.show(reply)
         except (PippinError, KeyboardInterrupt) as error:
             if not is_interactive:
                 raise
             if isinstance(error, PippinError):
-                print(f"{printable(str(error))} /clear starts over.", file=sys.stderr)
+                print(printable(str(error)), file=sys.stderr)
 
 
 def _messages(prompt: str) -> Iterator[str]:

@@ -1,15 +1,17 @@
 """`pippin generate`: text from a language model's package."""
 
+import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from pippin.cli.output import JsonFlag, emit, printable
+from pippin.errors import PippinError
 
 if TYPE_CHECKING:
-    from pippin.generation import Generator, Stream
+    from pippin.generation import Stream
     from pippin.generation.options import Length
 
 Package = Annotated[Path, typer.Argument(help="A language model made by `pippin convert`.")]
@@ -34,6 +36,13 @@ Beams = Annotated[
 ]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, typer.Option(help="End before this text. May be repeated.")]
+Tools = Annotated[
+    Path | None,
+    typer.Option(
+        help="A JSON file that lists tools for the chat template.", exists=True, dir_okay=False
+    ),
+]
+Thinking = Annotated[bool | None, typer.Option(help="Sets the chat template's enable_thinking.")]
 Backend = Annotated[str, typer.Option(help="auto, portable or coreml.")]
 
 _USUAL_LENGTH = 256
@@ -60,19 +69,25 @@ def generate(
     num_beams: Beams = None,
     seed: Seed = None,
     stop: Stop = None,
+    tools: Tools = None,
+    thinking: Thinking = None,
     backend: Backend = "auto",
     as_json: JsonFlag = False,
 ) -> None:
     """Generate text from a language model's package."""
     from pippin.generation import load_generator
 
-    if system and chat is False:
-        raise typer.BadParameter("--system needs the chat template, so leave out --no-chat.")
+    if chat is False and (system or tools or thinking is not None):
+        raise typer.BadParameter(
+            "--system, --tools and --thinking need the chat template, so leave out --no-chat."
+        )
     model = load_generator(package, backend=backend)
     uses_chat = system or (model.text.has_chat_template if chat is None else chat)
+    has_limit = model.settings.max_new_tokens or (model.settings.max_length and not uses_chat)
+    usual: Length = "auto" if has_limit else _USUAL_LENGTH
     reply = (model.chat(system) if uses_chat else model).stream(
         sys.stdin.read() if prompt == "-" else prompt,
-        length(model, max_new_tokens, _USUAL_LENGTH),
+        usual if max_new_tokens is None else max_new_tokens,
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
@@ -80,6 +95,7 @@ def generate(
         num_beams=num_beams,
         seed=seed,
         stop=stop,
+        **template_arguments(tools, thinking),
     )
     if as_json:
         emit({"text": "".join(reply), **_figures(reply)}, "", as_json)
@@ -87,10 +103,13 @@ def generate(
         show(reply)
 
 
-def length(model: "Generator", given: int | None, usual: int) -> "Length":
-    if given is not None:
-        return given
-    return "auto" if model.settings.max_new_tokens or model.settings.max_length else usual
+def template_arguments(tools: Path | None, thinking: bool | None) -> dict[str, Any]:
+    try:
+        return {"tools": tools and json.loads(tools.read_bytes()), "enable_thinking": thinking}
+    except ValueError as error:
+        raise PippinError(
+            f"{tools} is not JSON ({error}). Give a list of tools' schemas."
+        ) from None
 
 
 def show(reply: "Stream") -> None:

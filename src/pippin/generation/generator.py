@@ -1,50 +1,83 @@
 """A loaded language model: scoring, generating, and conversations that keep their cache."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy.typing as npt
 
 from pippin.errors import PippinError
 from pippin.generation.chat import Chat
-from pippin.generation.options import Length, Options
-from pippin.generation.session import TextModel
+from pippin.generation.options import USUAL_LENGTH, Length, Options, split_options, unknown_option
+from pippin.generation.prefixes import PrefixCache
+from pippin.generation.session import Session, TextModel, checked_ids
 from pippin.generation.stream import Stream
-from pippin.generation.text import Messages, require_text
+from pippin.generation.text import TEMPLATE_ARGUMENTS, Messages, require_text
 
 Prompt = str | Messages | npt.ArrayLike
 
 
 class Generator(TextModel):
-    """Each call and each chat has a state of its own, so threads can share one generator."""
+    """Each running call and each chat has a state of its own, so threads can share a generator."""
 
     def generate(self, prompt: Prompt, max_new_tokens: Length = "auto", **options: Any) -> str:
         """The new text. Takes the options of `stream`."""
         return "".join(self.stream(prompt, max_new_tokens, **options))
 
     def stream(
-        self, prompt: Prompt, max_new_tokens: Length = "auto", *, chat: bool = False, **options: Any
+        self,
+        prompt: Prompt,
+        max_new_tokens: Length = "auto",
+        *,
+        chat: bool = False,
+        session: Session | None = None,
+        **options: Any,
     ) -> Stream:
         """The new text, piece by piece.
 
         The prompt is text, token ids or a list of messages; `chat` makes text a user's message.
         To an encoder-decoder it is the source, as `session` takes it.
-        `options` are `stop`, `temperature`, `top_k`, `top_p`, `seed`, and any of the checkpoint's
-        `settings`, such as `repetition_penalty`.
+        `options` are `stop`, `seed`, those of transformers' `generate`, such as `temperature` and
+        `logits_processor`, and the chat template's, such as `tools`. `session` is the cache to
+        use, in place of an earlier call's.
         """
-        chosen = Options.of(self.settings, max_new_tokens=max_new_tokens, **options)
+        options, variables = split_options(options)
+        usual = None if self.start_tokens else USUAL_LENGTH
+        chosen = Options.of(self.settings, usual, max_new_tokens=max_new_tokens, **options)
         if self.start_tokens:
-            if chat:
-                raise PippinError("An encoder-decoder does not chat. Give it a plain prompt.")
+            if chat or session:
+                raise PippinError(
+                    "An encoder-decoder does not chat or share a session. Give it a plain prompt."
+                )
+            if variables:
+                raise unknown_option(min(variables))
             return Stream(self.session(source=prompt), self.start_tokens, chosen)
+        tokens, continues = self._encode(prompt, chat, variables)
+        if session is not None and getattr(session, "model", None) is not self:
+            raise PippinError("session must be one that this model's session() gave.")
+        # Rounding depends on how a prompt was cut into calls, and a seed must repeat exactly.
+        if session or (chosen.samples and chosen.seed is not None):
+            return Stream(session or self.session(), tokens, chosen, continues=continues)
+        session = self._prefixes.take(self, checked_ids(tokens, self.vocabulary))
+        return Stream(session, tokens, chosen, continues=continues, release=self._prefixes.keep)
+
+    def chat(self, system: str | None = None, **options: Any) -> Chat:
+        """`options` are those of `stream`, for every turn."""
+        return Chat(self, system, **options)
+
+    @cached_property
+    def _prefixes(self) -> PrefixCache:
+        return PrefixCache()
+
+    def _encode(self, prompt: Prompt, chat: bool, variables: dict[str, Any]) -> tuple[Any, bool]:
+        """The prompt's tokens, and whether the reply continues its text."""
         if isinstance(prompt, str):
             require_text(prompt, self.context)
-            if not chat:
-                return Stream(self.session(), self.text.encode(prompt), chosen, continues=True)
-            prompt = [{"role": "user", "content": prompt}]
+            if chat or variables.keys() & TEMPLATE_ARGUMENTS:
+                prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            return Stream(self.session(), self.text.encode_chat(prompt), chosen)
-        return Stream(self.session(), prompt, chosen, continues=True)
-
-    def chat(self, system: str | None = None) -> Chat:
-        return Chat(self, system)
+            continues = bool(variables.get("continue_final_message"))
+            return self.text.encode_chat(prompt, variables), continues
+        if variables:
+            raise unknown_option(min(variables))
+        return self.text.encode(prompt) if isinstance(prompt, str) else prompt, True

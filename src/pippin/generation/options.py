@@ -67,8 +67,15 @@ class Options(GenerationSettings):
         return self._usual
 
 
+def split_options(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The options for choosing tokens, and the rest, which are the chat template's variables."""
+    variables = {name: v for name, v in given.items() if name not in Options.model_fields}
+    options = {name: v for name, v in given.items() if name not in variables}
+    return options, {name: value for name, value in variables.items() if value is not None}
+
+
 def unknown_option(name: str) -> PippinError:
     return PippinError(
         f"There is no generation option {name}. The options are"
-        f" {', '.join(sorted(Options.model_fields))}, and a chat template's variables."
+        f" {', '.join(sorted(Options.model_fields))}, and with chat, the template's variables."
     )

@@ -1,15 +1,15 @@
 """Decoding loops: one token after another, or beam search. Both choose as transformers does."""
 
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pippin.errors import PippinError
+from pippin.generation.logits_processors import Processors
 from pippin.generation.options import Options
-from pippin.generation.processors import Processors
+from pippin.generation.prefixes import shared_length
 from pippin.generation.sampling import Sampler, finite
 from pippin.generation.session import Session, context_full
 
@@ -83,7 +83,7 @@ class Search:
             texts = [longer[at] for at in running]
             if ended.all() or not self._may_improve(finished, totals[0], count):
                 break
-            agreed = _shared([*texts, *(each.tokens for each in finished)])
+            agreed = shared_length([*texts, *(each.tokens for each in finished)])
             yield from texts[0][settled:agreed]
             settled = agreed
         if not finished:
@@ -127,7 +127,7 @@ class _Caches:
             self._sessions.append(self._sessions[0].branch())
         # The pairs that share most go first, so a beam's first child inherits its session.
         pairs = [(session, text) for session in self._sessions for text in waiting]
-        pairs.sort(key=lambda pair: -_shared([pair[0].tokens, pair[1]]))
+        pairs.sort(key=lambda pair: -shared_length([pair[0].tokens, pair[1]]))
         logits: dict[tuple[int, ...], Tensor] = {}
         taken = set()
         for session, text in pairs:
@@ -141,12 +141,6 @@ class _Caches:
 def _next_logits(session: Session, text: Sequence[int]) -> Tensor:
     """For a session that holds the start of the text."""
     return torch.from_numpy(finite(session.advance(text[len(session.tokens) :])))
-
-
-def _shared(texts: Sequence[Sequence[int]]) -> int:
-    """How many tokens all the texts begin with."""
-    columns = map(set, zip(*texts, strict=False))
-    return sum(1 for _ in takewhile(lambda tokens: len(tokens) == 1, columns))
 
 
 def stop_strings(given: str | list[str]) -> list[str]:

@@ -75,7 +75,7 @@ class TextModel:
             source = {SOURCE_IDS: source}
         inputs = dict(source)
         if self.source_vocabulary and SOURCE_IDS in inputs:
-            ids = _checked(inputs[SOURCE_IDS], self.source_vocabulary)
+            ids = checked_ids(inputs[SOURCE_IDS], self.source_vocabulary)
             inputs[SOURCE_IDS] = torch.tensor([ids])
         return inputs
 
@@ -141,10 +141,10 @@ class Session:
         return len(self.tokens)
 
     def checked(self, token_ids: Any) -> list[int]:
-        return _checked(token_ids, self.model.vocabulary)
+        return checked_ids(token_ids, self.model.vocabulary)
 
 
-def _checked(token_ids: Any, vocabulary: int) -> list[int]:
+def checked_ids(token_ids: Any, vocabulary: int) -> list[int]:
     try:
         ids = np.asarray(token_ids)
     except ValueError:

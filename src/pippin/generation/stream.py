@@ -1,7 +1,7 @@
 """One reply, as it is generated."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, Literal
 
 from pippin.generation.options import Options
@@ -14,10 +14,19 @@ class Stream(Iterator[str]):
     """Pieces of text as they are generated, and an account of the work so far."""
 
     def __init__(
-        self, session: Session, prompt: Any, options: Options, *, continues: bool = False
+        self,
+        session: Session,
+        prompt: Any,
+        options: Options,
+        *,
+        continues: bool = False,
+        release: Callable[[Session], None] | None = None,
     ) -> None:
-        """With `continues`, the text is spaced to follow the prompt's."""
-        self._model = session.model
+        """With `continues`, the text is spaced to follow the prompt's.
+
+        `release` is given the session once the reply has been read to its end.
+        """
+        self._model, self._session, self._release = session.model, session, release
         prompt = session.checked(prompt)
         self._search = Search(session, prompt, options)
 
@@ -29,8 +38,9 @@ class Stream(Iterator[str]):
         self.decode_steps = 0
         self.ending: Literal["stop", "length", "context"] = "stop"
         """Why it ended: a stop token or string, the limit on its length, or a full context."""
+        self._token_ids = self._generate()
         pieces = self._model.text.decode(
-            self.token_ids(), prompt if continues else (), options.skip_special_tokens
+            self._token_ids, prompt if continues else (), options.skip_special_tokens
         )
         self._pieces = until(pieces, stop_strings(options.stop))
 
@@ -45,15 +55,27 @@ class Stream(Iterator[str]):
         return self._search.score
 
     def __next__(self) -> str:
-        piece = next(self._pieces)
+        if (piece := next(self._pieces, None)) is None:
+            self._finish()
+            raise StopIteration
         self.text += piece
         return piece
 
     def close(self) -> None:
-        self._pieces = iter(())
+        self._pieces, self._release = iter(()), None
 
     def token_ids(self) -> Iterator[int]:
         """The new tokens, for a caller that wants them instead of the text."""
+        yield from self._token_ids
+        self._finish()
+
+    def _finish(self) -> None:
+        release, self._release = self._release, None
+        if release:
+            self._token_ids.close()
+            release(self._session)
+
+    def _generate(self) -> Generator[int, None, None]:
         start = time.perf_counter()
         for token in self._search:
             if self.tokens:

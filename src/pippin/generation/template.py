@@ -6,7 +6,7 @@ Jinja's sandbox keeps a template from running code, but not from looping or fill
 import json
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 
 from pippin.errors import PippinError
+from pippin.generation.template_worker import UNREAD
 
 MOST_SECONDS = 3
 MOST_BYTES = 500_000_000
@@ -23,12 +24,17 @@ _MOST_ADDED = 200_000
 _CURE = "Generate without chat (--no-chat), or convert again with a tokenizer whose template works."
 
 
-def render(template: str, variables: Mapping[str, Any]) -> str:
-    """What transformers' `apply_chat_template` gives. The variables must be JSON data."""
+def render(template: str, variables: Mapping[str, Any], needed: Sequence[str] = ()) -> str:
+    """What transformers' `apply_chat_template` gives. The variables must be JSON data.
+
+    It is an error if the template never reads one of those that are `needed`.
+    """
     try:
-        request = json.dumps([list(map(str, sys.path)), template, variables]).encode()
+        request = json.dumps([list(map(str, sys.path)), template, variables, needed]).encode()
     except (TypeError, ValueError) as error:
-        raise PippinError(f"Messages must be plain data, such as text: {error}.") from None
+        raise PippinError(
+            f"Messages and template arguments must be plain data, such as text: {error}."
+        ) from None
     command = [sys.executable, "-I", str(Path(__file__).with_name("template_worker.py"))]
     pipe = subprocess.PIPE
     worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
@@ -40,6 +46,11 @@ def render(template: str, variables: Mapping[str, Any]) -> str:
         finally:
             worker.kill()
     rendered, complaint = (each.decode(errors="surrogateescape") for each in answer.result())
+    if worker.returncode == UNREAD:
+        raise PippinError(
+            f"There is no generation option {rendered}, and this model's chat template has no such"
+            " variable. Check the spelling, or use a model that was made for it."
+        )
     if worker.returncode:
         raise PippinError(f"The chat template refuses these messages: {complaint.strip()[:1000]}")
     if len(rendered) > _MOST_ADDED + 4 * len(request):

@@ -9,9 +9,12 @@ import sys
 from datetime import datetime
 from typing import Any, NoReturn
 
+UNREAD = 3
+"""The exit status when the template does not read a variable, whose name is then on stdout."""
 
-def render(template: str, variables: dict[str, Any]) -> str:
-    from jinja2 import TemplateError, ext, nodes, sandbox, utils
+
+def render(template: str, variables: dict[str, Any], needed: list[str]) -> str:
+    from jinja2 import TemplateError, ext, meta, nodes, sandbox, utils
 
     class Generation(ext.Extension):
         """Marks the assistant's words for training, and changes nothing here."""
@@ -49,6 +52,11 @@ def render(template: str, variables: dict[str, Any]) -> str:
         # The class itself would offer `dict.update`, around the sandbox.
         dict=lambda *args, **kwargs: dict(*args, **kwargs),
     )
+    if needed and (
+        unread := set(needed) - meta.find_undeclared_variables(environment.parse(template))
+    ):
+        print(min(unread), end="")
+        sys.exit(UNREAD)
     return environment.from_string(template).render({"tools": None, "documents": None} | variables)
 
 
@@ -57,8 +65,10 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **optio
 
 
 if __name__ == "__main__":
-    sys.path[:], template, variables = json.load(sys.stdin.buffer)
+    sys.path[:], template, variables, needed = json.load(sys.stdin.buffer)
     try:
-        sys.stdout.buffer.write(render(template, variables).encode(errors="surrogateescape"))
+        sys.stdout.buffer.write(
+            render(template, variables, needed).encode(errors="surrogateescape")
+        )
     except Exception as error:  # A template can raise anything that an expression can.
         sys.exit(str(error) or type(error).__name__)

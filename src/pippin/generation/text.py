@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -10,7 +11,14 @@ from pippin.errors import PippinError
 from pippin.generation.template import render
 from pippin.package.language_model import CHAT_TEMPLATE_FILE, TOKENIZER_FILE
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
+TOOL_TEMPLATE_FILE = "tokenizer/additional_chat_templates/tool_use.jinja"
+# These lose nothing with a template that does not read them.
+_HINTS = {"enable_thinking", "add_generation_prompt"}
+TEMPLATE_ARGUMENTS = {"tools", "documents", "continue_final_message", *_HINTS}
+"""Those that make a prompt a chat."""
+# Marks where the last message ends. The space shows whether the template trims it.
+_END = "PIPPIN_END_OF_MESSAGE "
 TOKENIZER_CONFIG_FILE = "tokenizer/tokenizer_config.json"
 """For settings that tokenizer.json has no place for, and those that swift-transformers needs."""
 # Characters. Tokenizing a text far beyond the context would only take time and memory.
@@ -71,22 +79,30 @@ class Text:
                 " chat, or convert an instruction-tuned model."
             )
 
-    def render_chat(self, messages: Messages) -> str:
+    def render_chat(self, messages: Messages, variables: Mapping[str, Any] = {}) -> str:
+        """`variables` are the keywords of transformers' `apply_chat_template`."""
         self.require_chat_template()
-        for message in messages:
-            keys = message.keys() if isinstance(message, Mapping) else set()
-            if "role" not in keys or not keys & {"content", "tool_calls"}:
-                raise PippinError(
-                    f'A message needs a "role" and "content", unlike {message!r:.80}.'
-                )
-        plain = [{key: v for key, v in each.items() if v is not None} for each in messages]
-        return render(
-            self._attachments[CHAT_TEMPLATE_FILE].decode(errors="replace"),
-            {**self.special_tokens, "messages": plain, "add_generation_prompt": True},
+        plain = list(map(_plain_message, messages))
+        given = dict(variables)
+        file = CHAT_TEMPLATE_FILE
+        if "tools" in given:
+            given["tools"] = _tool_schemas(given["tools"])
+            file = TOOL_TEMPLATE_FILE if TOOL_TEMPLATE_FILE in self._attachments else file
+        if continues := given.pop("continue_final_message", False):
+            if not isinstance(plain[-1].get("content"), str):
+                raise PippinError("continue_final_message needs a last message that is text.")
+            plain[-1]["content"] += _END
+        text = render(
+            self._attachments[file].decode(errors="replace"),
+            self.special_tokens
+            | {"messages": plain, "add_generation_prompt": not continues}
+            | given,
+            needed=[name for name, v in given.items() if name not in _HINTS and v != []],
         )
+        return _before_end(text) if continues else text
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        return self.encode(self.render_chat(messages), add_special_tokens=False)
+    def encode_chat(self, messages: Messages, variables: Mapping[str, Any] = {}) -> list[int]:
+        return self.encode(self.render_chat(messages, variables), add_special_tokens=False)
 
     def completes(self, tokens: Sequence[int], stops: Sequence[str]) -> bool:
         """Whether the last token completes one of these strings."""
@@ -109,6 +125,44 @@ class Text:
                 shown, waiting, piece = waiting, [], ""
         if piece:
             yield piece
+
+
+def _plain_message(message: Any) -> dict[str, Any]:
+    keys = message.keys() if isinstance(message, Mapping) else set()
+    if "role" not in keys or not keys & {"content", "tool_calls"}:
+        raise PippinError(f'A message needs a "role" and "content", unlike {message!r:.80}.')
+    plain = {key: value for key, value in message.items() if value is not None}
+    # Templates know a model's reasoning under several names.
+    for name in ("reasoning_content", "thinking", "reasoning"):
+        if name in plain:
+            return {"thinking": plain[name], **plain, "reasoning_content": plain[name]}
+    return plain
+
+
+def _tool_schemas(tools: Any) -> list[Any]:
+    if not isinstance(tools, list | tuple) or not all(
+        isinstance(tool, Mapping) or callable(tool) for tool in tools
+    ):
+        raise PippinError("tools must be a list of JSON schemas or of documented functions.")
+    return [tool if isinstance(tool, Mapping) else _function_schema(tool) for tool in tools]
+
+
+def _function_schema(function: Any) -> dict[str, Any]:
+    from transformers.utils import chat_template_utils as schemas
+
+    try:
+        return schemas.get_json_schema(function)
+    except (schemas.DocstringParsingException, schemas.TypeHintParsingException) as error:
+        raise PippinError(
+            f"A tool needs type hints and a Google-style docstring. {error}"
+        ) from None
+
+
+def _before_end(text: str) -> str:
+    before, found, after = text.rpartition(_END.strip())
+    if not found:
+        raise PippinError("The chat template leaves out the last message, so it cannot go on.")
+    return before if after.startswith(" ") else before.rstrip()
 
 
 def require_text(prompt: str, context: int) -> None:

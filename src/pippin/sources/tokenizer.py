@@ -11,7 +11,13 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE, Unigram, WordPiece
 
 from pippin.errors import Mismatch, PippinError
-from pippin.generation.text import TOKENIZER_CONFIG_FILE, Text, load_tokenizer, tokenizer_settings
+from pippin.generation.text import (
+    TOKENIZER_CONFIG_FILE,
+    TOOL_TEMPLATE_FILE,
+    Text,
+    load_tokenizer,
+    tokenizer_settings,
+)
 from pippin.package.language_model import CHAT_TEMPLATE_FILE, TOKENIZER_FILE
 from pippin.sources.checkpoint import Checkpoint
 from pippin.sources.notices import notify
@@ -98,6 +104,8 @@ def tokenizer_files(
     files[TOKENIZER_CONFIG_FILE] = json.dumps(settings).encode()
     if tokenizer.chat_template and model.can_generate():
         files[CHAT_TEMPLATE_FILE] = tokenizer.get_chat_template().encode()
+        if (for_tools := tokenizer.get_chat_template(tools=[]).encode()) not in files.values():
+            files[TOOL_TEMPLATE_FILE] = for_tools
 
     if difference := _difference(load_tokenizer(files), texts, expected):
         raise PippinError(
