@@ -81,7 +81,9 @@ def _verify_or_replan(
     if planner.plan.is_full:
         return verifier.verify(models, _IN_FLOAT32)
     measures_room = options.precision == "auto"
-    gauge, agreement = Gauge.of_growth(models if measures_room else []), None
+    # A large model's cure then needs no further run.
+    sees_all = measures_room and not (planner.is_small or planner.plan.shifts)
+    gauge, agreement = Gauge.of_growth(models if measures_room else [], sees_all), None
     for trial, agreement in verifier.each(models, gauge=gauge):
         drifts = planner.score(agreement) > 1
         is_harmed = trial.is_emulated and (drifts or verifier.is_harmed_by_emulation(agreement))
@@ -91,7 +93,9 @@ def _verify_or_replan(
         is_first = planner.is_small and planner.may_widen and trial is verifier.trials[0]
         is_suspect = measures_room and (drifts or gauge.is_crowded or is_first)
         is_sound = not (drifts or planner.is_small or gauge.has_overflowed)
-        if is_suspect and planner.make_room(verifier, trial, models if is_sound else ()):
+        if is_sound and is_suspect and planner.make_room_in(models, gauge, verifier, trial):
+            return None
+        if is_suspect and planner.make_room(verifier, trial):
             return None
         if is_harmed and planner.expand_activations(verifier, trial):
             return None
@@ -101,5 +105,5 @@ def _verify_or_replan(
         if drifts:
             advice = _ON_NEURAL_ENGINE if measures_room else _IN_FLOAT16
             raise verifier.mismatch(models, trial, agreement, advice)
-        gauge.peaks.clear()
+        gauge.clear()
     return agreement

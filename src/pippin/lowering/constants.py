@@ -96,4 +96,6 @@ class TorchConstant(Constant):
             )
 
     def _convert(self, piece: torch.Tensor) -> np.ndarray:
+        if piece.dtype is torch.bfloat16:  # PyTorch casts it quickly only to float32.
+            piece = piece.float()
         return piece.to("cpu", TORCH_DTYPES[self.dtype]).contiguous().numpy(force=True)

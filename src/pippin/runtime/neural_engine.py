@@ -49,7 +49,9 @@ def emulated(op: Operation, kernel: Kernel) -> Kernel:
     function = kernel.function
     if op.type in COARSE_OPS:
         function = functools.partial(_interpolated, function, _KNOT_STEPS[op.type])
-    if op.type in (*_PRODUCTS, *_FLUSHING):
+    if op.type in _PRODUCTS:  # Their results are new, and may be large.
+        function = _then(function, lambda x: torch.hardshrink(x, _FLUSHED, out=x))
+    if op.type in _FLUSHING:
         function = _then(function, lambda x: F.hardshrink(x, _FLUSHED))
     if limit := largest_result(op):
         saturate = functools.partial(_saturated, limit=limit)
@@ -71,7 +73,8 @@ def _saturated(x: Tensor, limit: float) -> Tensor:
 
 def _interpolated(function: Callable[..., Tensor], step: float, x: Tensor, *options: Any) -> Tensor:
     table = _table(function, step, options, x.device)
-    return table[x.half().view(torch.uint16).int()]
+    bits = x.half().contiguous().view(-1).view(torch.uint16)
+    return table.index_select(0, bits.int()).view(x.shape)
 
 
 @functools.cache

@@ -1,7 +1,9 @@
 """The tensors that a package keeps between predictions."""
 
+import math
+import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +15,8 @@ from pippin.errors import PippinError
 from pippin.package.interface import Feature
 from pippin.runtime.features import closest, to_array, to_tensor
 from pippin.runtime.tensors import held_as, within_limit
+
+_LEAST_MAPPED = 1 << 20
 
 
 class State(ABC):
@@ -83,8 +87,7 @@ class PortableState(State):
                 shape = within_limit(feature.shape)
             except ValueError as error:
                 raise PippinError(f"State {wanted.name!r}: {error}.") from None
-            zeros = torch.zeros(shape, dtype=held_as(feature.dtype), device=self.device)
-            self._cells[wanted.name] = Cell(zeros)
+            self._cells[wanted.name] = Cell(_zeros(shape, held_as(feature.dtype), self.device))
         return self._cells[wanted.name]
 
     @torch.inference_mode()
@@ -94,3 +97,11 @@ class PortableState(State):
     @torch.inference_mode()
     def _write(self, feature: Feature, value: Tensor) -> None:
         self.cell(feature).write(value.to(self.device))
+
+
+def _zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A large cache takes memory only as far as it has been filled."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _LEAST_MAPPED or device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(shape)

@@ -63,14 +63,18 @@ class Planner:
         self._gauge = Gauge()
         self._surveyed: set[Trial] = set()
         self._searches = 0
+        self._latest: list[Model] = []
+        self._copies: dict[Operand, Operand] = {}
         weights = {weight for op in self._ops for weight in weights_of(op)}
         self.is_small = sum(weight.size for weight in weights) <= SMALL_MODEL
         self._is_strict = self.is_small and self.may_widen
 
-    def models(
-        self, plan: Plan | None = None, copies: dict[Operand, Operand] | None = None
-    ) -> list[Model]:
-        plan = plan or self.plan
+    def models(self) -> list[Model]:
+        self._copies = {}
+        self._latest = self._build(self.plan, self._copies)
+        return self._latest
+
+    def _build(self, plan: Plan, copies: dict[Operand, Operand] | None = None) -> list[Model]:
         if self._will_compress:
             # Compression looks for the weights among a layer's own constants.
             plan = replace(plan, exact=plan.exact | plan.widened)
@@ -100,44 +104,48 @@ class Planner:
             self.plan = Plan(is_full=True)
         return not before.is_full
 
-    def make_room(self, verifier: Verifier, failed: Trial, sound: Sequence[Model] = ()) -> bool:
+    def make_room(self, verifier: Verifier, failed: Trial) -> bool:
         """Cures the values that leave fp16's range or come near it. False if there are none.
 
-        `sound` are the plan's own models, if nothing has overflowed in them yet. They are far
-        quicker to measure than a copy in fp32.
+        They are measured in a copy that is all fp32.
         """
         if failed in self._surveyed:
             return False
-        if sound and not self.plan.shifts:
-            self._survey(verifier, without_emulation([failed]), self.plan, sound)
-            if self._cure_ranges(allows_neural_engine(sound)):
-                return True
         most = max(verifier.trials[0].cost * _SURVEYED_COST, _QUICK_SURVEY)
         trials = [each for each in verifier.trials if each.cost <= most or each is failed]
         fresh = without_emulation([each for each in trials if each not in self._surveyed])
         self._surveyed.update(trials)
-        full = self._survey(verifier, fresh, Plan(is_full=True))
+        copies: dict[Operand, Operand] = {}
+        full, gauge = self._build(Plan(is_full=True), copies), Gauge()
+        verifier.survey(full, fresh, gauge)
+        self._record(gauge, copies)
+        self._gauge.faint.update(value for value, copy in copies.items() if copy in gauge.faint)
         return self._cure_ranges(allows_neural_engine(full))
 
-    def _survey(
-        self, verifier: Verifier, trials: list[Trial], plan: Plan, saved: Sequence[Model] = ()
-    ) -> Sequence[Model]:
-        """Measures each lowered value by its copy in the models of `plan`, or in `saved`."""
-        copies: dict[Operand, Operand] = {}
-        built, gauge = self.models(plan, copies), Gauge()
-        verifier.survey(saved or built, trials, gauge)
+    def make_room_in(
+        self, saved: Sequence[Model], gauge: Gauge, verifier: Verifier, trial: Trial
+    ) -> bool:
+        """Like `make_room` and far quicker, from a trial on which nothing overflowed.
+
+        `saved` are the latest `models`, as they were read back, and `gauge` watched that trial.
+        """
+        if trial in self._surveyed or self.plan.shifts:
+            return False
+        if trial.is_emulated or not gauge.sees_all:
+            verifier.survey(saved, without_emulation([trial]), gauge := Gauge())
         twins: dict[Operand, Operand] = {}
-        for model, other in zip(built, saved or built, strict=True):
+        for model, other in zip(self._latest, saved, strict=True):
             for name, function in model.programs().items():
                 by_name = {x.name: x for x in other.programs()[name].variables()}
                 twins |= {x: by_name.get(x.name, x) for x in function.variables()}
+        self._record(gauge, {value: twins.get(x, x) for value, x in self._copies.items()})
+        return self._cure_ranges(allows_neural_engine(saved))
+
+    def _record(self, gauge: Gauge, copies: Mapping[Operand, Operand]) -> None:
+        """Takes the peak of each lowered value from its copy."""
+        peaks = self._gauge.peaks
         for value, copy in copies.items():
-            measured = twins.get(copy, copy)
-            peak = gauge.peaks.get(measured, 0)
-            self._gauge.peaks[value] = max(self._gauge.peaks.get(value, 0), peak)
-            if measured in gauge.faint and not saved:
-                self._gauge.faint.add(value)
-        return built
+            peaks[value] = max(peaks.get(value, 0), gauge.peaks.get(copy, 0))
 
     def _cure_ranges(self, has_cliffs: bool) -> bool:
         before, peaks = self.plan, self._gauge.peaks
@@ -238,7 +246,7 @@ class Planner:
         return list(dict.fromkeys(_described(origin) for origin in kept if origin.call))
 
     def _outcome(self, plan: Plan, verifier: Verifier, trial: Trial) -> Agreement:
-        ((_, agreement),) = verifier.each(self.models(plan), [trial])
+        ((_, agreement),) = verifier.each(self._build(plan), [trial])
         return agreement
 
     def _functions(self) -> Iterator[Lowered]:

@@ -38,16 +38,20 @@ _NEVER_GROW = {
 class Gauge:
     """Records the largest magnitude of each value, times the room that its sample must leave."""
 
-    def __init__(self, watched: Mapping[Operation, float] | None = None) -> None:
-        """`watched` gives the share of float16's range that each op's results may take."""
-        self._watched = watched
+    def __init__(self, watched: Mapping[Operation, float] = {}, sees_all: bool = True) -> None:
+        """`watched` gives the share of float16's range that each op's results may take.
+
+        With `sees_all` the other ops are measured too, where nothing is emulated.
+        """
+        self._watched, self.sees_all = watched, sees_all
+        self._fullest = 0.0
         self._cached: set[Operand] = set()
         self.peaks: dict[Operand, float] = {}
         self.faint: set[Operand] = set()
         """Those that were, on some natural sample, too small for float16 throughout."""
 
     @staticmethod
-    def of_growth(models: Sequence[Model]) -> "Gauge":
+    def of_growth(models: Sequence[Model], sees_all: bool) -> "Gauge":
         """Watches only the float16 ops that can give more than they take. Masks are left out."""
         watched: dict[Operation, float] = {}
         has_cliffs = allows_neural_engine(models)
@@ -60,23 +64,29 @@ class Gauge:
                 for op, share in shares.items()
                 if op not in masking and (op.type not in _NEVER_GROW or share < 1)
             }
-        return Gauge(watched)
+        return Gauge(watched, sees_all)
 
     @property
     def is_crowded(self) -> bool:
-        return max(self.peaks.values(), default=0) > LARGEST_HALF
+        return self._fullest > LARGEST_HALF
 
     @property
     def has_overflowed(self) -> bool:
-        return math.inf in self.peaks.values()
+        return self._fullest == math.inf
 
-    def observer(self, kind: Kind) -> Observer:
+    def clear(self) -> None:
+        self._fullest = 0.0
+        self.peaks.clear()
+
+    def observer(self, kind: Kind, is_emulated: bool = False) -> Observer:
+        sees_all = self.sees_all and not is_emulated
+
         def observe(operation: Operation, values: tuple[Any, ...]) -> None:
             # A cache is large, and what it holds was measured on its way in.
             source = operation.inputs.get("x", (None,))[0] if operation.type in MOVES else None
             if operation.type == "read_state" or source in self._cached:
                 self._cached.update(operation.outputs)
-            elif share := 1 if self._watched is None else self._watched.get(operation):
+            elif (share := self._watched.get(operation, 0)) or sees_all:
                 for output, value in zip(operation.outputs, values, strict=False):
                     if isinstance(value, Tensor) and value.is_floating_point():
                         self._record(output, value, kind, share)
@@ -84,8 +94,10 @@ class Gauge:
         return observe
 
     def _record(self, output: Variable, value: Tensor, kind: Kind, share: float) -> None:
-        peak = _peak(value, counts_infinity=self._watched is not None)
-        self.peaks[output] = max(self.peaks.get(output, 0), peak * kind.room / share)
+        peak = _peak(value, counts_infinity=bool(share))
+        self.peaks[output] = max(self.peaks.get(output, 0), peak * kind.room)
+        if share:
+            self._fullest = max(self._fullest, peak * kind.room / share)
         if 0 < peak < SMALLEST_HALF and kind.is_natural:
             self.faint.add(output)
 
@@ -204,6 +216,8 @@ def _peak(tensor: Tensor, counts_infinity: bool = False) -> float:
     """The largest finite magnitude, or with `counts_infinity` inf if any is not finite."""
     if not tensor.numel():
         return 0.0
+    if not tensor.is_contiguous():  # In the order of its memory, it is read without a copy.
+        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
     low, high = (extreme.item() for extreme in tensor.aminmax())
     if math.isfinite(high - low):
         return max(-low, high)

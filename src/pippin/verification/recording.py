@@ -4,7 +4,7 @@ It is a safetensors file, so loading it runs no code. Its metadata lists the tri
 """
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -233,8 +233,8 @@ class _RecordedCalls(CallVerifier):
                 raise PippinError(f"it has no output {missing[0]}")
         return answers
 
-    def _answers_when_perturbed(self, run: Any, mode: type) -> list[Answers]:
-        return run.perturbed.get(mode.__name__, [])
+    def _answers_when_perturbed(self, run: Any, mode: type) -> Iterator[Answers]:
+        return iter(run.perturbed.get(mode.__name__, []))
 
     def _explain(self, trial: Run, package: Any, worst: Difference) -> str:
         return ""

@@ -1,6 +1,7 @@
 """Verifies a module's package: PyTorch's answers to runs of calls, and a package's beside them."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -20,6 +21,7 @@ from pippin.verification.divergence import first_divergence
 from pippin.verification.labels import label_differences
 from pippin.verification.metrics import COLLAPSED_ERROR, SMALLEST_SCALE, Comparison
 from pippin.verification.pieces import joined_pieces
+from pippin.verification.quick_layers import quick_layers
 from pippin.verification.runs import Run
 from pippin.verification.samples import QUIETER
 from pippin.verification.ties import (
@@ -61,11 +63,12 @@ class CallVerifier(Verifier[Run]):
         self._is_large = sum(weight.numel() for weight in weights) > SMALL_MODEL
         self._is_strict = is_strict
         self._pieces = functools.lru_cache(8)(joined_pieces)
-        self._perturbed = functools.cache(self._answers_when_perturbed)
+        self._perturbed: dict[tuple[object, type], list[Answers | None]] = {}
         snapshot = Snapshot(*self._modules)
         for run in runs:
             try:
-                self._answer(run)
+                with quick_layers():
+                    self._answer(run)
             finally:
                 snapshot.restore()
         self.trials = [run for run in runs if run.expected]
@@ -141,7 +144,8 @@ class CallVerifier(Verifier[Run]):
                     smallest_scale=SMALLEST_SCALE / (1 if is_natural else QUIETER),
                 )
                 found = comparison.difference(outputs[name])
-                if found.drift > self._limit(trial):
+                found = replace(found, kind=trial.kind, is_emulated=trial.is_emulated)
+                if (found.excess if self._is_large else found.drift) > self.tolerance:
                     found = self._excused(found, comparison, outputs[name], trial, at)
                 is_faint = _is_faint(wanted, _NEAR_SUBNORMAL if trial.may_flush else SMALLEST_HALF)
                 kind = Kind.MEANINGLESS if not is_natural and is_faint else trial.kind
@@ -156,14 +160,18 @@ class CallVerifier(Verifier[Run]):
     ) -> Difference:
         """Leaves out what PyTorch itself would change if its arithmetic rounded otherwise."""
 
-        def perturbed(mode: type) -> list[Tensor]:
-            return [each[at][found.output] for each in self._perturbed(run, mode) if at in each]
+        def perturbed(mode: type, most: int | None = None) -> list[Tensor]:
+            answers = itertools.islice(self._answers_when_perturbed(run, mode), most)
+            return [each[at][found.output] for each in answers if at in each]
 
         if actual.is_floating_point() and math.isfinite(found.drift):
             least = PEAK_ALLOWANCE * self._limit(run)
-            rest = without_sensitive(found, comparison, actual, perturbed(RoundedLayers), least)
-            if rest.drift <= self._limit(run):
-                return rest
+            # More runs only excuse more, so the first often settles it.
+            for most in (1, None):
+                rounded = perturbed(RoundedLayers, most)
+                rest = without_sensitive(found, comparison, actual, rounded, least)
+                if rest.drift <= self._limit(run):
+                    return rest
         is_made_up = run.calls[at].kind is not Kind.GIVEN
         if is_made_up and is_unstable(comparison, actual, perturbed(Jitter), self.tolerance):
             return Difference(found.output, 0, 0)
@@ -224,17 +232,21 @@ class CallVerifier(Verifier[Run]):
                 self._skipped += [note] * (first.kind.is_natural and note not in self._skipped)
         run.calls = accepted
 
-    def _answers_when_perturbed(self, run: Run, mode: Any) -> list[Answers]:
+    def _answers_when_perturbed(self, run: Run, mode: Any) -> Iterator[Answers]:
+        """Each is computed when first asked for. None of them, if the mode changes nothing."""
         if mode is RoundedLayers and (self._is_strict or not self._is_large):
-            return []
-        found = []
-        for each in mode.series(self.tolerance):
-            # A nudged index may be out of range. That run then excuses nothing.
-            with suppress(Exception):
-                found.append(self._answer_again(run, each))
-            if not each.has_acted:
-                return []
-        return found
+            return
+        known = self._perturbed.setdefault((run.inputs_key, mode), [])
+        for at, each in enumerate(mode.series(self.tolerance)):
+            if at == len(known):
+                answers: Answers = {}
+                # A nudged index may be out of range. That run then excuses nothing.
+                with suppress(Exception):
+                    answers = self._answer_again(run, each)
+                known.append(answers if each.has_acted else None)
+            if (found := known[at]) is None:
+                return
+            yield found
 
     def _answer_again(self, run: Run, mode: AbstractContextManager) -> Answers:
         with unchanged(*self._modules), mode:

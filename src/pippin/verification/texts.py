@@ -32,6 +32,7 @@ from pippin.verification.agreement import (
 from pippin.verification.divergence import first_divergence
 from pippin.verification.metrics import COLLAPSED_KL, kl_divergences, logit_errors
 from pippin.verification.prose import prose_tokens
+from pippin.verification.quick_layers import quick_layers
 from pippin.verification.routing import SameRouting
 from pippin.verification.ties import RoundedLayers, sensitive_tokens
 from pippin.verification.verifier import Trial, Verifier
@@ -162,7 +163,8 @@ class TextVerifier(Verifier[Text]):
         if trial.expected is None:
             twins = (each.expected for each in self.trials if each.tokens is trial.tokens)
             known = [logits for logits in twins if logits is not None]
-            trial.expected = known[0] if known else self._logits(trial)
+            with quick_layers():
+                trial.expected = known[0] if known else self._logits(trial)
         expected = trial.expected
         if expected.isnan().any():
             raise PippinError(

@@ -45,7 +45,8 @@ class _Disturbance(TorchDispatchMode):
         self.has_acted = False
 
     def _noise(self, like: Tensor) -> Tensor:
-        return (torch.rand(like.shape, generator=self._generator).to(like) - 0.5) * self._amount
+        noise = torch.rand(like.shape, generator=self._generator).to(like)
+        return noise.sub_(0.5).mul_(self._amount)
 
 
 class Nudged(_Disturbance):
@@ -120,7 +121,7 @@ class RoundedLayers(_Disturbance):
         if func.overloadpacket.__name__ not in _LAYERS or not result.is_floating_point():
             return result
         self.has_acted = True
-        return result * (1 + self._noise(result))
+        return result.mul_(self._noise(result).add_(1))
 
 
 MODES = (Nudged, Jitter, RoundedLayers)

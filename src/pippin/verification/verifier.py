@@ -105,8 +105,9 @@ class Verifier(ABC, Generic[T]):
         agreement = self._agreement()
         for trial in self.trials if trials is None else trials:
             package, first = load(trial.is_emulated), len(agreement.differences)
+            observer = gauge.observer(trial.kind, trial.is_emulated) if gauge else None
             try:
-                answers = self._run(trial, package, gauge.observer(trial.kind) if gauge else None)
+                answers = self._run(trial, package, observer)
             except PippinError as error:
                 detail = f"fails to run ({str(error).rstrip('.')})"
                 failure = Difference("it", math.inf, math.inf, detail, trial.title, trial.kind)

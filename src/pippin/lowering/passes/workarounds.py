@@ -1,6 +1,7 @@
 """Removes forms on which devices are reported to fail. Each rewrite names the checker's rule."""
 
 import math
+from collections import defaultdict
 
 import numpy as np
 
@@ -122,19 +123,28 @@ def _own_epsilon(r: Rewriter, op: Operation) -> Operand | None:
 def read_writes_back(function: Function) -> None:
     """H-STATE-ANE-SINK. A value is written as soon as it is made, and its users read the state."""
     operations = function.block.operations
-    for write in [op for op in operations if op.type == "write_state"]:
+    writes = [op for op in operations if op.type == "write_state"]
+    touching: dict[Operand, list[Operation]] = defaultdict(list)
+    for op in operations if writes else ():
+        for each in {*op.operands(), *op.outputs}:
+            touching[each].append(op)
+    for write in writes:
         state, data = write.operand("input"), write.operand("data")
-        earlier = operations[: operations.index(write)]
-        waits = [
-            at for at, op in enumerate(earlier) if data in op.outputs or state in op.operands()
+        at = operations.index(write)
+        makers = (op for op in touching[data] if data in op.outputs)
+        waits = map(operations.index, (*makers, *touching[state]))
+        start = max((each for each in waits if each < at), default=-1) + 1
+        users = [
+            op
+            for op in touching[data]
+            if op.type != "write_state" and data in op.operands() and operations.index(op) >= start
         ]
-        start = max(waits, default=-1) + 1
-        later = [op for op in operations[start:] if op is not write]
-        users = [op for op in later if data in op.operands() and op.type != "write_state"]
         if users and isinstance(data, Variable):
             read = Variable("", data.type)
             back = Operation("read_state", {"input": (state,)}, [read], [], write.origin)
-            operations[start:] = [write, back, *later]
+            del operations[at]
+            operations[start:start] = write, back
+            touching[state].append(back)
             for op in users:
                 op.inputs = {
                     name: tuple(read if each is data else each for each in given)

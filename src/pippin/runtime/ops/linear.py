@@ -6,7 +6,7 @@ from torch import Tensor
 
 from pippin.package.types import Target
 from pippin.runtime.ops.registry import Wide, op
-from pippin.runtime.products import project
+from pippin.runtime.products import multiply_batches, project
 from pippin.runtime.tensors import broadcast_within_limit
 
 
@@ -25,7 +25,7 @@ def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = 
         return project(x, y.T, None)
     if not (x.is_floating_point() and y.is_floating_point()):
         return x.double() @ y.double()
-    return x.float() @ y.float()
+    return multiply_batches(x, y)
 
 
 @op()
