@@ -83,7 +83,8 @@ class ConvertOptions:
     )
     compress: Any = option(
         None,
-        "int8, int4, palette4, palette6, palette8 or w8a8; also palette2 and palette3.",
+        "int8, int4, palette4, palette6, palette8 or w8a8; also palette2, palette3, float16 and"
+        " sparse.",
         Flag(str, "FORMAT"),
         python="Or a `Compression`, for rules and more.",
     )

@@ -79,3 +79,7 @@ def decompressed(path, destination):
 
 def formats(report):
     return {weight.name: weight.format for weight in report.compression.weights}
+
+
+def error(expected, found):
+    return 10 ** (-sqnr(expected, found) / 20)

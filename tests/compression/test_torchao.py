@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import pippin
-from tests.compression.helpers import apple_decoded, formats, mlp, operations, tiny_llama
+from tests.compression.helpers import apple_decoded, error, formats, mlp, operations, tiny_llama
 
 torchao = pytest.importorskip("torchao.quantization")
 
@@ -62,3 +62,67 @@ def test_a_language_model(name, layout, tmp_path):
     linears = [each for each in model.model.modules() if isinstance(each, nn.Linear)]
     assert list(formats(report).values()).count(name) == len(linears)
     assert report.compression.loss.kl < 1e-3
+
+
+def test_a_language_model_says_that_its_activations_stay_float(tmp_path):
+    model = tiny_llama()
+    torchao.quantize_(model.model.layers, ACTIVATIONS["int4"])
+    report = pippin.convert(model, path=tmp_path / "m", context=32)
+    assert "the activations of 14 layers, which the source rounds to 8 bits, stay" in str(report)
+
+
+ACTIVATIONS = {
+    "int4": torchao.Int8DynamicActivationIntxWeightConfig(torch.int4, torchao.PerGroup(32)),
+    "int8": torchao.Int8DynamicActivationInt8WeightConfig(),
+    "static": torchao.Int8StaticActivationInt8WeightConfig(
+        torch.full((1, 1), 0.03), granularity=[torchao.PerTensor(), torchao.PerRow()]
+    ),
+}
+
+
+@pytest.mark.parametrize("exported", [False, True])
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations_are_rounded_as_in_the_source(name, exported, tmp_path):
+    model, x = mlp(64, 64), torch.randn(4, 64)
+    torchao.quantize_(model, ACTIVATIONS[name])
+    source = torch.export.export(model, (x,)) if exported else model
+    report = pippin.convert(source, (x,), path=tmp_path / "m")
+
+    found = pippin.load(report.path)(x)
+    weight_only = nn.functional.linear(x, model[0].weight.dequantize(), model[0].bias)
+    assert error(model(x), found) < error(weight_only, found) / 2
+    assert set(formats(report).values()) <= {"int8", "int4/32"}
+    assert ("range in each call: 1" in str(report)) == (name != "static")
+
+
+def test_scales_for_the_inputs_are_not_lost(tmp_path):
+    model, x = mlp(64, 64), torch.randn(4, 64)
+    torchao.quantize_(model, CONFIGS["int8"])
+    model[0].weight.act_pre_scale = torch.rand(64) + 0.5
+    report = pippin.convert(model, (x,), path=tmp_path / "m")
+    assert error(model(x), pippin.load(report.path)(x)) < 2e-3
+
+
+@pytest.mark.parametrize("exported", [False, True])
+@pytest.mark.parametrize(("block", "tables"), [([-1, 16], (1, 4)), ([32, -1], (4, 1))])
+def test_a_codebook_becomes_a_palette(block, tables, exported, tmp_path):
+    from torchao.prototype.quantization.codebook_coreml import CodebookWeightOnlyConfig
+
+    model, args = mlp(64, 128), (torch.randn(4, 64),)
+    torchao.quantize_(model, CodebookWeightOnlyConfig(torch.uint3, block))
+    source = torch.export.export(model, args) if exported else model
+    report = pippin.convert(source, args, path=tmp_path / "m")
+
+    (op,) = operations(report.path, "constexpr")
+    assert op.operand("lut").shape == (*tables, 8, 1)
+    np.testing.assert_array_equal(
+        apple_decoded(report.path)[0], model[0].weight.dequantize().half()
+    )
+
+
+def test_a_bfloat16_model_keeps_its_codes(tmp_path):
+    model = mlp(64, 64).bfloat16()
+    torchao.quantize_(model, CONFIGS["int8"])
+    report = pippin.convert(model, (torch.randn(4, 64).bfloat16(),), path=tmp_path / "m")
+    (op,) = operations(report.path, "constexpr")
+    np.testing.assert_array_equal(op.operand("data").array(), model[0].weight.qdata)

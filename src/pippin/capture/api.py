@@ -132,7 +132,7 @@ def _assemble(tracer: Tracer, trace: Trace, shared: Mapping[Tensor, tuple[str, U
         for node, tensor in trace.held.items()
         if tensor not in shared
     }
-    prepare_quantized(trace.module.graph, weights)
+    prepare_quantized(trace.module.graph, weights, trace.held)
     flexible = tracer.source.dims.flexible
     numbers = {s: check.ranges[s] for name, s in check.symbols.items() if flexible[name].is_number}
     return Capture(

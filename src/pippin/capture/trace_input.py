@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from torch.export import AdditionalInputs, ShapesCollection
 
 from pippin.capture import nesting
+from pippin.capture.quantized import has_modes
 from pippin.capture.sizes.dims import Dims, Form, Multiple, read_dims
 from pippin.errors import PippinError
 
@@ -135,7 +136,7 @@ def require_evaluation_mode(source: TraceInput, found: Mapping[nn.Module, str]) 
         return  # Its calls have their mode built in, and an exported one refuses `eval()`.
     is_module = isinstance(owner, nn.Module)
     for module in owner.modules() if is_module else found:
-        if module.training and (is_module or isinstance(module, sensitive)):
+        if module.training and (is_module or isinstance(module, sensitive)) and has_modes(module):
             name = "The model" if module is owner else f"The module {found[module]}"
             raise PippinError(
                 f"{name} is in training mode, and a package only infers. Pass model.eval()."

@@ -57,6 +57,12 @@ def constant_bytes(models: Sequence[Model]) -> int:
     return sum(constant.nbytes for model in models for constant in model.constants())
 
 
+def quantizers(models: Sequence[Model]) -> int:
+    """How many activations are rounded to eight bits."""
+    functions = (each for model in models for each in model.functions.values())
+    return sum(op.type == "quantize" for each in functions for op in each.block.walk())
+
+
 def package_bytes(models: Sequence[Model]) -> int:
     """A close upper bound on what the models take on disk. No large weight is computed."""
     total = 0

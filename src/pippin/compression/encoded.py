@@ -22,10 +22,17 @@ _StoredGrid = dict[str, Stored]
 class Encoded:
     """Plain rounding. Nothing is computed until it is asked for, and codes are never kept."""
 
+    is_exact = False
+    """Whether it keeps the weight's values."""
+
     def __init__(self, weight: Weight, format: Format, scratch: Scratch) -> None:
         self.weight = weight
         self.format = format
         self._scratch = scratch
+
+    @property
+    def nbytes(self) -> int:
+        return self.format.nbytes(self.weight)
 
     @cached_property
     def operation(self) -> tuple[str, dict[str, Constant]]:

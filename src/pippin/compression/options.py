@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 
 import pydantic
 
+from pippin.compression.floats import Half, Sparse
 from pippin.compression.formats import Format
 from pippin.compression.palette import Palette
 from pippin.compression.uniform import W8A8, Uniform
@@ -24,6 +25,8 @@ FORMATS = (
     "palette3",
     "palette2",
     "w8a8",
+    "float16",
+    "sparse",
     DENSE,
 )
 
@@ -102,7 +105,13 @@ class Compression:
         if name.startswith("palette"):
             return Palette(int(name.removeprefix("palette")), self.group_size)
         int4 = Uniform(4, self.block_size, has_offsets=True)
-        return {"int8": Uniform(8), "int4": int4, "w8a8": W8A8()}[name]
+        return {
+            "int8": Uniform(8),
+            "int4": int4,
+            "w8a8": W8A8(),
+            "float16": Half(),
+            "sparse": Sparse(),
+        }[name]
 
 
 def byte_count(size: object) -> int:

@@ -1,17 +1,18 @@
 """The steps of compression: plan, encode, measure and verify."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from pippin.capture.quantized import Quantization
 from pippin.checker import faults_of_units
 from pippin.compression.activations import products
-from pippin.compression.assembly import Substitution, constant_bytes
+from pippin.compression.assembly import Substitution, constant_bytes, quantizers
 from pippin.compression.budget import fit_within
 from pippin.compression.encoder import Encoder
-from pippin.compression.exact import exact_encodings
 from pippin.compression.loss import Outputs, signal_loss
+from pippin.compression.lossless import plan_lossless_first
 from pippin.compression.options import DENSE, Compression
-from pippin.compression.plan import is_for_neural_engine, make_plan
+from pippin.compression.plan import is_for_neural_engine
 from pippin.compression.report import CompressionReport, WeightReport
 from pippin.compression.uniform import W8A8
 from pippin.compression.upgrade import upgraded
@@ -32,10 +33,10 @@ class Compressed:
         models: Sequence[Model],
         options: Compression,
         examples: Iterable[Any] = (),
-        quantized: Mapping[str, Any] | None = None,
+        quantized: Quantization | None = None,
         steps: Steps | None = None,
     ) -> None:
-        """`examples` are calls to make inputs like. `quantized` are torchao's weights, by path."""
+        """`examples` are calls to make inputs like."""
         # Where a fault of the GPU forced those units, the caller has not asked for that speed.
         if is_for_neural_engine(models) and not faults_of_units(models[0], "cpu_and_gpu"):
             options.require_neural_engine_formats()
@@ -45,9 +46,8 @@ class Compressed:
 
         floats = [upgraded(model, options.first_target) for model in models]
         weights = find_weights(floats)
-        kept = exact_encodings(weights, quantized or {}, is_for_neural_engine(models))
-        exact = {weight.constant: encoded for weight, encoded in kept.items() if encoded}
-        plan = make_plan(weights, options, kept)
+        plan, kept = plan_lossless_first(weights, options, quantized, is_for_neural_engine(models))
+        exact = {weight.constant: encoded for weight, encoded in kept.items()}
         encoder = self._encoder = Encoder(floats, plan, options, examples, self._steps)
         if options.max_size is not None:
             fit_within(options, plan, exact, encoder, self._steps)
@@ -62,6 +62,8 @@ class Compressed:
             calibrated_on=encoder.calibrated_on,
             quantized_activations=len(grids),
             float_activations=sum(len(products(weight)) for weight in wanting) - len(grids),
+            source_activations=quantizers(floats),
+            notes=quantized.notes if quantized else [],
         )
 
     def measure(self) -> None:
@@ -98,5 +100,10 @@ class Compressed:
         constant = weight.constant
         if (encoded := self._substitution.weights.get(constant)) is None:
             return WeightReport(weight.name, constant.shape, DENSE, constant.nbytes, reason)
-        format = encoded.format
-        return WeightReport(weight.name, constant.shape, format.name, format.nbytes(weight))
+        return WeightReport(
+            weight.name,
+            constant.shape,
+            encoded.format.name,
+            encoded.nbytes,
+            is_exact=encoded.is_exact,
+        )

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rich.filesize import decimal
 
@@ -18,6 +18,8 @@ class WeightReport:
     bytes: int
     reason: str = ""
     """Why it stays as it was."""
+    is_exact: bool = False
+    """Whether its format holds the values that it had."""
 
 
 @dataclass
@@ -31,23 +33,38 @@ class CompressionReport:
     quantized_activations: int = 0
     float_activations: int = 0
     """Inputs of w8a8 weights that stay float, for their outliers or for want of a range."""
+    source_activations: int = 0
+    """Activations that the source itself rounds to eight bits."""
+    notes: list[str] = field(default_factory=list)
+    """What has become of a quantized source's other activations."""
     loss: Loss | None = None
     """From the float model."""
     measured_on: str = ""
     saved_sqnr: float | None = None
     """How well the saved package matches the weights that we meant, in decibels."""
 
+    @property
+    def is_lossless(self) -> bool:
+        return all(each.reason or each.is_exact for each in self.weights)
+
     def lines(self) -> dict[str, str]:
         formats = Counter(weight.format for weight in self.weights if not weight.reason)
         reasons = Counter(weight.reason for weight in self.weights if weight.reason)
         sizes = f"{decimal(self.float_bytes)} of weights to {decimal(self.bytes)}"
         activations = self.quantized_activations + self.float_activations
+        stored = f"{sizes} ({_tally(formats)})" if formats else "no weight is fit for it"
+        if exact := sum(weight.is_exact for weight in self.weights):
+            which = "all" if self.is_lossless else exact
+            stored += f"; {which} keep the values that they had"
+        rounded = f"activations in 8 bits, as in the source: {self.source_activations}"
+        unmeasured = "" if self.is_lossless else "not measured"
         lines = {
-            "Compressed": f"{sizes} ({_tally(formats)})" if formats else "no weight is fit for it",
+            "Compressed": stored,
+            "Quantized": "; ".join([*[rounded] * bool(self.source_activations), *self.notes]),
             "Left dense": _tally(reasons),
             "Inputs": activations and f"{self.quantized_activations} of {activations} in 8 bits",
             "Calibrated": self.calibrated_on and f"on {self.calibrated_on}",
-            "Loss": f"{self.loss}, on {self.measured_on}" if self.loss else "not measured",
+            "Loss": f"{self.loss}, on {self.measured_on}" if self.loss else unmeasured,
             "Read back": self._fidelity(),
         }
         return {label: text for label, text in lines.items() if text}

@@ -1,14 +1,12 @@
 """`convert` and `explain`."""
 
 import time
-from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from pippin.checker import checked
-from pippin.compression import Compression
-from pippin.conversion.compressing import save_compressed, verify_compressed
+from pippin.conversion.compressing import save_compressed, save_quantized, verify_compressed
 from pippin.conversion.options import Options
 from pippin.conversion.report import Report, size_on_disk
 from pippin.conversion.saving import Saved, planner_for, save
@@ -61,8 +59,9 @@ def convert(
         draft.log()
         compression = None
         if draft.quantized and not options.compression:
-            options = replace(options, compression=Compression("none"))
-        saved = save(draft, None if options.compression else file, options, steps)
+            saved, compression = save_quantized(draft, file, options, steps)
+        else:
+            saved = save(draft, None if options.compression else file, options, steps)
         models = saved.models
         if request := options.compression:
             models, compression = save_compressed(

@@ -1,18 +1,22 @@
 """Saves compressed packages, from a conversion or from a package that exists."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pippin.checker import check_model
 from pippin.compression import Compressed, Compression, CompressionReport
+from pippin.compression.options import DENSE
 from pippin.conversion.draft import Draft, read_with_origins, write_parts
 from pippin.conversion.options import Options
 from pippin.conversion.report import Report, size_on_disk
+from pippin.conversion.saving import Saved, save
 from pippin.errors import PippinError
 from pippin.isolation import isolated
 from pippin.package.atomic import output_path, staged
+from pippin.package.language_model import LanguageModel
 from pippin.package.layout import PathLike
 from pippin.package.program import Model
 from pippin.progress import Steps
@@ -72,7 +76,7 @@ def save_compressed(
     steps: Steps,
     draft: Draft | None = None,
 ) -> tuple[list[Model], CompressionReport]:
-    examples, quantized = (draft.examples(), draft.quantized) if draft else ([], {})
+    examples, quantized = (draft.examples(), draft.quantized) if draft else ([], None)
     compressed = Compressed(floats, options, examples, quantized, steps)
     if verify:
         compressed.measure()
@@ -80,6 +84,24 @@ def save_compressed(
     if verify:
         compressed.verify(read_with_origins(folder))
     return compressed.models, compressed.report
+
+
+def save_quantized(
+    draft: Draft, path: Path, options: Options, steps: Steps
+) -> tuple[Saved, CompressionReport]:
+    """Stores a quantized source's own codes. They lose nothing, so the usual limit holds."""
+    options = replace(options, compression=(request := Compression(DENSE)))
+    compressed: Compressed
+
+    def write(floats: Sequence[Model], folder: Path, steps: Steps) -> None:
+        nonlocal compressed
+        compressed = Compressed(floats, request, (), draft.quantized, steps)
+        draft.write(compressed.models, folder, steps)
+
+    saved = save(replace(draft, write=write), path, options, steps)
+    if options.verify and LanguageModel.read(saved.models[0]):
+        compressed.measure()
+    return saved._replace(models=compressed.models), compressed.report
 
 
 def verify_compressed(verifier: Verifier, folder: Path, options: Options, steps: Steps) -> None:

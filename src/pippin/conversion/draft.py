@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pippin.capture.quantized import Quantization
 from pippin.checker import recommended_units
 from pippin.compression.calls import Call
 from pippin.conversion.options import Options
 from pippin.errors import PippinError
 from pippin.lowering import Caution, Lowered
 from pippin.lowering.lowered import LoweredModel
+from pippin.lowering.sharing import share_constants
 from pippin.package import layout, origins
 from pippin.package.layout import PathLike
 from pippin.package.metadata import ComputeUnits, Loading
@@ -52,8 +54,8 @@ class Draft:
     """Whether only a run can show that the package is right, so that it cannot be skipped."""
     examples: Callable[[], list[Call]] = list
     """A call of each entry point, for compression to make its inputs like."""
-    quantized: Mapping[str, Any] = field(default_factory=dict)
-    """The weights that torchao has quantized, by path."""
+    quantized: Quantization | None = None
+    """What is known of a quantized source, whose weights then keep their codes."""
     split: Split | None = None
     """How the model is shared with the CPU, if it is."""
     log: Callable[[], None] = lambda: None
@@ -68,6 +70,8 @@ def one_package(functions: dict[str, Lowered], options: Options) -> LoweredModel
             "Several entry points or varying sizes need several functions in the package, which"
             ' Core ML has only from ios18. Pass target="ios18".'
         )
+    if len(functions) > 1:
+        share_constants(each.function for each in functions.values())
     shell = Model(options.target, {}, next(iter(functions)))
     shell.attachments.update(options.attachments or {})
     for section in options.sections:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from pippin.capture.quantized import plain, quantized_weights
+from pippin.capture.quantized import plain, quantization_of
 from pippin.conversion.draft import Draft
 from pippin.conversion.options import Options
 from pippin.conversion.sizes import combinations
@@ -34,9 +34,7 @@ def language_draft(source: Source, options: Options) -> Draft:
         raise PippinError("The Neural Engine computes only in float16. Use the gpu layout.")
     layout, context = options.layout or "gpu", source.context(options.context)
     require_possible(layout, context, options.target, options.parts)
-    bundle, quantized = _bundle(source, context, options), quantized_weights(source.model)
-    for component in bundle.components:
-        component.is_quantized = bool(quantized)
+    bundle = _bundle(source, context, options)
     parts = build(
         bundle,
         layout,
@@ -48,7 +46,7 @@ def language_draft(source: Source, options: Options) -> Draft:
         parts,
         lambda models: text_verifier(source, models, options.tolerance or MOST_KL, options.samples),
         Caution.CERTAIN if options.layout == "ane" else Caution.UNPROVEN,
-        quantized=quantized,
+        quantized=quantization_of(source.model),
     )
 
 

@@ -8,7 +8,7 @@ import torch
 
 from pippin.capture.entries import Entry, capture_entries
 from pippin.capture.program import Update
-from pippin.capture.quantized import quantized_weights
+from pippin.capture.quantized import Quantization, quantization_of
 from pippin.capture.state.unchanged import unchanged
 from pippin.compression import calls as compression
 from pippin.conversion import sizes as named_sizes
@@ -110,9 +110,9 @@ class Captured:
         )
 
     @functools.cached_property
-    def quantized(self) -> dict[str, Any]:
+    def quantized(self) -> Quantization | None:
         sources = (getattr(each.model, "__self__", each.model) for each in self.entries.values())
-        return {name: held for each in sources for name, held in quantized_weights(each).items()}
+        return quantization_of(*sources, captures=self.captures.values())
 
     @property
     def needs_verifying(self) -> bool:
@@ -210,8 +210,8 @@ def _require_own_options(options: Options) -> None:
 def capture_modules(entries: Mapping[str, Entry], options: Options) -> Captured:
     captured = Captured(entries, options)
     for name, capture in captured.captures.items():
-        # Only fixed shapes in fp16 reach the Neural Engine. Quantized weights keep their own form.
+        # Only fixed shapes in fp16 reach the Neural Engine.
         is_fixed = name in captured.rows or not capture.example_sizes()
-        if is_fixed and options.precision != "float32" and not captured.quantized:
+        if is_fixed and options.precision != "float32":
             split_wide_layers(Editor(capture))
     return captured

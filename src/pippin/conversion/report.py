@@ -104,7 +104,7 @@ class Report:
         rules = dict.fromkeys(finding.rule for finding in self.findings)
         native = self.verification.native if self.verification else []
         verified = str(replace(self.verification, native=[])) if self.verification else "no"
-        if self.compression:
+        if self.compression and (self.compression.saved_sqnr is not None or not self.verification):
             verified = f"before compression, {verified}" if self.verification else ""
         because = f" (.all has {', '.join(self.units_because)})" if self.units_because else ""
         slow = (each for each in self.findings if each.rule.startswith("N-SLOW"))

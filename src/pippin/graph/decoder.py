@@ -28,11 +28,6 @@ _BLIND_TO_SECOND = {aten.type_as, aten.expand_as, aten.view_as, aten.reshape_as,
 class Component(Editor):
     """A part of a model that becomes functions of a package."""
 
-    def __init__(self, capture: Capture) -> None:
-        super().__init__(capture)
-        self.is_quantized = False
-        """Whether the source has weights that torchao quantized."""
-
     @property
     def outputs(self) -> list[fx.Node]:
         return list(self.graph.output_node().args[0])  # type: ignore[arg-type]

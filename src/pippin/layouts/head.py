@@ -14,8 +14,7 @@ def split_layers(decoder: Component) -> None:
     """A decoder then has one output for each piece of the head."""
     head, *scalings = _from_head_to(decoder.outputs[0])
     was_whole = isinstance(decoder, Decoder) and operator_of(head) is torch.ops.aten.linear
-    # The pieces of a quantized weight would lose its codes.
-    split_wide_layers(decoder, for_bandwidth=not decoder.is_quantized)
+    split_wide_layers(decoder, for_bandwidth=True)
     if not was_whole or operator_of(head) is not torch.ops.aten.cat:
         return
     results = []

@@ -21,6 +21,7 @@ from pippin.package.types import DType
 aten = torch.ops.aten
 
 _NARROW = (torch.uint8, torch.int8, torch.int16, torch.uint16)
+_CODES = {torch.int8: DType.INT8, torch.uint8: DType.UINT8}
 _WIDE_UNSIGNED = (torch.uint32, torch.uint64)
 _CASTS = CASTS | {aten.view_copy}
 # Besides views, these give only values that they were given.
@@ -40,7 +41,7 @@ def wrap(x: Value, dtype: torch.dtype) -> Value:
         return x
     if x.is_constant:
         return x.builder.fold(lambda data: data.to(dtype), x, shape=x.shape)
-    if (inputs := x.made_by("cast")) and inputs["x"].dtype is DType.BOOL:
+    if (inputs := x.made_by("cast")) and inputs["x"].dtype in (DType.BOOL, _CODES.get(dtype)):
         return x
     limits = torch.iinfo(dtype)
     period = 1 << limits.bits

@@ -58,6 +58,8 @@ class Difference:
     """Elements left out because they follow from a comparison that rounding can flip."""
     sensitive: int = 0
     """Elements left out because PyTorch's own move as far when its layers round."""
+    noise: float = 0.0
+    """If it excuses the error: how far PyTorch's answer moves as quantizers round otherwise."""
     step: int = 0
     """The call's place in its run."""
     is_emulated: bool = False
@@ -70,7 +72,7 @@ class Difference:
 
     @property
     def drift(self) -> float:
-        return max(self.error, self.peak_error / PEAK_ALLOWANCE)
+        return 0 if self.noise else max(self.error, self.peak_error / PEAK_ALLOWANCE)
 
     @property
     def excess(self) -> float:
@@ -140,6 +142,10 @@ class Agreement:
             text += f", apart from {ties} near-ties"
         if any(found.sensitive for found in self.differences):
             text += ", apart from the few values that rounding moves most, in PyTorch too"
+        if any(found.noise for found in self.differences):
+            text += ", or as far as PyTorch itself moves when near-ties round to other codes"
+            if noise := max(found.noise for found in self._given()):
+                text += f" ({noise:.1e})"
         skipped = self.skipped[:_MOST_LISTED]
         if more := len(self.skipped) - len(skipped):
             skipped.append(f"{more} more")

@@ -27,8 +27,10 @@ from pippin.verification.samples import QUIETER
 from pippin.verification.ties import (
     Jitter,
     Nudged,
+    Requantized,
     RoundedLayers,
     is_unstable,
+    within_noise,
     without_sensitive,
     without_ties,
 )
@@ -165,6 +167,8 @@ class CallVerifier(Verifier[Run]):
             return [each[at][found.output] for each in answers if at in each]
 
         if actual.is_floating_point() and math.isfinite(found.drift):
+            if (rest := within_noise(found, comparison, perturbed(Requantized))).noise:
+                return rest
             least = PEAK_ALLOWANCE * self._limit(run)
             # More runs only excuse more, so the first often settles it.
             for most in (1, None):

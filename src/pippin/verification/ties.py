@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pippin.capture.quantized import is_quantizer
 from pippin.capture.trace.internals import TorchDispatchMode
 from pippin.verification.agreement import Difference
 from pippin.verification.metrics import Comparison
@@ -29,10 +30,13 @@ _PICKS_INDEX = ("argmax", "argmin")
 # A few units in the last place of a float32.
 _JITTER = 2.0**-21
 _LAYERS = ("convolution", "addmm", "mm", "bmm")
+_QUANTIZED_KERNELS = ("quantized::", "aten::quantized_", "aten::_fused_moving_avg_obs_fq")
 # The width of the noise. A layer rounds its input, its weights and its result.
 _LAYER_ROUNDING = 2.0**-8
+# About so many of an eight-bit tensor's codes change if it is computed in float16.
+_FLIPPED_SHARE = 1 / 16
 # An error may be this many times what the noise happened to cause.
-_CHANCE = 4
+_CHANCE, _NOISE_FACTOR = 4, 2
 # More than this share of an output is a model that the precision does not suit.
 _MOST_EXCUSED, _MOST_TOKENS_EXCUSED = 0.05, 0.125
 
@@ -124,7 +128,36 @@ class RoundedLayers(_Disturbance):
         return result.mul_(self._noise(result).add_(1))
 
 
-MODES = (Nudged, Jitter, RoundedLayers)
+class Requantized(_Disturbance):
+    """Moves what each quantizer rounds by what float16 could, so that near-ties change codes."""
+
+    @staticmethod
+    def series(tolerance: float) -> list["Requantized"]:
+        return [Requantized(seed, sign * _LAYER_ROUNDING) for seed in range(2) for sign in (1, -1)]
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence = (), kwargs: dict | None = None
+    ) -> Any:
+        name = func._schema.name
+        is_kernel = name.startswith(_QUANTIZED_KERNELS)
+        if (is_kernel or is_quantizer(func)) and _is_activation(x := args[0]):
+            self.has_acted = True
+            args = (x + self._noise(x) * (x.abs() + x.abs().median()), *args[1:])
+        result = func(*args, **kwargs or {})
+        if not (is_kernel or "avg_pool" in name) or not getattr(result, "is_quantized", False):
+            return result
+        # An integer kernel rounds within itself, so some of its codes are moved afterwards.
+        values, scale = result.dequantize(), result.q_scale()
+        steps = (self._noise(values) / self._amount * (1 + _FLIPPED_SHARE)).round() * (values != 0)
+        moved = values + steps * scale
+        return torch.quantize_per_tensor(moved, scale, result.q_zero_point(), result.dtype)
+
+
+def _is_activation(x: Any) -> bool:
+    return type(x) is Tensor and x.is_floating_point() and bool(x.numel())
+
+
+MODES = (Nudged, Jitter, RoundedLayers, Requantized)
 
 
 def _ranks(func: Any) -> bool:
@@ -140,7 +173,7 @@ def _decides(func: Any, kwargs: dict[str, Any]) -> bool:
     name = func.overloadpacket.__name__
     if name == "_to_copy":
         return not kwargs.get("dtype", torch.float32).is_floating_point
-    return name in _DECIDING or kwargs.get("rounding_mode") is not None
+    return name in _DECIDING or is_quantizer(func) or kwargs.get("rounding_mode") is not None
 
 
 def is_unstable(
@@ -179,6 +212,20 @@ def without_sensitive(
     worst = errors.topk(int(_MOST_EXCUSED * len(errors)), sorted=False).indices
     mended = actual.float().flatten().index_copy(0, worst, expected.float().flatten()[worst])
     return replace(comparison.difference(mended.view(expected.shape)), sensitive=len(worst))
+
+
+def within_noise(
+    difference: Difference, comparison: Comparison, requantized: list[Tensor]
+) -> Difference:
+    """The difference, excused if PyTorch's own answer moves about as far when some codes change.
+
+    Each code that flips tips others in the next layer, so that no two kernels agree more closely.
+    """
+    moved = [comparison.difference(other) for other in requantized]
+    drift = max((each.drift for each in moved), default=0)
+    if not difference.drift <= _NOISE_FACTOR * drift < math.inf:
+        return difference
+    return replace(difference, noise=max(each.error for each in moved))
 
 
 def sensitive_tokens(errors: Tensor, moved: Tensor, limit: float) -> Tensor:

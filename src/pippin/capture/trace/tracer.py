@@ -44,6 +44,7 @@ from pippin.capture.trace.internals import (
 )
 from pippin.capture.trace.mutation import remove_mutation
 from pippin.capture.trace.pooling import GlobalPooling
+from pippin.capture.trace.quantized_ops import QuantizedOps
 from pippin.capture.trace.recorder import NEEDS_DATA, Recorder, Untraceable, is_real
 from pippin.capture.trace.recurrent import WholeRecurrentLayers
 from pippin.capture.trace.replay import Replayer
@@ -269,6 +270,7 @@ class _Run:
             self.recorder,
             WholeRecurrentLayers(),
             GlobalPooling(),
+            QuantizedOps(),
             self.assumptions.running(is_own=True),
         ):
             result = call_model(self.tracer.source.function, args, kwargs)

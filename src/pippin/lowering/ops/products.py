@@ -26,7 +26,7 @@ def _is_weight(x: Value) -> bool:
     return x.is_constant and x.rank == 2 and x.dtype is DType.FP32 and 0 not in x.shape
 
 
-@lowers(aten.matmul, aten.mm, aten.bmm, aten.mv, aten.dot, aten.vdot, aten._int_mm, promote=True)
+@lowers(aten.matmul, aten.mm, aten.bmm, aten.mv, aten.dot, aten.vdot, promote=True)
 def matmul(b: Ops, x: Value, y: Value) -> Value:
     # An operand of rank 1 crashes devices (apple/coremltools#2263).
     if y.rank == 1:

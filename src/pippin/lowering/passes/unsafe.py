@@ -28,7 +28,10 @@ _POLES_AT_ZERO = (*_ROOTS, "log", "inverse", "pow", "real_div", "floor_div", "mo
 _OTHER_POLES = ("tan", "atanh", "acos", "asin", "reduce_log_sum")
 _EXPONENTIALS = ("exp", "exp2", "sinh", "cosh", "reduce_prod")
 _SQUASHING = (*_NORMS, "softmax", "sigmoid", "sigmoid_hard", "tanh", "erf", "sin", "cos", "relu6")
-_LOSSLESS = (*SELECTING, "relu", "relu6", "abs", "cast", "shape", "reduce_argmax", "reduce_argmin")
+_LOSSLESS = (
+    *SELECTING, "relu", "relu6", "abs", "cast", "shape", "reduce_argmax", "reduce_argmin",
+    "quantize", "dequantize",
+)  # fmt: skip
 # Their results are as accurate as their operands, relative to the whole tensor.
 _WELL_CONDITIONED = (
     *_NORMS, *AVERAGING, "add", "batch_norm", "clip", "softmax", "sigmoid", "tanh", "gelu", "silu",
@@ -184,7 +187,7 @@ class Hazards:
 
     def _is_safe_on_inputs(self, op: Operation) -> bool:
         """Whether it only moves data, builds a mask, or scales values of a known range."""
-        if op.type != "shape" and not all(map(_is_float, op.outputs)):
+        if op.type not in ("shape", "quantize") and not all(map(_is_float, op.outputs)):
             # Rounding first could flip a comparison, or tie a ranking.
             return all(self._is_modest(x) and self.bounds[x].is_whole for x in _floats(op))
         if op.type in _LOSSLESS or op in self._masking:

@@ -1,5 +1,6 @@
 """Folds a constant scale or shift into the layer before: (W x + b) s + t = (W s) x + (b s + t)."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ _LONGEST_PATH = 8
 _LARGEST_FACTOR = 1024
 # A scaled weight is computed whole, so a larger one would show in peak memory.
 _LARGEST_WEIGHT = 1 << 24
+_PROBED_ELEMENTS, _LARGEST_PALETTE = 1024, 256
 # Exact in fp16, as is its difference from 1.
 _EPSILON = 2**-10
 
@@ -119,7 +121,7 @@ def _scale(graph: Graph, layer: Operation, scale: torch.Tensor) -> bool:
     if weight is None:
         scaled: object = scale.clone()
     elif isinstance(weight, TorchConstant) and graph.uses(weight) == 1:
-        if weight.is_tied or weight.size > _LARGEST_WEIGHT:
+        if weight.is_tied or weight.size > _LARGEST_WEIGHT or _is_palettized(weight):
             return False
         scaled = _scaled(weight, scale, layer)
     else:
@@ -128,6 +130,18 @@ def _scale(graph: Graph, layer: Operation, scale: torch.Tensor) -> bool:
     if offset in layer.inputs:
         graph.update(layer, **{offset: _vector(layer, offset) * scale})
     return True
+
+
+def _is_palettized(weight: TorchConstant) -> bool:
+    """Whether its first channels share a few values, which scaling each would set apart."""
+    if weight.size < _PROBED_ELEMENTS:
+        return False
+    rows = math.ceil(_PROBED_ELEMENTS * weight.shape[0] / weight.size)
+    values = weight.compute()[:rows].unique(sorted=True)
+    # Evenly spaced values stay so in each channel.
+    steps = values.float().diff()
+    is_even = len(values) < 3 or ((steps / steps.min()).add(0.01).frac() < 0.02).all()
+    return len(values) <= _LARGEST_PALETTE and not is_even
 
 
 def _shift(graph: Graph, layer: Operation, shift: torch.Tensor) -> bool:
