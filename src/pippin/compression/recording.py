@@ -11,8 +11,20 @@ from pippin.compression.rewriting import Inputs, Inserter, rewritten
 from pippin.compression.storage import Scratch, Stored
 from pippin.compression.weights import Use, Weight
 from pippin.package.program import Model, Operation, Variable
+from pippin.runtime.products import project
 
 _ROWS_AT_ONCE = 2048
+_BAND = 192
+# The moments of wider inputs would take several gigabytes to factor.
+_WIDEST = 16384
+
+
+class Moments(NamedTuple):
+    """Of the rows that a layer reads."""
+
+    mean: torch.Tensor
+    second: torch.Tensor
+    rows: int
 
 
 class Reading(NamedTuple):
@@ -81,8 +93,10 @@ class Recorder:
     def _record(self, value: torch.Tensor, reading: Reading, sample: Sample) -> None:
         if not value.numel():
             return
-        value = value.float().nan_to_num(0, 0, 0)
         low, high = value.aminmax()
+        if not (low.isfinite() and high.isfinite()):
+            value = value.nan_to_num(0, 0, 0)
+            low, high = value.aminmax()
         sample.low, sample.high = min(sample.low, low.item()), max(sample.high, high.item())
         for axis, (size, stride, dilation, padding) in enumerate(reading.window, 2):
             value = torch.nn.functional.pad(value.movedim(axis, -1), (padding, padding))
@@ -91,23 +105,35 @@ class Recorder:
         # Now (*places, channels, *kernel), still a view: only the rows chosen are copied.
         value = value.movedim(reading.channel_axis, -1 - len(reading.window))[None]
         places = value.shape[: -1 - len(reading.window)]
-        chosen = torch.randperm(math.prod(places), generator=self._random)[: self.rows_per_call]
-        rows = value[torch.unravel_index(chosen, places)].flatten(1)
+        if (count := math.prod(places)) > self.rows_per_call:
+            chosen = torch.randperm(count, generator=self._random)[: self.rows_per_call]
+            value, count = value[torch.unravel_index(chosen, places)], self.rows_per_call
+        rows = value.reshape(count, -1)
         sample.pieces.append(self._scratch.store(rows.bfloat16()))
         sample.count += len(rows)
 
 
-def second_moments(samples: Sequence[Sample], columns: int) -> torch.Tensor:
-    total = torch.zeros(columns, columns)
+def moments_of(samples: Sequence[Sample], columns: int) -> Moments | None:
+    """None if they tell nothing, or are too wide to use."""
+    if not samples or columns > _WIDEST:
+        return None
+    upper, total = torch.zeros(columns, columns), torch.zeros(columns)
     waiting: list[torch.Tensor] = []
     pieces = [piece for sample in samples for piece in sample.pieces]
     for piece in pieces:
         waiting.append(piece())
         if piece is pieces[-1] or sum(map(len, waiting)) >= _ROWS_AT_ONCE:
-            rows = torch.cat(waiting).float()
-            total.addmm_(rows.T, rows)
+            channels = torch.cat(waiting).T.contiguous().float()
+            total += channels.sum(1)
+            # Symmetry saves nearly half of the products.
+            for start in range(0, columns, _BAND):
+                band = channels[start : start + _BAND]
+                upper[start : start + _BAND, start:] += project(band, channels[start:], None)
             waiting = []
-    return total.div_(sum(sample.count for sample in samples))
+    count = sum(sample.count for sample in samples)
+    second = upper.triu_().add_(upper.triu(1).T)
+    is_sound = 0 < second.trace() < torch.inf
+    return Moments(total / count, second.div_(count), count) if is_sound else None
 
 
 def means(samples: Sequence[Sample], power: int = 1) -> torch.Tensor:

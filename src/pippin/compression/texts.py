@@ -1,9 +1,11 @@
-"""A language model calibrates on text that it samples, and is measured on a fixed passage."""
+"""A language model calibrates on a text of many kinds, and is measured on another passage."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from importlib.resources import files
 from itertools import cycle
 from typing import Any
 
@@ -28,6 +30,12 @@ _WINDOW_TOKENS = 192
 _HELD_OUT_SAMPLES = 2
 # Vocabularies begin with their commonest tokens, after the special ones and single bytes.
 _OPENING_TOKENS = 3000
+# GPT-2's smallest kin take about 1.3 on our text. A model that takes far more is for another
+# language, or for none, and is better calibrated on what it writes itself.
+_MOST_BITS_PER_CHARACTER = 1.8
+_MOST_CHARACTERS_PER_TOKEN = 8
+_WINDOWS_PER_CHAT = 4
+_REQUEST = {"role": "user", "content": "Could you write me a few short passages of any kind?"}
 _CALIBRATION_SEED, _HELD_OUT_SEED = 0, 1
 
 
@@ -61,16 +69,18 @@ class TextWorkload(Workload):
         if self._about.context < 2:
             raise PippinError("A context of one token leaves nothing to measure. Use a larger one.")
         self._given = None if texts is None else self._given_windows(texts)
-        self.calibrated_on = "text that the model sampled" if texts is None else "the text given"
+        self.calibrated_on = "Pippin's sample text" if texts is None else "the text given"
         self.measured_on = "a fixed passage" if self._passage else "other text that it sampled"
 
     def calibrate(self, recorder: Recorder, rows: int, steps: Steps) -> None:
-        texts = self._given
-        if texts is None:
+        model = _generator(recorder.models, observer=recorder)
+        # Reading is so much quicker than writing that it can take more rows.
+        texts = self._given or self._ours(model, 2 * rows)
+        if not texts:
+            self.calibrated_on = "text that the model sampled"
             count = math.ceil(rows / min(_SAMPLE_TOKENS, self._about.context))
             samples = self._samples(count, _CALIBRATION_SEED)
             texts = list(steps.each("Sampling text to calibrate on", samples, count))
-        model = _generator(recorder.models, observer=recorder)
         # Each rung of a ladder needs ranges for its own activations.
         rungs = cycle(model.driver.ladder)
         for text in steps.each("Recording activations", texts, len(texts)):
@@ -92,10 +102,36 @@ class TextWorkload(Workload):
 
     @cached_property
     def _passage(self) -> list[list[int]]:
-        if not self._about.text.has_tokenizer:
-            return []
-        windows = self._windows(passage())
+        return self._readable(passage())
+
+    def _readable(self, text: str) -> list[list[int]]:
+        """Its windows, or none if the model has no tokens for it."""
+        windows = self._windows(text) if self._about.text.has_tokenizer else []
         return windows if all(max(each) < self._about.vocabulary for each in windows) else []
+
+    def _ours(self, model: Generator, tokens: int) -> list[list[int]]:
+        """About so many tokens of Pippin's text, less the first window, which `model` reads here.
+
+        Empty if that shows the text to be foreign to it.
+        """
+        text = files(__package__).joinpath("calibration.txt").read_text("utf-8")
+        windows = self._readable(text)
+        total = sum(map(len, windows))
+        if total * _MOST_CHARACTERS_PER_TOKEN < len(text):
+            return []
+        chosen = np.linspace(0, len(windows) - 1, math.ceil(len(windows) * min(tokens / total, 1)))
+        first, *others = (windows[round(place)] for place in chosen)
+        logits = torch.from_numpy(model.logits(first))
+        nats = torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(first[1:]))
+        characters_per_token = len(model.text.tokenizer.decode(first)) / len(first)
+        if not nats / math.log(2) < _MOST_BITS_PER_CHARACTER * characters_per_token:
+            return []
+        # Some become answers in a chat, as a template's tokens are unlike any others.
+        with suppress(PippinError):
+            request = model.session().checked(model.text.encode_chat([_REQUEST]))
+            for window in others[::_WINDOWS_PER_CHAT]:
+                window[:] = (request + window[len(self._opening) :])[: model.context]
+        return others
 
     @cached_property
     def _opening(self) -> list[int]:
