@@ -91,7 +91,10 @@ def _written_mask(queries: int, keys: int, function: Any, others: dict[str, Any]
         seen = masking_utils.sdpa_mask(
             q_length=queries, kv_length=keys, mask_function=function, **others
         )
-    return None if seen is None else (1 - seen.float()) * MASKED
+    if seen is None:
+        return None
+    # In this order an encoder hands on zeros and ones, and the large numbers stay by the softmax.
+    return (1 - seen.float()).expand(1, 1, queries, keys) * MASKED
 
 
 def _attention(

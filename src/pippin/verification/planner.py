@@ -273,9 +273,9 @@ class Planner:
 
     @cached_property
     def _rungs(self) -> list[list[list[Operand]]]:
-        """The values of functions that do the same to one state. Any may get another's inputs."""
+        """The values of functions that do the same at other sizes. Any may get another's inputs."""
         groups: dict[tuple, list[list[Operand]]] = {}
-        for function in (x.function for x in self._functions() if x.function.interface.states):
+        for function in (x.function for x in self._functions()):
             ops = list(function.block.walk())
             form = tuple((op.type, op.origin.module, len(op.outputs)) for op in ops)
             groups.setdefault(form, []).append([x for op in ops for x in op.outputs])

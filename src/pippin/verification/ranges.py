@@ -119,7 +119,9 @@ def with_room(
     peaks = _with_streams(flow, gauge.peaks, masking)
     large = {x for x, peak in peaks.items() if peak > LARGEST_HALF / 2}
     widened, shifts, top_level = set(), dict(plan.shifts), set(block.operations)
-    for op in (op for op in flow.ops if not plan.is_wide(op)):
+    # A lookup gives no more than its table holds, and to shift it would copy the table.
+    lookups = {op for op in flow.ops if op.type == "gather" and weights_of(op)}
+    for op in (op for op in flow.ops if not plan.is_wide(op) and op not in lookups):
         values = [x for x in (*op.operands(), *op.outputs) if isinstance(x, Variable)]
         # What a mask adds is made finite in any case.
         scores = (x for x in values if op not in masking or flow.producer(x) not in masking)
