@@ -115,7 +115,7 @@ def _shrunk(settings):
         elif name == "per_layer_config" and value:
             layers = {int(layer): own | _shrunk(own) for layer, own in value.items()}
             small[name] = {kept.index(n): own for n, own in layers.items() if n in kept}
-        elif isinstance(value, dict) and name.endswith("_config"):
+        elif isinstance(value, dict) and name.endswith(("_config", "coder")):
             small[name] = value | _shrunk(value)
         elif name == "is_decoder":
             small[name] = True

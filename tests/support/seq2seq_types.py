@@ -23,6 +23,16 @@ T5 = {"d_kv": 8, "num_decoder_layers": 2, "decoder_start_token_id": 0}
 # What shrinking does not get right, or the defaults leave out.
 SETTINGS = {
     **dict.fromkeys(["t5", "mt5", "umt5", "longt5", "switch_transformers", "pop2piano"], T5),
+    "cohere_asr_v2": {
+        "alignment_head_config": {"word_timestamp_layer": 0, "word_boundary_layer": 1}
+    },
+    "florence2": {
+        "vision_config": {"embed_dim": [8] * 4, "num_heads": [2] * 4, "num_groups": [2] * 4}
+    },
+    "moonshine_streaming": {"num_key_value_heads": 4},
+    "pix2struct": {"text_config": T5, "vision_config": {"d_kv": 8}},
+    "pp_formulanet": {"vision_config": {"image_size": 64, "post_conv_out_channels": 32}},
+    **dict.fromkeys(["speecht5", "wav2vec2"], {"conv_dim": [8] * 7}),
     "vit": {"image_size": 32, "patch_size": 8},
     "whisper": {"max_source_positions": 50, "suppress_tokens": None, "begin_suppress_tokens": None},
 }

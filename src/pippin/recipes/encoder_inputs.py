@@ -1,5 +1,6 @@
 """What an encoder-decoder's package takes as its source, by the kind of its encoder."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,12 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pippin.errors import PippinError
+from pippin.errors import PippinError, Refusal, Refused
+from pippin.graph.passes.mixing import WITHOUT_CACHE
 from pippin.package.language_model import InputRole
 from pippin.recipes.source import Source, encoder_config
 
 _USUAL_TOKENS, _MOST_TOKENS = 512, 1024
 _FIRST_RUNG = 64
+_SECONDS, _FRAME_RATE, _SAMPLE_RATE = (8, 30), 100, 16000
+_PATCHES = 2048
+_BESIDE_TEXT = ("pixel_values", "bbox", "input_features")
 
 Inputs = dict[str, Tensor]
 
@@ -28,18 +33,23 @@ class EncoderInputs:
 def encoder_inputs(source: Source, sizes: Sequence[int] | None = None) -> EncoderInputs:
     """`sizes` are the user's choice of the sources' lengths."""
     model = source.model
-    if (make := _KINDS.get(model.main_input_name)) is None:
-        raise PippinError(
-            f"{type(model).__name__} reads {model.main_input_name}, which Pippin cannot make from"
-            " text, sound or a picture. To convert one pass, give pippin.convert example inputs."
+    name = model.main_input_name
+    if name == "inputs":  # It is whatever the encoder takes.
+        name = model.get_encoder().main_input_name
+    takes = inspect.signature(model.forward).parameters
+    is_mixed = name == "input_ids" and not takes.keys().isdisjoint(_BESIDE_TEXT)
+    if is_mixed or name not in _KINDS:
+        read = ", ".join(each for each in (name, *_BESIDE_TEXT) if each in takes)
+        reason = (
+            f"its encoder reads {read}, and a package's encoder takes one text, sound or picture"
         )
-    return make(source, sizes)
+        raise Refused([Refusal(type(model).__name__, reason)], WITHOUT_CACHE)
+    return _KINDS[name](source, sizes)
 
 
 def _text(source: Source, sizes: Sequence[int] | None) -> EncoderInputs:
     config = encoder_config(source.model.config)
-    names = ("max_encoder_position_embeddings", "max_position_embeddings")
-    learned = next(filter(None, (getattr(config, name, None) for name in names)), None)
+    learned = _setting(config, "max_encoder_position_embeddings", "max_position_embeddings")
     if sizes and learned and max(sizes) > learned:
         raise PippinError(f"This model reads at most {learned} tokens, not {max(sizes)}.")
     longest = min(learned or _USUAL_TOKENS, _MOST_TOKENS)
@@ -60,11 +70,35 @@ def _picture(source: Source, sizes: Sequence[int] | None) -> EncoderInputs:
     return EncoderInputs({"pixel_values": "features"}, {1: {"pixel_values": torch.ones(1, *shape)}})
 
 
-def _features(source: Source, sizes: Sequence[int] | None) -> EncoderInputs:
-    _require_no_sizes(sizes)
-    config = source.model.config
-    example = torch.ones(1, config.num_mel_bins, 2 * config.max_source_positions)
-    return EncoderInputs({"input_features": "features"}, {1: {"input_features": example}})
+def _patches(source: Source, sizes: Sequence[int] | None) -> EncoderInputs:
+    """Each patch follows its row and its column."""
+    width = encoder_config(source.model.config).patch_embed_hidden_size + 2
+    return _masked("flattened_patches", sizes or [_PATCHES], width)
+
+
+def _frames(source: Source, sizes: Sequence[int] | None) -> EncoderInputs:
+    config = encoder_config(source.model.config)
+    if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        # Whisper's encoder reads a whole window, with the frames last.
+        _require_no_sizes(sizes)
+        example = torch.ones(1, config.num_mel_bins, 2 * config.max_source_positions)
+        return EncoderInputs({"input_features": "features"}, {1: {"input_features": example}})
+    width = _setting(config, "num_mel_bins", "feature_projection_input_dim")
+    width = width or config.input_feat_per_channel * config.input_channels
+    return _masked("input_features", sizes or [_FRAME_RATE * n for n in _SECONDS], width)
+
+
+def _samples(source: Source, sizes: Sequence[int] | None) -> EncoderInputs:
+    return _masked("input_values", sizes or [_SAMPLE_RATE * n for n in _SECONDS])
+
+
+def _masked(name: str, sizes: Sequence[int], *width: int) -> EncoderInputs:
+    examples = {n: {name: torch.ones(1, n, *width), "attention_mask": _ones(n)} for n in sizes}
+    return EncoderInputs({name: "features", "attention_mask": "source_mask"}, examples)
+
+
+def _setting(config: Any, *names: str) -> Any:
+    return next(filter(None, (getattr(config, name, None) for name in names)), None)
 
 
 def _ladder(first: int, last: int) -> list[int]:
@@ -85,5 +119,7 @@ def _require_no_sizes(sizes: Sequence[int] | None) -> None:
 _KINDS: dict[str, Callable[[Source, Any], EncoderInputs]] = {
     "input_ids": _text,
     "pixel_values": _picture,
-    "input_features": _features,
+    "flattened_patches": _patches,
+    "input_features": _frames,
+    "input_values": _samples,
 }
