@@ -29,10 +29,12 @@ SETTINGS = {
     "florence2": {
         "vision_config": {"embed_dim": [8] * 4, "num_heads": [2] * 4, "num_groups": [2] * 4}
     },
+    "moonshine": dict.fromkeys(["encoder_num_key_value_heads", "decoder_num_key_value_heads"], 4),
     "moonshine_streaming": {"num_key_value_heads": 4},
     "pix2struct": {"text_config": T5, "vision_config": {"d_kv": 8}},
     "pp_formulanet": {"vision_config": {"image_size": 64, "post_conv_out_channels": 32}},
-    **dict.fromkeys(["speecht5", "wav2vec2"], {"conv_dim": [8] * 7}),
+    "speecht5": {"conv_dim": [8] * 7, "vocab_size": 128},
+    "wav2vec2": {"conv_dim": [8] * 7},
     "vit": {"image_size": 32, "patch_size": 8},
     "whisper": {"max_source_positions": 50, "suppress_tokens": None, "begin_suppress_tokens": None},
 }

@@ -59,7 +59,7 @@ def trace(model: transformers.PreTrainedModel, context: int) -> Decoder:
             if any(each.op == type(model).__name__ for each in refused.refusals):
                 raise
             causes = [replace(each, cure="") for each in refused.refusals]
-            unknown = _refused(model, _NO_KNOWN_LAYERS).refusals
+            unknown = uncacheable(model, _NO_KNOWN_LAYERS).refusals
             raise Refused([*unknown, *causes], WITHOUT_CACHE) from None
     except Refused as refused:
         # What a model does to its mask may be plain in its manual attention.
@@ -94,16 +94,16 @@ def weightless(model: Any, attention: str) -> Iterator[tuple[Any, Callable[[Capt
         with quietly(), swapped_kernels(model):
             yield private_copy(model, blanks, attention, NAME).float(), restore_weights
     except Uncacheable as problem:
-        raise _refused(model, *problem.args) from None
+        raise uncacheable(model, *problem.args) from None
 
 
 def finish_decoder(decoder: Decoder, model: Any) -> None:
     make_incremental(decoder)
     if not decoder.stateful_calls():
-        raise _refused(model, _NO_KNOWN_LAYERS)
+        raise uncacheable(model, _NO_KNOWN_LAYERS)
 
 
-def _refused(model: Any, reason: str, cure: str = "") -> Refused:
+def uncacheable(model: Any, reason: str, cure: str = "") -> Refused:
     refusal = Refusal(type(model).__name__, reason, cure=cure, code="uncacheable")
     return Refused([refusal], "" if cure else WITHOUT_CACHE)
 

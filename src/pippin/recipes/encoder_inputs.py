@@ -83,9 +83,11 @@ def _frames(source: Source, sizes: Sequence[int] | None) -> EncoderInputs:
         _require_no_sizes(sizes)
         example = torch.ones(1, config.num_mel_bins, 2 * config.max_source_positions)
         return EncoderInputs({"input_features": "features"}, {1: {"input_features": example}})
-    width = _setting(config, "num_mel_bins", "feature_projection_input_dim")
-    width = width or config.input_feat_per_channel * config.input_channels
-    return _masked("input_features", sizes or [_FRAME_RATE * n for n in _SECONDS], width)
+    if stacked := _setting(config, "feature_projection_input_dim"):
+        width, rate = stacked, _FRAME_RATE // 2
+    else:
+        width, rate = _setting(config, "num_mel_bins", "input_feat_per_channel"), _FRAME_RATE
+    return _masked("input_features", sizes or [rate * n for n in _SECONDS], width)
 
 
 def _samples(source: Source, sizes: Sequence[int] | None) -> EncoderInputs:

@@ -16,13 +16,15 @@ from pippin.graph.encoder import Encoder, split_off_encoder
 from pippin.graph.passes.norms import fuse_rms_norms
 from pippin.graph.passes.simplify import simplify
 from pippin.recipes.bundle import Bundle
-from pippin.recipes.causal import finish_decoder, fix_rotary_frequencies, weightless
+from pippin.recipes.causal import finish_decoder, fix_rotary_frequencies, uncacheable, weightless
 from pippin.recipes.encoder_inputs import EncoderInputs, Inputs
 from pippin.recipes.interfaces import NAME, Recording, recording
 from pippin.recipes.source import Source
 
 
 def bundle(source: Source, context: int, inputs: EncoderInputs) -> Bundle:
+    if getattr(source.model.config.get_text_config(decoder=True), "num_channels", 1) > 1:
+        raise uncacheable(source.model, "it writes several streams of sound codes, and not text")
     start = start_token(source.model)
     encoders: list[Encoder] = []
     with weightless(source.model, NAME) as (model, restore_weights):
@@ -37,8 +39,9 @@ def bundle(source: Source, context: int, inputs: EncoderInputs) -> Bundle:
     made = Bundle.of(source, decoders)
     made.encoders, made.vocabulary.start_tokens = encoders, [start]
     if "source_ids" in inputs.roles.values():
-        table = source.model.get_encoder().get_input_embeddings().weight
-        made.vocabulary.source_vocabulary = len(table)
+        modules = source.model.get_encoder().modules()
+        table = next(each for each in modules if isinstance(each, torch.nn.Embedding))
+        made.vocabulary.source_vocabulary = table.num_embeddings
     return made
 
 
@@ -72,6 +75,8 @@ def _take_source(model: Any, inputs: EncoderInputs) -> None:
     def forward(ids: Tensor, source: list[Tensor]) -> Tensor:
         given = dict(zip(inputs.roles, source, strict=True))
         options = {"use_cache": False, "return_dict": True}
-        return whole_forward(**given, decoder_input_ids=ids, **options).logits
+        # Without a mask, some models hide the tokens that equal their padding. `generate` does not.
+        target = {"decoder_input_ids": ids, "decoder_attention_mask": torch.ones_like(ids)}
+        return whole_forward(**given, **target, **options).logits
 
     model.forward = forward

@@ -44,4 +44,5 @@ class Seq2SeqVerifier(TextVerifier):
         source = dict(trial.source or {})
         if "source_ids" not in self._driver.contracts[0].inputs.values():
             source = self._driver.padded(source)[1]
-        return {**source, "decoder_input_ids": ids}
+        target = {"decoder_input_ids": ids, "decoder_attention_mask": ids.new_ones(ids.shape)}
+        return {**source, **target}

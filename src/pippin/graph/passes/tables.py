@@ -88,8 +88,10 @@ class Evaluator:
             return torch.empty(list(map(self._number, shape_of(source))), dtype=like.dtype)
 
         args, kwargs = fx.map_arg((node.args, node.kwargs), argument)
+        # At another length, an operand may have other strides.
+        op: Any = torch.reshape if node.target is torch.ops.aten.view.default else node.target
         with torch.no_grad(), InFloat32():
-            result = node.target(*args, **kwargs)  # type: ignore[operator]
+            result = op(*args, **kwargs)
         if operator_of(node) in _UNINITIALIZED:
             return result.new_zeros(()).expand_as(result)
         # Where a model asks for 16 bits itself, their rounding is part of what it computes.
