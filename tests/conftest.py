@@ -90,3 +90,12 @@ def cli(capsys, monkeypatch):
         return Outcome(stopped.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def a_hub(tmp_path, monkeypatch):
+    """Makes a folder the Hugging Face Hub, with an empty cache."""
+    from tests.support.hub import serving
+
+    with serving(tmp_path, monkeypatch) as server:
+        yield server

@@ -24,7 +24,7 @@ from pippin.conversion import convert
 from pippin.errors import PippinError
 from pippin.generation import Generator, load_generator
 from pippin.options import Precision, SizeChoices, TargetName
-from pippin.package import layout, origins
+from pippin.package import hub, layout, origins
 from pippin.package.atomic import staged
 from pippin.package.language_model import LanguageModel
 from pippin.package.reader import read
@@ -117,6 +117,11 @@ class CoreMLExporter(HfExporter):
 
     @classmethod
     def load_program(cls, path: str | Path) -> Package:
+        # `program_files` is asked before any is read, so it cannot know of further weights files.
+        try:
+            read(path)
+        except PippinError:
+            hub.complete(Path(path))
         return Package(Path(path))
 
     @classmethod

@@ -14,7 +14,7 @@ from pippin import PippinError
 from pippin.sources import checkpoint
 from pippin.sources.checkpoint import Checkpoint
 from pippin.sources.mapping import InFloat32, release
-from tests.support.language import byte_tokenizer, edit_json, tiny
+from tests.support.language import byte_tokenizer, converted, edit_json, tiny
 
 IDS = torch.tensor([[5, 9, 77, 3]])
 
@@ -78,6 +78,21 @@ def test_pickles_load_only_on_request(folder):
     torch.testing.assert_close(load(folder, allow_pickle=True)(IDS).logits, tiny()(IDS).logits)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_with_a_byte_order_mark(tmp_path, encoding):
+    folder, model = tmp_path / "checkpoint", tiny(vocab_size=259)
+    model.generation_config.repetition_penalty = 1.5
+    model.save_pretrained(folder, max_shard_size="20KB")
+    byte_tokenizer().save_pretrained(folder)
+    expected = converted(folder, tmp_path, verify=False).generate("Café", 8, chat=True)
+    for file in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
+        file.write_text(file.read_text("utf-8"), encoding)
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+    lm = converted(folder, tmp_path, verify=False)
+    assert (lm.generate("Café", 8, chat=True), lm.settings.repetition_penalty) == (expected, 1.5)
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before
+
+
 def test_remote_code_does_not_run_unasked(folder):
     (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
     edit_config(folder, model_type="own", auto_map={"AutoConfig": "own.Config"})
@@ -92,7 +107,6 @@ def test_remote_code_does_not_run_unasked(folder):
         (lambda folder: (folder / "config.json").unlink(), "no config.json"),
         (lambda folder: (folder / "config.json").write_text("{"), "Cannot load"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "Cannot load"),
-        (lambda folder: (folder / "config.json").write_text("{}", "utf-8-sig"), "no BOM"),
         (lambda folder: edit_config(folder, vocab_size="128"), "vocab_size.*expected int"),
         (lambda folder: edit_config(folder, hidden_act="SILU"), "does not know, 'SILU'"),
         (lambda folder: edit_config(folder, num_hidden_layers=3), r"model\.layers\.2.*random"),

@@ -9,7 +9,7 @@ from pippin.checker.findings import Finding, Sighting, fold
 from pippin.checker.graph import Graph
 from pippin.checker.rules import SCOPES
 from pippin.errors import PippinError, Refusal, Refused
-from pippin.package import layout, origins
+from pippin.package import hub, layout, origins
 from pippin.package.layout import PathLike
 from pippin.package.metadata import ComputeUnits, Loading
 from pippin.package.program import Model
@@ -35,7 +35,7 @@ def check(path: PathLike, compute_units: ComputeUnits | None = None) -> list[Fin
 
 def check_report(path: PathLike, compute_units: ComputeUnits | None = None) -> Report:
     """The findings of `check`, and how much is eligible for the Neural Engine."""
-    packages = {package: read(package) for package in layout.packages_at(path)}
+    packages = {package: read(package) for package in layout.packages_at(hub.local(path))}
     units = _choose_units(compute_units, next(iter(packages.values())))
     sightings: list[Sighting] = []
     shares: list[Eligibility] = []

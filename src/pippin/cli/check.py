@@ -18,7 +18,7 @@ _MOST_EXITS = 8
 
 
 def check(
-    package: Annotated[Path, typer.Argument(help="An .mlpackage, or a folder of parts.")],
+    package: Annotated[Path, typer.Argument(help="An .mlpackage, a folder of parts or a Hub id.")],
     compute_units: Annotated[
         str | None,
         typer.Option(

@@ -11,7 +11,7 @@ from pippin.cli.output import JsonFlag, emit
 
 @options.flags("compress", "max_size", "calibration")
 def compress(
-    package: Annotated[Path, typer.Argument(help="An .mlpackage, or a folder of its parts.")],
+    package: Annotated[Path, typer.Argument(help="An .mlpackage, a folder of parts or a Hub id.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .mlpackage to write.")],
     *,
     rules: options.Rules = None,

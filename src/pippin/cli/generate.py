@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from pippin.generation import Stream
     from pippin.generation.options import Length
 
-Package = Annotated[Path, typer.Argument(help="A language model made by `pippin convert`.")]
+Package = Annotated[Path, typer.Argument(help="A language model's package, or its Hub id.")]
 MaxNewTokens = Annotated[
     int | None,
     typer.Option("--max-new-tokens", "-n", help="The longest reply. By default, the checkpoint's."),

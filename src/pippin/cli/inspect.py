@@ -24,7 +24,7 @@ _MOST_FUNCTIONS_IN_FULL = 4
 
 
 def inspect(
-    package: Annotated[Path, typer.Argument(help="An .mlpackage, or a folder of its parts.")],
+    package: Annotated[Path, typer.Argument(help="An .mlpackage, a folder of parts or a Hub id.")],
     function: Annotated[str | None, typer.Option(help="Show only this function.")] = None,
     shape: Annotated[
         list[str] | None,
@@ -35,12 +35,13 @@ def inspect(
 ) -> None:
     """Show a package's functions, ops, weight formats and metadata, and what a call moves."""
     from pippin.checker import all_traffic
+    from pippin.package import hub
     from pippin.package.plan import Plan
     from pippin.package.reader import read_parts
     from pippin.package.summary import summarize
     from pippin.package.text import program_text
 
-    models = read_parts(package)
+    models = read_parts(hub.local(package))
     if function is not None:
         models = _keep_only(function, models)
     shapes = dict(map(_parse_shape, shape or ()))

@@ -1,7 +1,7 @@
 """`pippin run`: one prediction, with inputs from files."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -9,14 +9,21 @@ from pippin.cli.output import JsonFlag, emit, table
 
 
 def run(
-    package: Annotated[Path, typer.Argument(help="An .mlpackage.")],
+    package: Annotated[Path, typer.Argument(help="An .mlpackage, or its Hub id.")],
     inputs: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[NAME=]FILE...",
+            metavar="[NAME=]FILE|TEXT...",
             help="A .npy or image file for each input, or a .npz of them by name. Files with no"
-            " name go to the inputs in order.",
+            " name go to the inputs in order. Text, for a package with a tokenizer, and an audio"
+            " file, for one that takes samples.",
         ),
+    ] = None,
+    text: Annotated[
+        list[str] | None, typer.Option(help="Text that might be taken for a file's name.")
+    ] = None,
+    pair: Annotated[
+        str | None, typer.Option(help="The text's second segment, such as a question's context.")
     ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Save the outputs in this new .npz.")
@@ -41,16 +48,34 @@ def run(
     as_json: JsonFlag = False,
 ) -> None:
     """Run a package once, from a new state, and describe or save its outputs."""
+    from pippin.cli.inputs import Request, split_texts, text_logits
+    from pippin.generation import load_generator
+    from pippin.package import hub
+    from pippin.package.language_model import TOKENIZER_FILE, LanguageModel
+    from pippin.package.reader import read_parts
     from pippin.runtime import files, load
 
     if output is not None:
         output = files.destination(output, force)
     if backend == "auto" and (show or find_nan):
         backend = "portable"
-    model = load(
-        package, backend, function, compute_units, device, round_fp16=round_fp16, emulate=emulate
-    )
-    given = files.read_inputs(inputs or [], model.interface.inputs)
+    how: dict[str, Any] = {"backend": backend, "compute_units": compute_units, "device": device}
+    how |= {"round_fp16": round_fp16, "emulate": emulate}
+    path, (written, others) = hub.local(package), split_texts(inputs or [])
+    first = next(iter(read_parts(path).values())) if written or text else None
+    if first and TOKENIZER_FILE not in first.attachments:
+        written, others = [], inputs or []
+    written += text or []
+    if written and first and LanguageModel.read(first):
+        if others or pair or function or show or find_nan:
+            raise typer.BadParameter(
+                "With text, a language model takes no files, --pair, --function, --show or"
+                " --find-nan."
+            )
+        _report(text_logits(load_generator(path, **how), written), [], output, as_json)
+        return
+    request = Request.of(load(path, function=function, **how), written, pair, others, not function)
+    model, given = request.model, request.inputs
     state = model.make_state if model.interface.states else lambda: None
     if find_nan and (found := model.first_non_finite(given, state())):
         emit(
@@ -62,6 +87,14 @@ def run(
     values = model.run(given, state())
     if show:
         values |= model.intermediates(given, state(), show)
+    _report(values, request.tokens(values), output, as_json)
+
+
+def _report(
+    values: dict[str, Any], tokens: list[list[dict[str, Any]]], output: Path | None, as_json: bool
+) -> None:
+    from pippin.runtime import files
+
     if output is not None:
         files.save_outputs(values, output)
     summaries = {name: files.summarize(value) for name, value in values.items()}
@@ -69,4 +102,6 @@ def run(
         (name, "  ".join(f"{key}={fact}" for key, fact in summary.items()))
         for name, summary in summaries.items()
     ]
-    emit({"outputs": summaries}, table(rows), as_json)
+    labelled = (table((x["text"], x["label"], x["score"]) for x in text) for text in tokens)
+    data = {"outputs": summaries} | ({"tokens": tokens} if tokens else {})
+    emit(data, "\n\n".join([table(rows), *labelled]), as_json)

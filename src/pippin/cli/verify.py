@@ -12,7 +12,7 @@ from pippin.errors import Mismatch
 
 @options.flags("samples", "tolerance", "trust_remote_code", "allow_pickle")
 def verify(
-    package: Annotated[Path, typer.Argument(help="An .mlpackage.")],
+    package: Annotated[Path, typer.Argument(help="An .mlpackage, or its Hub id.")],
     source: Annotated[
         str, typer.Argument(help="A Hub id, a checkpoint's folder, a .pt2 file or a recording.")
     ],

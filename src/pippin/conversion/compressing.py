@@ -15,6 +15,7 @@ from pippin.conversion.report import Report, size_on_disk
 from pippin.conversion.saving import Saved, save
 from pippin.errors import PippinError
 from pippin.isolation import isolated
+from pippin.package import hub
 from pippin.package.atomic import output_path, staged
 from pippin.package.language_model import LanguageModel
 from pippin.package.layout import PathLike
@@ -55,6 +56,7 @@ def compress(
     options = Compression.of(compress, max_size=max_size, calibration=calibration)
     if options is None:
         raise PippinError("Name a format to compress to, such as int8.")
+    source = hub.local(source)
     destination, floats = output_path(path), read_with_origins(source)
     with staged(destination, [source]) as folder:
         models, compression = save_compressed(floats, options, folder, verify, steps)

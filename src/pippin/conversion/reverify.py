@@ -16,8 +16,9 @@ from pippin.conversion.options import Options
 from pippin.conversion.sources import local_paths, open_source
 from pippin.errors import Mismatch, PippinError, require_choice
 from pippin.isolation import isolated
-from pippin.package import layout
+from pippin.package import hub, layout
 from pippin.package.atomic import staged
+from pippin.package.labels import TokenLabels
 from pippin.package.language_model import LanguageModel
 from pippin.package.layout import PathLike
 from pippin.package.metadata import ComputeUnits
@@ -72,7 +73,7 @@ def verify(
         compute_units: On a Mac, those to report on beside the recommended ones.
         ops: The custom ops of a partitioned package, as `load` takes them.
     """
-    parts = read_with_origins(path)
+    parts = read_with_origins(path := hub.local(path))
     by_path = dict(zip(layout.packages_at(path), parts, strict=True))
     options = Options(
         samples=samples,
@@ -228,6 +229,12 @@ def _taken_sizes(maker: CallMaker, package: LoadedModel) -> Iterator[Sizes]:
 
 
 def _require_same_labels(package: LoadedModel, options: Options) -> None:
+    carried = TokenLabels.read(package.package)
+    if carried and any(isinstance(x, TokenLabels) and x != carried for x in options.sections):
+        raise Mismatch(
+            f"The package's labels, {carried.labels}, are not the source's. Convert it again; a"
+            " package with labels of your own is verified as it is made."
+        )
     if options.labels is None:
         return
     wanted = class_names(options.labels).array().tolist()

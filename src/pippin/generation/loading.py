@@ -9,6 +9,7 @@ from pippin.generation.ctc import CtcModel
 from pippin.generation.drivers import Driver
 from pippin.generation.generator import Generator
 from pippin.generation.text import Text
+from pippin.package import hub
 from pippin.package.generation import GenerationSettings
 from pippin.package.language_model import LanguageModel
 from pippin.package.layout import PathLike, packages_at
@@ -17,11 +18,11 @@ from pippin.package.speech import Ctc
 
 
 def load_lm(path: PathLike, **options: Any) -> Generator | CtcModel:
-    """Load a language or speech model that `pippin.convert` wrote.
+    """Load a language or speech model that `pippin.convert` wrote, by its path or Hub id.
 
     `options` are those of `pippin.load`, such as `backend` and `compute_units`.
     """
-    parts = [runtime.load(package, **options) for package in packages_at(path)]
+    parts = [runtime.load(package, **options) for package in packages_at(hub.local(path))]
     if about := Ctc.read(parts[0].package):
         return CtcModel(parts[0], about)
     return _assemble(parts, str(path))

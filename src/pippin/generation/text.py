@@ -66,10 +66,7 @@ class Text:
         return tokenizer
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise PippinError("The prompt is not valid UTF-8 text.") from None
+        _require_unicode(text)
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
     def require_chat_template(self) -> None:
@@ -165,11 +162,19 @@ def _before_end(text: str) -> str:
     return before if after.startswith(" ") else before.rstrip()
 
 
+def _require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise PippinError("The prompt is not valid UTF-8 text.") from None
+
+
 def require_text(prompt: str, context: int) -> None:
     if not isinstance(prompt, str):
         raise PippinError(f"A message must be text, not {type(prompt).__name__}.")
     if not prompt:
         raise PippinError("The prompt is empty. Give some text.")
+    _require_unicode(prompt)
     if len(prompt) > context * _LONGEST_TOKEN:
         raise PippinError(
             f"The prompt has {len(prompt):,} characters, far more than {context} tokens can hold."

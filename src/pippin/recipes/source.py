@@ -10,9 +10,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from pippin.errors import PippinError
 from pippin.package.generation import GenerationSettings
+from pippin.package.hub import Unreachable
 from pippin.package.language_model import LONGEST_CONTEXT
 from pippin.sources import tokenizer as carrying
-from pippin.sources.checkpoint import Checkpoint, Unreachable
+from pippin.sources.checkpoint import Checkpoint
 from pippin.sources.generation import generation_settings
 from pippin.sources.notices import notify
 

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 import torch
 
 from pippin.errors import PippinError, require_choice
-from pippin.package import layout
+from pippin.package import hub, layout
 from pippin.package.metadata import ComputeUnits, Loading
 from pippin.package.program import Model
 from pippin.package.reader import read
@@ -52,6 +52,7 @@ def load(
     """Opens a package for prediction. Its weights are mapped, and none of its code is run.
 
     Args:
+        path: A package, or its Hub id: `owner/name`, with `@revision` and `/path` if need be.
         backend: "auto" is what `PIPPIN_BACKEND` says, or else Core ML on a Mac that can run
             the package, and otherwise the portable runtime.
         function: An entry point or function of a multifunction package.
@@ -74,7 +75,7 @@ def load(
     units = getattr(compute_units, "name", compute_units)
     if units is not None:
         require_choice("compute_units", units := str(units).lower(), get_args(ComputeUnits))
-    package = read(path)
+    package = read(path := hub.local(path))
     if backend == "auto":
         native = str(device) == "cpu" and round_fp16 and not mac.why_not_coreml(package)
         backend = "coreml" if native else "portable"

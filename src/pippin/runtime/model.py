@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from pippin.errors import PippinError
-from pippin.package.interface import Interface
+from pippin.package.interface import Feature, Interface
+from pippin.package.labels import TokenLabels
 from pippin.package.program import Model
-from pippin.package.signature import Signatures
+from pippin.package.signature import Leaf, Signatures
 from pippin.runtime import calling, debugging, features
 from pippin.runtime.engine import Engine
 from pippin.runtime.graph import Observer
@@ -52,11 +53,24 @@ class LoadedModel:
     def user_defined_metadata(self) -> dict[str, str]:
         return self.package.user_metadata
 
+    @property
+    def token_labels(self) -> list[str] | None:
+        """For a token classifier, the label of each place on the last axis of its logits."""
+        about = TokenLabels.read(self.package)
+        return about.labels if about else None
+
     def entry(self, name: str) -> "LoadedModel":
         """Another entry point or function of the package, sharing the weights and kept state."""
         other = copy.copy(self)
         other._choose(name)
         return other
+
+    def variants_of(self, argument: str) -> list[Feature]:
+        """The input that carries one of the source's arguments, in each size variant."""
+        tree = self._signature.arguments.get(argument) if self._signature else None
+        name = tree.feature if isinstance(tree, Leaf) else argument
+        inputs = (self.package.functions[each].interface.inputs for each in self.functions)
+        return [feature for each in inputs for feature in each if feature.name == name]
 
     def make_state(self) -> State:
         """A new state, all zero. Every function that declares the same states can use it."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -24,9 +25,11 @@ from huggingface_hub import errors as hub_errors
 from transformers.modeling_utils import str_to_torch_dtype
 
 from pippin.errors import PippinError
+from pippin.package import hub
 from pippin.package.layout import PathLike, expand
 from pippin.quiet import quietly
 from pippin.sources.adapters import with_adapters_merged
+from pippin.sources.encodings import copy_without_marks, has_marks
 from pippin.sources.mapping import JoinOnDisk, copies_on_disk, map_file
 from pippin.sources.missing import mark_missing
 from pippin.sources.notices import notify
@@ -52,10 +55,6 @@ _OTHER_KINDS = {
 }
 # Buffers that older releases of transformers stored, and newer ones compute.
 _NOT_WEIGHTS = ("masked_bias", "attn.bias", "attention.bias", "inv_freq", "_ids", "_index", "mask")
-
-
-class Unreachable(PippinError):
-    """The Hub did not say whether it has a file."""
 
 
 class Checkpoint:
@@ -116,7 +115,7 @@ class Checkpoint:
             is_absent = getattr(answer, "status_code", None) == HTTPStatus.NOT_FOUND
             # Only in offline mode does the cache stand for the whole checkpoint.
             if not is_absent and not (revision and is_offline_mode()):
-                raise _explain_hub_error(self.hub_id, name, error) from None
+                raise hub.explain_error(self.hub_id, name, error) from None
         return None
 
     def fetch(self, names: Sequence[str]) -> set[str]:
@@ -140,7 +139,14 @@ class Checkpoint:
     def load(self, loader: Any) -> Any:
         """A configuration, tokenizer or processor, through its class's `from_pretrained`."""
         with self._loading(f"the {loader.__name__.removeprefix('Auto').lower()}"):
-            return loader.from_pretrained(self.source, **self._options)
+            if self.hub_id or not has_marks(Path(self.source)):
+                return loader.from_pretrained(self.source, **self._options)
+            with tempfile.TemporaryDirectory(prefix="pippin-") as copy:
+                copy_without_marks(Path(self.source), Path(copy))
+                loaded = loader.from_pretrained(copy, **self._options)
+            if hasattr(loaded, "name_or_path"):
+                loaded.name_or_path = self.source
+            return loaded
 
     def load_model(
         self, model_class: Any, may_lack_weights: bool = False
@@ -276,7 +282,7 @@ def _reason(error: Exception) -> str:
     if isinstance(error, KeyError):
         return f"it lacks, or transformers does not know, {first}."
     if any(isinstance(e, json.JSONDecodeError | UnicodeError) for e in (error, error.__context__)):
-        return f"{first.rstrip('.')}. transformers needs strict JSON, in UTF-8 with no BOM."
+        return f"{first.rstrip('.')}. transformers needs strict JSON, in UTF-8."
     # A missing library's message goes on to say how to install it.
     goes_on = isinstance(error, ImportError) or first.endswith(":")
     return " ".join([first, *others]) if goes_on else first
@@ -342,21 +348,3 @@ def _map_safetensors(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
         stored = data[body + begin : body + end].numpy()
         flat = torch.frombuffer(stored, dtype=dtype) if end > begin else torch.empty(0, dtype=dtype)
         yield name, flat.view(header[name]["shape"])
-
-
-def _explain_hub_error(hub_id: str, name: str, error: Exception) -> PippinError:
-    if isinstance(error, hub_errors.GatedRepoError):
-        return PippinError(
-            f"{hub_id} is a gated model. Accept its terms on its Hugging Face page, then log in"
-            " with `hf auth login` or set HF_TOKEN."
-        )
-    if isinstance(error, hub_errors.RepositoryNotFoundError | hub_errors.HFValidationError):
-        return PippinError(
-            f"{hub_id} is neither a folder nor a model on the Hugging Face Hub. Check the"
-            " spelling; for a private model, log in with `hf auth login`."
-        )
-    return (PippinError if is_offline_mode() else Unreachable)(
-        f"Cannot get {name} of {hub_id} from the Hugging Face Hub. Check the name, your access and"
-        " the connection, or give a folder; HF_HUB_OFFLINE=1 makes do with the files in the cache."
-        f" ({error.__cause__ or error})"
-    )

@@ -14,10 +14,12 @@ from torch.export import Dim
 from transformers.tokenization_utils_base import LARGE_INTEGER
 
 from pippin.capture.entries import Entry
+from pippin.conversion.classifier import class_names
 from pippin.conversion.options import Options
 from pippin.conversion.pretrained.defaults import as_classifier, with_defaults
 from pippin.conversion.sizes import combinations
 from pippin.errors import PippinError
+from pippin.package.labels import TokenLabels
 from pippin.sources import tokenizer as carrying
 from pippin.sources.checkpoint import Checkpoint
 from pippin.sources.notices import notify
@@ -56,8 +58,18 @@ _DENSE_SETTINGS = {
 def text_model(
     checkpoint: Checkpoint, model: Any, options: Options
 ) -> tuple[dict[str, Entry], Options]:
-    module, options = as_classifier(model, options)
+    module, options = as_classifier(model, _with_token_labels(model, options))
     return _flexible(model, module, open_tokenizer(checkpoint, model, options), options)
+
+
+def _with_token_labels(model: Any, options: Options) -> Options:
+    if "ForTokenClassification" not in type(model).__name__:
+        return options
+    given = model.config.id2label if options.labels is None else options.labels
+    labels = list(map(str, class_names(given).array().tolist()))
+    if len(labels) != model.config.num_labels:
+        raise PippinError(f"There are {len(labels)} labels for {model.config.num_labels} classes.")
+    return replace(options, labels=None, sections=[*options.sections, TokenLabels(labels=labels)])
 
 
 def is_embedder(checkpoint: Checkpoint) -> bool:
