@@ -144,7 +144,7 @@ def _lower_part(
         | {name: info for step in graphs.values() for name, info in step.states.items()},
         encoders=[EncoderInfo(name=name, source=each.source) for name, each in named.items()],
     )
-    default = [name for name, step in graphs.items() if step.piece.stage == "layers"][-1]
+    default = max(reversed(graphs), key=lambda name: graphs[name].piece.stage == "layers")
     return LoweredModel(functions, Model(target, {}, default_function=default)), contract
 
 

@@ -21,13 +21,14 @@ from pippin.generation.text import (
 from pippin.package.language_model import CHAT_TEMPLATE_FILE, TOKENIZER_FILE
 from pippin.sources.checkpoint import Checkpoint
 from pippin.sources.notices import notify
+from pippin.sources.sentencepiece import with_backend
 
 _FILES = (
     *("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt", "tekken.json"),
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model"),
 )
 _OTHER_FILES = (
-    *("merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    *("merges.txt", "added_tokens.json", "special_tokens_map.json", "source.spm", "target.spm"),
     *("chat_template.jinja", "chat_template.json"),
 )
 # Embeddings are padded by up to 3% or so, and tiny ones by more.
@@ -61,7 +62,7 @@ def own_tokenizer(checkpoint: Checkpoint, model: Any = None) -> Any:
                 f"This model has {now:,} tokens, and had {stored:,} in {checkpoint.source}, so the"
                 " tokenizer there is out of date. Pass yours as tokenizer=, or False for none."
             )
-    return tokenizer
+    return with_backend(tokenizer)
 
 
 def given_tokenizer(given: Any) -> Any:
@@ -75,7 +76,7 @@ def given_tokenizer(given: Any) -> Any:
             "tokenizer must be a Hub id, a folder or a tokenizer of transformers, not"
             f" {type(given).__name__}."
         )
-    return given
+    return with_backend(given)
 
 
 def hub_id_of(given: Any) -> str | None:
