@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import pippin
-from pippin.cli import main
 from pippin.package.reader import read
 from tests.support.language import byte_tokenizer, converted
 from tests.support.seq2seq_types import decoding_errors, text_source, tiny_seq2seq
@@ -108,10 +107,9 @@ def test_another_models_package_fails(t5):
         pippin.verify(t5[1] / "t5.mlpackage", other)
 
 
-def test_the_command_generates(t5, package, capsys):
-    with pytest.raises(SystemExit, match="0"):
-        main(["generate", str(t5[1] / "t5.mlpackage"), "Hi", "--max-new-tokens", "8"])
-    assert capsys.readouterr().out.rstrip("\n") == package.generate("Hi", 8).rstrip("\n")
+def test_the_command_generates(t5, package, cli):
+    outcome = cli("generate", t5[1] / "t5.mlpackage", "Hi", "--max-new-tokens", 8)
+    assert outcome.out.rstrip("\n") == package.generate("Hi", 8).rstrip("\n")
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,9 @@ def vocabulary(folder, tokens):
 
 def marian(folder):
     source, target = folder / "source.spm", folder / "target.spm"
-    pieces = sorted(trained(source, passage()) + trained(target, passage()[::-1].replace(".", ". ")))
+    pieces = sorted(
+        trained(source, passage()) + trained(target, passage()[::-1].replace(".", ". "))
+    )
     tokens = ["</s>", "<unk>", ">>deu<<", *pieces, "<pad>"]
     return tf.MarianTokenizer(str(source), str(target), vocabulary(folder, tokens))
 

@@ -18,11 +18,12 @@ from pippin.package.language_model import LOGITS
 from pippin.package.program import Model
 from pippin.progress import Steps
 from pippin.runtime.samples import listed
+from pippin.verification.prose import HELD_OUT
 from pippin.verification.sources import sample_sources
 from pippin.verification.texts import read_text
 
 _TARGET_TOKENS = 96
-_MOST_SOURCES, _HELD_OUT_SEEDS = 48, (0, 1)
+_MOST_SOURCES = 48
 
 
 class _Pair(NamedTuple):
@@ -47,10 +48,10 @@ class Seq2SeqWorkload(Workload):
     def calibrate(self, recorder: Recorder, rows: int, steps: Steps) -> None:
         sources = self._given
         if sources is None:
-            made = self._sources(itertools.count(len(_HELD_OUT_SEEDS)))
+            made = self._sources(itertools.count(HELD_OUT + 1))
             count = min(math.ceil(rows / _TARGET_TOKENS), _MOST_SOURCES)
             sources = list(itertools.islice(made, count))
-        written = self._pairs(sources, temperature=1)
+        written = self._pairs(sources, samples=True)
         pairs = list(steps.each("Sampling text to calibrate on", written, len(sources)))
         model = from_models(recorder.models, observer=recorder)
         rungs = itertools.cycle(model.driver.ladder)
@@ -68,13 +69,13 @@ class Seq2SeqWorkload(Workload):
 
     @cached_property
     def _held_out(self) -> list[_Pair]:
-        return list(self._pairs(self._sources(_HELD_OUT_SEEDS), temperature=0))
+        return list(self._pairs(self._sources([HELD_OUT]), samples=False))
 
     def _sources(self, seeds: Iterable[int]) -> Iterator[dict[str, Any]]:
         return (source for seed in seeds for _, source in sample_sources(self._about, seed))
 
-    def _pairs(self, sources: Iterable[dict[str, Any]], temperature: float) -> Iterator[_Pair]:
-        model, sampler = from_models(self.models), Sampler(temperature=temperature, seed=0)
+    def _pairs(self, sources: Iterable[dict[str, Any]], samples: bool) -> Iterator[_Pair]:
+        model, sampler = from_models(self.models), Sampler(samples, seed=0)
         return (_Pair(source, _written(model, source, sampler)) for source in sources)
 
 

@@ -6,20 +6,29 @@ from importlib.resources import files
 
 from pippin.generation.text import Text
 
+HELD_OUT = 1
+"""The seed of the text that no later seed has any part of."""
+
 
 def passage() -> str:
     return files(__package__).joinpath("passage.txt").read_text("utf-8")
 
 
 def prose_tokens(text: Text, count: int, seed: int = 0) -> list[int]:
-    """At least `count`, or none without a tokenizer. Each seed starts at another sentence.
+    """At least `count`, or none without a tokenizer. Seed 0 starts with the whole passage.
 
     After the passage come its words in other orders, since a repeat is too easy to predict.
     """
     if not text.has_tokenizer:
         return []
     sentences = passage().split(". ")
+    if seed:
+        kept_back = len(sentences) // 3
+        sentences = sentences[-kept_back:] if seed == HELD_OUT else sentences[:-kept_back]
     first = seed % len(sentences)
-    words, shuffler = ". ".join(sentences[first:] + sentences[:first]).split(" "), random.Random(0)
+    words, shuffler = (
+        ". ".join(sentences[first:] + sentences[:first]).split(" "),
+        random.Random(seed),
+    )
     rest = (shuffler.sample(words, len(words)) for _ in range(count // len(words)))
     return text.encode(" ".join(itertools.chain(words, *rest)))

@@ -35,7 +35,10 @@ def _texts(package: Generator, feature: Feature, _: bool, seed: int) -> Iterator
         tokens = tokens[: count - len(ending)] + ending
         yield f"a source of {len(tokens)} tokens", torch.tensor([tokens])
     else:
-        tokens = random.Random(seed).choices(range(package.source_vocabulary or 1), k=count)
+        # The largest activations come at the commonest tokens, which are first, and at the last.
+        chooser, known = random.Random(seed), package.source_vocabulary or 1
+        tokens = [chooser.randrange(min(known, chooser.choice([32, known]))) for _ in range(count)]
+        tokens[-1] = min([*package.stop_tokens, known - 1])
         yield f"a source of {count} random tokens", torch.tensor([tokens])
 
 
