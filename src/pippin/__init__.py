@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from pippin.conversion.images import Image
     from pippin.generation import load_lm
     from pippin.lowering import Unsupported, decomposes, lowers
+    from pippin.recipes.detectors import Detector
     from pippin.runtime import load
 
 # Imported on first use, so that `import pippin` and `pippin --help` do not wait for PyTorch.
@@ -25,11 +26,13 @@ _HOMES = {
     "conversion.images": ["Image"],
     "generation": ["load_lm"],
     "lowering": ["Unsupported", "decomposes", "lowers"],
+    "recipes.detectors": ["Detector"],
     "runtime": ["load"],
 }
 
 __all__ = [
     "Compression",
+    "Detector",
     "Entry",
     "Finding",
     "Image",

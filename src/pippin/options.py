@@ -6,9 +6,11 @@ Nothing heavy is imported here, since `pippin --help` reads it.
 # ruff: noqa: RUF009
 
 import inspect
+import json
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -19,6 +21,8 @@ TargetName = Literal["ios17", "ios18", "ios26"]
 Layout = Literal["gpu", "swift", "ane"]
 SizeChoices = Mapping[str, Sequence[int]] | Sequence[Mapping[str, int]]
 Labels = Sequence[str] | Sequence[int] | Mapping[int, str]
+Preview = Literal["segmentation", "depth"]
+BoxFormat = Literal["cxcywh", "xyxy", "xywh"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -49,12 +53,54 @@ def _parse_sizes(given: list[str]) -> dict[str, list[int]]:
     return sizes
 
 
+def _parse_names(given: list[str]) -> dict[str, str]:
+    pairs = (item.partition("=") for items in given for item in items.split(","))
+    return {old.strip(): (new or old).strip() for old, _, new in pairs}
+
+
+def _parse_metadata(given: list[str]) -> dict[str, str]:
+    if wrong := [item for item in given if "=" not in item]:
+        raise PippinError(f"--metadata takes KEY=VALUE, and was given {wrong[0]!r}.")
+    return dict(item.split("=", 1) for item in given)
+
+
+def _parse_images(given: list[str]) -> dict[str, dict[str, Any]]:
+    images: dict[str, dict[str, Any]] = {}
+    for item in given:
+        name, *settings = item.split(":")
+        images[name] = {}
+        for key, _, value in (each.partition("=") for each in settings):
+            try:
+                is_text = key not in ("scale", "bias", "mean", "std")
+                numbers = [] if is_text else [float(Fraction(x)) for x in value.split(",")]
+            except (ValueError, ZeroDivisionError):
+                raise PippinError(f"--image takes numbers for {key}, and not {value!r}.") from None
+            images[name][key] = numbers or value
+    return images
+
+
+def _read_labels(path: Path) -> Labels:
+    try:
+        text = path.expanduser().read_text("utf-8-sig")
+        if path.suffix == ".json":
+            return json.loads(text)
+    except ValueError as error:
+        raise PippinError(f"Cannot read the labels in {path}: {error}.") from None
+    return [line.strip() for line in text.strip().splitlines()]
+
+
 @dataclass(frozen=True, kw_only=True)
 class ConvertOptions:
     """A field here is a keyword of `convert`, a line of its help, and a flag of the command."""
 
     dynamic_shapes: Any = option(
         None, "The flexible sizes, as `torch.export.export` takes them.", flag=None
+    )
+    shapes: Sequence[str] | None = option(
+        None,
+        "An input's shape, in place of an example: 1,3,224,224 or ids=1,1..512:int64. Several for"
+        " one input list its sizes.",
+        Flag(list[str], "[NAME=]SHAPE", aliases=("--shape",)),
     )
     sizes: SizeChoices | None = option(
         None,
@@ -113,11 +159,36 @@ class ConvertOptions:
         Flag(str),
         python="Or a tokenizer.",
     )
+    inputs: Mapping[str, str] | None = option(
+        None, "New names for inputs.", Flag(list[str], "OLD=NEW", _parse_names)
+    )
+    outputs: Mapping[str, str] | Sequence[str] | None = option(
+        None,
+        "The outputs to keep, in order, with any new names.",
+        Flag(list[str], "OLD[=NEW]", _parse_names),
+    )
     images: Mapping[str, Any] | None = option(
-        None, "The inputs and outputs that an app sees as images: an `Image` by name.", flag=None
+        None,
+        "The inputs and outputs that an app sees as images. The command takes x, x:imagenet,"
+        " x:mean=0.5:std=0.5, x:scale=2/255:bias=-1 or mask:color=GRAYSCALE.",
+        Flag(list[str], "NAME[:SETTING]", _parse_images, ("--image",)),
+        python="In Python, an `Image` by name.",
     )
     labels: Labels | None = option(
-        None, "The classes of the first output. They make the package a classifier.", flag=None
+        None,
+        "The classes of a classifier, a segmenter or a detector. The command takes a file with one"
+        " on each line, or JSON.",
+        Flag(Path, "FILE", _read_labels),
+    )
+    detector: Any = option(
+        None,
+        "End in suppression, so that Vision gives recognized objects.",
+        Flag(bool),
+        python="True for a model of transformers, torchvision or Ultralytics; else a `Detector`.",
+    )
+    preview: Preview | None = option(None, "What Xcode previews the model as.")
+    metadata: Mapping[str, Any] | None = option(
+        None, "More metadata, which an app can read.", Flag(list[str], "KEY=VALUE", _parse_metadata)
     )
     author: str = option("", "Shown in Xcode.")
     license: str = option("", "Shown in Xcode.")

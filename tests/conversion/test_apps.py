@@ -100,8 +100,8 @@ def test_xcode_is_shown_the_author_and_licence(path):
         ({"labels": ["one", "two"]}, "There are 2 labels"),
         ({"labels": "labels.txt"}, "must be a list"),
         ({"images": {"x": pippin.Image()}}, r"some of \['input', 'output'\]"),
-        ({"images": {"output": pippin.Image()}}, r"must be floats of shape \(1, 3,"),
-        ({"images": {"input": pippin.Image(color="GRAYSCALE")}}, r"shape \(1, 1,"),
+        ({"images": {"output": pippin.Image()}}, r"must have shape \(1, 3,"),
+        ({"images": {"input": pippin.Image(color="GRAYSCALE")}}, 'Pass color="RGB"'),
     ],
 )
 def test_options_that_do_not_fit_the_model_are_explained(path, options, message):

@@ -18,7 +18,10 @@ from pippin.capture.quantized import has_modes
 from pippin.capture.sizes.dims import Dims, Form, Multiple, read_dims
 from pippin.errors import PippinError
 
-_EXAMPLE = "Pass an example call, as in pippin.convert(model, (x,), path=...)."
+_EXAMPLE = (
+    "Pass an example call, as in pippin.convert(model, (x,), path=...), or give the command"
+    " --shape 1,3,224,224."
+)
 _KIND = inspect.Parameter
 
 

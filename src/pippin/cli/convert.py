@@ -1,5 +1,6 @@
 """`pippin convert`."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,15 +8,33 @@ import typer
 
 from pippin.cli import options, startup
 from pippin.cli.output import JsonFlag, emit
+from pippin.errors import PippinError
+from pippin.options import BoxFormat
 
 
 @options.flags()
 def convert(
     source: options.Source,
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="The .mlpackage or .pte to write.")
-    ],
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            help="The .mlpackage or .pte to write. By default a new one, named after the source.",
+        ),
+    ] = None,
     *,
+    box_format: Annotated[
+        BoxFormat | None,
+        typer.Option(help="A detector's boxes: centre and size, corners, or corner and size."),
+    ] = None,
+    boxes_in_pixels: Annotated[
+        bool | None, typer.Option("--boxes-in-pixels", help="They are not fractions of the image.")
+    ] = None,
+    iou_threshold: Annotated[float | None, typer.Option(help="A detector's default.")] = None,
+    confidence_threshold: Annotated[
+        float | None, typer.Option(help="A detector's default.")
+    ] = None,
     rules: options.Rules = None,
     method: options.Method = None,
     block_size: options.BlockSize = None,
@@ -25,8 +44,25 @@ def convert(
 ) -> None:
     """Convert a model to a Core ML package, and verify it against PyTorch."""
     startup.import_coremltools_alone()
+    output = output or _new_path(source)
     from pippin import conversion
+    from pippin.recipes.detectors import Detector
 
+    detector = Detector(
+        box_format=box_format,
+        in_pixels=boxes_in_pixels,
+        iou_threshold=iou_threshold,
+        confidence_threshold=confidence_threshold,
+    )
+    if detector != Detector():
+        chosen["detector"] = detector
     request = options.compression(chosen, rules, method, block_size, group_size)
     report = conversion.convert(source, path=output, compress=request, progress=True, **chosen)
     emit(report, str(report), as_json)
+
+
+def _new_path(source: str) -> Path:
+    name = re.sub(r"\.(py(:\w*)?|pt2?|pth)$", "", Path(source).absolute().name)
+    if (path := Path(f"{name}.mlpackage")).exists():
+        raise PippinError(f"{path} exists. To replace it, or to write another, name it with -o.")
+    return path

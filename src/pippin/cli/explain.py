@@ -9,7 +9,18 @@ from pippin.cli.output import JsonFlag, emit
 from pippin.errors import PippinError, Refused
 
 
-@options.flags("target", "sizes", "layout", "context", "trust_remote_code", "allow_pickle")
+@options.flags(
+    "target",
+    "shapes",
+    "sizes",
+    "outputs",
+    "labels",
+    "detector",
+    "layout",
+    "context",
+    "trust_remote_code",
+    "allow_pickle",
+)
 def explain(source: options.Source, *, as_json: JsonFlag = False, **chosen: Any) -> None:
     """List the calls of a model that cannot be converted, and why. Writes nothing."""
     from pippin import conversion

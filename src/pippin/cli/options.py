@@ -13,7 +13,12 @@ from pippin.options import OPTIONS, Function, signature_with
 if TYPE_CHECKING:
     from pippin.compression import Compression
 
-Source = Annotated[str, typer.Argument(help="A Hub id, a checkpoint's folder or a .pt2 file.")]
+Source = Annotated[
+    str,
+    typer.Argument(
+        help="A Hub id, a folder, net.py:build, or a .pt2, TorchScript or Ultralytics file."
+    ),
+]
 Rules = Annotated[
     list[str] | None,
     typer.Option("--rule", metavar="MODULE=FORMAT", help="Another format, or none, for a module."),

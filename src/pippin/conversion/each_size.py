@@ -49,5 +49,6 @@ def _at_each_size(entries: Mapping[str, Entry], rows: list[Combination]) -> dict
         own.sort(key=lambda row: any(row[dim] != dims.flexible[dim].example for dim in row))
         for row in own:
             variant = variant_name(name, row) if len(own) > 1 else name
-            fixed[variant] = Entry(entry.model, *source.at(row))
+            args, kwargs = source.at(row)
+            fixed[variant] = replace(entry, args=args, kwargs=kwargs, dynamic_shapes=None)
     return fixed

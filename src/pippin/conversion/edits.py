@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import numpy.typing as npt
 
 from pippin.package.constant import ArrayConstant
@@ -11,14 +12,14 @@ from pippin.package.types import DType
 
 
 class Chain:
-    """Ops applied one after another to a variable, each keeping its shape."""
+    """Ops applied one after another to a variable."""
 
     def __init__(self, function: Function, start: Variable) -> None:
         taken = (variable.name for op in function.block.walk() for variable in op.outputs)
         self.names = Names([*taken, *(variable.name for variable in function.inputs)])
         self.operations: list[Operation] = []
         self.last = start
-        self._stem = start.name
+        self._function, self._start, self._stem = function, start, start.name
 
     def apply(self, op_type: str, result: DType | None = None, **constants: npt.ArrayLike) -> None:
         operands = {name: (ArrayConstant(value),) for name, value in constants.items()}
@@ -30,3 +31,17 @@ class Chain:
     def cast(self, dtype: DType) -> None:
         if self.last.tensor.dtype is not dtype:
             self.apply("cast", dtype, dtype=dtype.value)
+
+    def to_rank(self, rank: int) -> None:
+        """Adds or removes leading axes of size 1."""
+        shape = self.last.tensor.shape
+        if added := rank - len(shape):
+            axes = np.arange(abs(added), dtype=np.int32)
+            self.apply("expand_dims" if added > 0 else "squeeze", axes=axes)
+            self.last.type = replace(self.last.tensor, shape=(1,) * added + shape[-rank:])
+
+    def end_as_output(self, index: int, name: str) -> None:
+        """Adds the ops to the function, and gives their result in place of an output."""
+        self._start.name, self.last.name = self.last.name, name
+        self._function.block.outputs[index] = self.last
+        self._function.block.operations += self.operations

@@ -9,7 +9,7 @@ from pippin.apple import mil
 from pippin.conversion import sizes as named_sizes
 from pippin.conversion.classifier import add_classifier, is_bounded_as_probabilities
 from pippin.conversion.draft import Draft, one_package, recommend_units
-from pippin.conversion.options import LANGUAGE_OPTIONS, Options
+from pippin.conversion.options import INTERFACE_OPTIONS, LANGUAGE_OPTIONS, Options
 from pippin.errors import PippinError
 from pippin.lowering import Lowered, Plan, finish
 from pippin.lowering.hand_built import translate
@@ -27,7 +27,7 @@ from pippin.verification.samples import Input, Role, stressed
 
 def hand_built_draft(program: Any, options: Options) -> Draft:
     """It has no PyTorch model, so the package is verified against the program in float32."""
-    unused = (*LANGUAGE_OPTIONS, "dynamic_shapes", "images")
+    unused = (*LANGUAGE_OPTIONS, "dynamic_shapes", *(x for x in INTERFACE_OPTIONS if x != "labels"))
     options.forbid(unused, "a MIL program declares its own inputs")
     rows = [{}] if options.sizes is None else named_sizes.combinations(options.sizes)
     known = {name for function in program.functions.values() for name in _symbols(function)}

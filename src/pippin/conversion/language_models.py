@@ -7,7 +7,7 @@ from torch import nn
 
 from pippin.capture.quantized import plain, quantization_of
 from pippin.conversion.draft import Draft
-from pippin.conversion.options import Options
+from pippin.conversion.options import INTERFACE_OPTIONS, Options
 from pippin.conversion.sizes import combinations
 from pippin.errors import Mismatch, PippinError
 from pippin.generation import from_models
@@ -25,7 +25,7 @@ from pippin.verification.texts import MOST_KL, TextVerifier, sample_texts
 
 def language_draft(source: Source, options: Options) -> Draft:
     options.forbid(
-        ("dynamic_shapes", "images", "labels", *([] if source.has_encoder else ["sizes"])),
+        ("dynamic_shapes", *INTERFACE_OPTIONS, *([] if source.has_encoder else ["sizes"])),
         "a language model's layout sets its interface",
     )
     if options.fallback:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,9 +14,12 @@ from pippin.capture.state.unchanged import unchanged
 from pippin.compression import calls as compression
 from pippin.conversion import sizes as named_sizes
 from pippin.conversion.classifier import add_classifier, is_bounded_as_probabilities
+from pippin.conversion.detector import INPUT, add_detector, detector_image
 from pippin.conversion.draft import Draft, one_package, recommend_units
-from pippin.conversion.images import add_images, mark_images
+from pippin.conversion.images import add_images, mark_images, require_visible
+from pippin.conversion.interface import edit_interfaces
 from pippin.conversion.options import LANGUAGE_OPTIONS, Options
+from pippin.conversion.previews import add_preview, segments
 from pippin.errors import PippinError, Refusal, Refused
 from pippin.graph.editor import Editor
 from pippin.graph.passes.wide_layers import split_wide_layers
@@ -23,7 +27,7 @@ from pippin.lowering import Lowered, lower
 from pippin.lowering.bounds import Interval
 from pippin.lowering.passes.neural_engine import for_neural_engine
 from pippin.package.program import Model
-from pippin.package.signature import Signature, Signatures
+from pippin.package.signature import Signature, Signatures, leaves
 from pippin.runtime import LoadedModel, from_model
 from pippin.runtime.model import entry_of
 from pippin.verification.agreement import FULL_TOLERANCE, HALF_TOLERANCE
@@ -45,7 +49,7 @@ class Captured:
         rows = None if options.sizes is None else named_sizes.combinations(options.sizes)
         self.entries, self.options = entries, options
         self.captures = capture_entries(entries)
-        mark_images([capture.signature for capture in self.captures.values()], options.images or {})
+        self.options = self._with_interface(options)
         self.rows: dict[str, list[named_sizes.Combination]] = {}
         if rows:
             named_sizes.require_known(rows, list(self.captures.values()))
@@ -59,6 +63,35 @@ class Captured:
             entry = entries[name]
             example = example_call(name, entry.runnable(), capture.signature, entry.example())
             self._makers[name] = CallMaker(example, capture)
+            self._require_visible(self._makers[name])
+
+    def _with_interface(self, options: Options) -> Options:
+        """Names the features and marks the images. The options then have the final names."""
+        captures, images = list(self.captures.values()), options.images or {}
+        inputs = options.inputs
+        if options.detector:
+            (name,), (entry,) = captures[0].inputs, self.entries.values()
+            inputs, images = inputs or {name: INPUT}, {name: detector_image(entry, options)}
+        names = edit_interfaces(captures, inputs, options.outputs)
+        final = {name for each in captures for name in (*each.inputs, *each.outputs)}
+        images = {name if name in final else names.get(name, name): x for name, x in images.items()}
+        return replace(options, images=mark_images(captures, images) or None)
+
+    def _require_visible(self, maker: CallMaker) -> None:
+        """A class map or depth that is clipped would be all white, in PyTorch's answer too."""
+        signature = maker.example.signature.model_copy(deep=True)
+        for leaf in leaves(signature.result):
+            image, is_integer = (self.options.images or {}).get(leaf.feature), "int" in leaf.dtype
+            if (
+                image
+                and leaf.pixels
+                and image.color == "GRAYSCALE"
+                and (is_integer or not image.scale)
+            ):
+                leaf.pixels.is_clipped = False
+                with unchanged(maker.example.module):
+                    pixels = replace(maker.example, signature=signature).answer()[leaf.feature]
+                require_visible(leaf.feature, image, pixels, is_integer)
 
     def lower(self) -> dict[str, Lowered]:
         functions: dict[str, Lowered] = {}
@@ -91,12 +124,19 @@ class Captured:
         gives_probabilities = functools.cache(self._gives_probabilities)
 
         def decorate(model: Model) -> None:
+            labels, preview = self.options.labels, self.options.preview
             for name, function in model.functions.items():
                 add_images(function, self.options.images or {})
-                if (labels := self.options.labels) is not None:
+                if labels is not None and not preview and segments(function):
+                    preview = "segmentation"
+                if labels is not None and not preview:
                     is_final = is_bounded_as_probabilities(function) or gives_probabilities(name)
                     add_classifier(function, labels, needs_softmax=not is_final)
             recommend_units(model, "cpu_and_ne" if self._is_for_neural_engine else None)
+            if preview:
+                add_preview(model, preview, labels)
+            if detector := self.options.detector:
+                add_detector(model, detector)
 
         return Draft(
             [part],
@@ -174,7 +214,10 @@ class Captured:
         maker = self._makers.get(function) or self._makers[entry_of(function)]
         with unchanged(maker.example.module):
             calls = (maker.example, *maker.similar_at([maker.usual_sizes]))
-            return all(is_distribution(next(iter(call.answer().values()))) for call in calls)
+            first = next(
+                iter((self.captures.get(function) or self.captures[entry_of(function)]).outputs)
+            )
+            return all(is_distribution(call.answer()[first]) for call in calls)
 
     def _input_bounds(self, name: str) -> dict[str, Interval]:
         """For images, masks and narrow integers."""
@@ -184,7 +227,9 @@ class Captured:
             if each.pixels:
                 scale, bias = torch.tensor([each.pixels.scale, each.pixels.bias])
                 ends = torch.cat([bias, bias + 255 * scale])
-                bounds[feature] = Interval(ends.min().item(), ends.max().item())
+                bounds[feature] = Interval(
+                    ends.min().item(), ends.max().item(), not values.is_floating_point()
+                )
             elif values.is_floating_point() or values.is_complex() or values.dtype is torch.bool:
                 continue
             elif "mask" in feature and ((values == 0) | (values == 1)).all():

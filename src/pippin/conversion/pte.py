@@ -19,7 +19,7 @@ from pippin.capture.state.unchanged import unchanged
 from pippin.conversion.draft import Draft
 from pippin.conversion.fallback import custom_ops
 from pippin.conversion.modules import FALLBACK_ADVICE, Captured
-from pippin.conversion.options import Options
+from pippin.conversion.options import INTERFACE_OPTIONS, Options
 from pippin.errors import PippinError
 from pippin.executorch.backend import deferring, pack
 from pippin.executorch.partitioner import Partitioner, localize_sizes, log_gaps
@@ -43,7 +43,7 @@ _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 def pte_draft(entries: Any, options: Options) -> Draft:
     if not isinstance(entries, dict):
         raise PippinError("A language model's cache needs an .mlpackage, not a .pte.")
-    options.forbid(("sizes", "images", "labels"), "a .pte file has no place for that")
+    options.forbid(("sizes", "metadata", *INTERFACE_OPTIONS), "a .pte file has no place for that")
     options.forbid(("compression",), "for a .pte, use pippin.executorch.compile_specs")
     captured = Captured(entries, options)
     _forbid_shared_state(captured.captures.values())

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
+from torch.export import ExportedProgram
 
 from pippin.capture.entries import capture_entries
 from pippin.capture.program import Capture
@@ -22,9 +23,12 @@ from pippin.package.labels import TokenLabels
 from pippin.package.language_model import LanguageModel
 from pippin.package.layout import PathLike
 from pippin.package.metadata import ComputeUnits
+from pippin.package.pipelines import final_suppression
 from pippin.package.program import Model
-from pippin.package.signature import Signature, Signatures, leaves
+from pippin.package.signature import Leaf, Signature, Signatures, leaves
+from pippin.package.suppression import Suppression
 from pippin.quiet import quietly
+from pippin.recipes.detectors import Detector
 from pippin.runtime import LoadedModel, features, from_model
 from pippin.runtime.model import entry_of
 from pippin.runtime.plan import Ops
@@ -51,6 +55,7 @@ def verify(
     inputs: Mapping[str, Any] | None = None,
     samples: Any = None,
     tolerance: float | None = None,
+    detector: Detector | None = None,
     save: PathLike | None = None,
     compute_units: Sequence[ComputeUnits] | None = None,
     ops: Ops | None = None,
@@ -69,6 +74,7 @@ def verify(
         samples: More calls, or texts, as `convert` takes them.
         tolerance: The relative error allowed, or for a language model the mean KL. By default as
             in `convert`; with compressed weights 0.5 or 1.5, so that only a collapse fails.
+        detector: For a detector of your own, the one that it was converted with.
         save: A file in which to record what was tried, with the source's answers.
         compute_units: On a Mac, those to report on beside the recommended ones.
         ops: The custom ops of a partitioned package, as `load` takes them.
@@ -78,6 +84,7 @@ def verify(
     options = Options(
         samples=samples,
         tolerance=tolerance,
+        detector=detector,
         trust_remote_code=trust_remote_code,
         allow_pickle=allow_pickle,
     )
@@ -148,6 +155,10 @@ def _verifier(
 
         if not is_the_checkpoints(parts[0].attachments):
             options = replace(options, tokenizer=False)
+    if stage := final_suppression(parts[0]):
+        options = replace(options, detector=_detector(parts[0], stage, options.detector))
+    if not _is_own_call(args, kwargs, None) and _has_no_sizes(model, parts[0]):
+        options = replace(options, shapes=_default_shapes(parts[0]))
     with quietly():
         source, options = open_source(model, args, kwargs, options)
         own_files = options.attachments if isinstance(source, dict) else source.attachments()
@@ -175,6 +186,8 @@ def _verifier(
     examples = []
     for name, entry in source.items():
         signature = stored.get(name) or _paired(captures[name], package.entry(name))
+        if name in captures:
+            _adopt_names(captures[name], signature)
         _require_same_scaling(signature, options)
         examples.append(example_call(name, entry.runnable(), signature, entry.example()))
     given = sample_calls(samples, package, examples)
@@ -207,9 +220,52 @@ def _paired(capture: Capture, package: LoadedModel) -> Signature:
             )
         for leaf, feature in zip(found, declared, strict=True):
             leaf.feature = feature.name
-    names = (feature.name for feature in interface.inputs)
-    capture.inputs = dict(zip(names, capture.inputs.values(), strict=True))
     return signature
+
+
+def _adopt_names(capture: Capture, signature: Signature) -> None:
+    names = [leaf.feature for tree in signature.arguments.values() for leaf in leaves(tree)]
+    if len(names) != len(capture.inputs):
+        raise PippinError(
+            f"The package has {len(names)} inputs, and the source has {len(capture.inputs)}."
+        )
+    capture.inputs = dict(zip(names, capture.inputs.values(), strict=True))
+
+
+def _detector(model: Model, stage: Suppression, given: Detector | None) -> Detector:
+    """With the package's labels, less those that only pad."""
+    if not Signatures.read(model):
+        raise PippinError("Only a detector's pipeline that Pippin wrote can be verified.")
+    count = model.user_metadata.get("classes", "").count(",") + 1
+    return (given or Detector()).over(Detector(stage.labels[:count]))
+
+
+def _has_no_sizes(source: Any, model: Model) -> bool:
+    """Whether the source leaves its sizes to whoever converts it."""
+    suffixes = {path.suffix for path in local_paths(source) if path.expanduser().is_file()}
+    if ".pt2" in suffixes or isinstance(source, ExportedProgram | Mapping):
+        return False
+    inputs = model.functions[model.default_function].interface.inputs
+    return bool(suffixes) or any(each.kind == "image" for each in inputs)
+
+
+def _default_shapes(model: Model) -> list[str] | None:
+    """As `shapes` takes them, if the package has one entry point, which takes plain tensors."""
+    stored = Signatures.read(model)
+    if not stored or len(stored.functions) > 1:
+        return None
+    (signature,) = stored.functions.values()
+    sizes = {x.name: x.shape for x in model.functions[model.default_function].interface.inputs}
+    shapes = []
+    for name, leaf in signature.arguments.items():
+        if not isinstance(leaf, Leaf) or not leaf.rank or leaf.feature not in sizes:
+            return None
+        # The name of one of `*args` is not the model's own.
+        prefix = "" if name.rpartition("_")[2].isdigit() else f"{name}="
+        shapes.append(
+            f"{prefix}{','.join(map(str, sizes[leaf.feature][-leaf.rank :]))}:{leaf.dtype}"
+        )
+    return shapes
 
 
 def _taken_sizes(maker: CallMaker, package: LoadedModel) -> Iterator[Sizes]:
@@ -221,9 +277,13 @@ def _taken_sizes(maker: CallMaker, package: LoadedModel) -> Iterator[Sizes]:
         for inputs in taken
         for row in range(max((len(x.enumerated or [()]) for x in inputs), default=0))
     ]
+    images = {each.name for inputs in taken for each in inputs if each.kind == "image"}
     tried = [*maker.corners(), *listed]
     for at, sizes in enumerate(tried):
-        shapes = {name: shape or (1,) for name, shape in maker.shapes(sizes).items()}
+        shapes = {
+            name: (1, 1, *shape)[-4:] if name in images else shape or (1,)
+            for name, shape in maker.shapes(sizes).items()
+        }
         if sizes not in tried[:at] and any(not features.misfit(shapes, each) for each in taken):
             yield sizes
 
@@ -254,8 +314,9 @@ def _require_same_labels(package: LoadedModel, options: Options) -> None:
 
 def _require_same_scaling(signature: Signature, options: Options) -> None:
     for leaf in (leaf for tree in signature.arguments.values() for leaf in leaves(tree)):
-        if leaf.pixels and (image := (options.images or {}).get(leaf.feature)):
-            wanted = [image.by_channel(each).ravel() for each in (image.scale, image.bias)]
+        # The source has at most one, which the package may have renamed.
+        if leaf.pixels and (image := next(iter((options.images or {}).values()), None)):
+            wanted = [each.ravel() for each in image.scale_and_bias()]
             if not np.allclose([leaf.pixels.scale, leaf.pixels.bias], wanted, 1e-3, 1e-6):
                 raise Mismatch(
                     f"The package scales the pixels of {leaf.feature} by {leaf.pixels.scale} and"

@@ -37,6 +37,7 @@ def planner_for(draft: Draft, options: Options) -> Planner:
     def decorate(model: Model) -> None:
         model.author, model.license = options.author, options.license
         model.description, model.version = options.description, options.version
+        model.user_metadata.update(options.metadata or {})
         draft.decorate(model)
 
     caution = fixed.get(options.precision, draft.caution)

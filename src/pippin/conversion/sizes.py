@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import sympy
 
 from pippin.capture.program import Capture, shape_at
 from pippin.capture.trace.internals import ValueRanges
-from pippin.errors import PippinError
+from pippin.errors import PippinError, Refused
 from pippin.lowering import Lowered, lower
 from pippin.options import SizeChoices
 from pippin.package.program import Function
@@ -118,16 +119,33 @@ def lower_combinations(
     may_enumerate: bool,
     precise: bool,
 ) -> dict[str, Lowered]:
-    """One function with enumerated shapes if one size varies, or else one for each combination."""
+    """One function with enumerated shapes, or else one for each combination.
+
+    Shapes are enumerated if one size varies, or the sides of a picture, or there is no other way.
+    """
     if len(rows) == 1:
         return {entry: lower(capture, target, by_symbol(rows[0], capture), precise=precise)}
     # Nobody is known to have run enumerated shapes together with state.
-    if len(varying(rows)) == 1 and may_enumerate and not capture.states:
-        return {entry: _enumerated(capture, rows, target)}
+    if may_enumerate and not capture.states:
+        if len(varying(rows)) == 1 or target < Target.IOS18:
+            return {entry: _enumerated(capture, rows, target)}
+        if _are_sides_of_a_picture(capture, rows):
+            with suppress(Refused):
+                return {entry: _enumerated(capture, rows, target)}
     return {
         variant_name(entry, row): lower(capture, target, by_symbol(row, capture), precise=precise)
         for row in rows
     }
+
+
+def _are_sides_of_a_picture(capture: Capture, rows: list[Combination]) -> bool:
+    """Whether all that varies is the height and width of one input, which has channels."""
+    listed = (
+        {shape_at(x, by_symbol(row, capture)) for row in rows} for x in capture.inputs.values()
+    )
+    flexible = [shapes for shapes in listed if len(shapes) > 1]
+    leading = {shape[:-2] for shapes in flexible for shape in shapes}
+    return len(flexible) == len(leading) == 1 and (len(min(leading)) == 2 or min(leading) == (3,))
 
 
 def variant_name(entry: str, row: Combination) -> str:
@@ -135,10 +153,9 @@ def variant_name(entry: str, row: Combination) -> str:
 
 
 def _enumerated(capture: Capture, rows: list[Combination], target: Target) -> Lowered:
-    (name,) = varying(rows)
-    symbol, values = capture.dims[name], [row[name] for row in rows]
-    ranges = capture.ranges | {symbol: ValueRanges(min(values), max(values))}
-    fixed = {dim: size for dim, size in by_symbol(rows[0], capture).items() if dim != symbol}
+    listed = {capture.dims[name]: [row[name] for row in rows] for name in varying(rows)}
+    ranges = capture.ranges | {dim: ValueRanges(min(x), max(x)) for dim, x in listed.items()}
+    fixed = {dim: size for dim, size in by_symbol(rows[0], capture).items() if dim not in listed}
     unmet = {refusal for row in rows for refusal in capture.unmet(by_symbol(row, capture))}
     conditions = [condition for condition in capture.conditions if condition.refusal in unmet]
     lowered = lower(replace(capture, ranges=ranges, conditions=conditions), target, fixed)

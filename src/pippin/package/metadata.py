@@ -15,6 +15,11 @@ from pippin.package.program import Model
 KEY = "pippin"
 FORMAT = 3
 
+PREVIEW_TYPE = "com.apple.coreml.model.preview.type"
+PREVIEW_PARAMETERS = "com.apple.coreml.model.preview.params"
+PREVIEW_TYPES = {"segmentation": "imageSegmenter", "depth": "depthEstimation"}
+"""Xcode's own keys and values, in the same user-defined metadata."""
+
 ComputeUnits = Literal["all", "cpu_only", "cpu_and_gpu", "cpu_and_ne"]
 
 

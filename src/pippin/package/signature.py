@@ -39,6 +39,8 @@ class Fixed(pydantic.BaseModel):
 
     kind: Literal["fixed"] = "fixed"
     value: bool | int | float | str | None
+    is_dropped: bool = False
+    """Whether it stands for a result that the package does not give."""
 
 
 class Branch(pydantic.BaseModel):

@@ -116,7 +116,7 @@ def _flatten(tree: Tree, value: Any, path: str, inputs: dict[str, Any]) -> None:
         _flatten_fields(trees, _fields(tree, value, path), path, inputs)
     elif isinstance(tree, Leaf):
         inputs[tree.feature] = _argument(tree, value, path)
-    elif not _same(value, tree.value):
+    elif not tree.is_dropped and not _same(value, tree.value):
         shown = "a tensor" if hasattr(value, "shape") else repr(value)
         raise PippinError(
             f"Argument {path} is {shown}, but the package was converted with {tree.value!r} built"
@@ -165,8 +165,9 @@ def _argument(leaf: Leaf, value: Any, path: str) -> Any:
         )
     dtype = _dtype(leaf)
     if leaf.pixels:
+        tensor = tensor[(None,) * (4 - tensor.ndim)]
         scale, bias = _by_channel(leaf.pixels, tensor)
-        pixels = (tensor - bias) / scale
+        pixels = (tensor.float() - bias) / scale
         return pixels.clamp(0, 255) if leaf.pixels.is_clipped else pixels
     if dtype.is_complex:
         return torch.view_as_real(tensor.to(dtype).resolve_conj())
@@ -187,7 +188,8 @@ def _result(leaf: Leaf, outputs: Mapping[str, Any]) -> Any:
         tensor = torch.view_as_complex(tensor.float())
     if leaf.pixels:
         scale, bias = _by_channel(leaf.pixels, tensor)
-        tensor = tensor * scale + bias
+        tensor = (tensor * scale + bias)[(0,) * (4 - leaf.rank)]
+        tensor = tensor if dtype.is_floating_point else tensor.round()
     tensor = tensor.to(dtype)
     if leaf.rank == 0:
         tensor = tensor.squeeze()

@@ -166,9 +166,14 @@ class CallMaker:
         """Those that give the inputs these shapes, as far as an axis is one size alone."""
         sizes = dict(self.usual_sizes)
         for name, node in self._capture.inputs.items():
-            for size, given in zip(
-                getattr(node.meta["val"], "shape", ()), shapes[name], strict=False
-            ):
+            own = getattr(node.meta["val"], "shape", ())
+            # An image has leading axes that its tensor may lack.
+            given_shape = (
+                shapes[name][-len(own) :]
+                if name in self.inputs and self.inputs[name].pixels
+                else shapes[name]
+            )
+            for size, given in zip(own, given_shape, strict=False):
                 if not isinstance(size, int) and size.node.expr in sizes:
                     sizes[size.node.expr] = given
         return sizes

@@ -16,13 +16,18 @@ def is_distribution(scores: Tensor) -> bool:
     return bool(scores.min() >= 0 and abs(scores.double().sum() - 1) < 2e-3)
 
 
+def _scores_name(function: Function, expected: Mapping[str, Tensor]) -> str:
+    names = (each.name for each in function.interface.outputs if each.name in expected)
+    return next(names, next(iter(expected)))
+
+
 def label_differences(
     function: Function, outputs: Mapping[str, Any], expected: Mapping[str, Tensor]
 ) -> Iterator[Difference]:
     """The scores themselves are compared as an output, so these are held to the package's own."""
     if not expected or not function.interface.predicted_probabilities:
         return
-    name, first = function.interface.predicted_probabilities, next(iter(expected))
+    name, first = function.interface.predicted_probabilities, _scores_name(function, expected)
     by_label, scores = outputs[name], outputs[first].flatten().float()
     found = torch.tensor(list(by_label.values()))
     if name in expected or found.shape != scores.shape or not scores.isfinite().all():

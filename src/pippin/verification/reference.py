@@ -13,10 +13,12 @@ from torch import Tensor
 from pippin.capture.state.unchanged import Snapshot, unchanged
 from pippin.errors import Mismatch, PippinError
 from pippin.lowering.passes.plan import SMALLEST_HALF
+from pippin.package.pipelines import final_suppression
 from pippin.package.program import Model
 from pippin.runtime import LoadedModel, Observer
 from pippin.verification.agreement import PEAK_ALLOWANCE, SMALL_MODEL, Agreement, Difference, Kind
 from pippin.verification.calls import Call, Outputs
+from pippin.verification.detections import detection_difference, unsuppressed
 from pippin.verification.divergence import first_divergence
 from pippin.verification.labels import label_differences
 from pippin.verification.metrics import COLLAPSED_ERROR, SMALLEST_SCALE, Comparison
@@ -107,7 +109,9 @@ class CallVerifier(Verifier[Run]):
             is_compared = at in trial.expected
             try:
                 outputs = package.entry(call.entry).run(
-                    call.inputs(), state, observer if is_compared else None
+                    call.inputs() | unsuppressed(package.package),
+                    state,
+                    observer if is_compared else None,
                 )
             except PippinError:
                 # PyTorch may drop a write past the end of a full cache, where a package stops.
@@ -129,6 +133,11 @@ class CallVerifier(Verifier[Run]):
             if _is_left_out(trial, expected):
                 continue
             agreement.calls += 1
+            if stage := final_suppression(package.package):
+                nudged = (x[at] for x in self._answers_when_perturbed(trial, Nudged) if at in x)
+                found = detection_difference(stage, outputs, expected, self._limit(trial), nudged)
+                agreement.differences.append(replace(found, call=label, kind=trial.kind))
+                continue
             function = package.package.functions[
                 package.entry(call.entry).function_for(call.inputs())
             ]

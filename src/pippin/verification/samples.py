@@ -96,7 +96,8 @@ def _like(values: Tensor, x: Input) -> Tensor:
     """In the input's own terms: pixels are scaled as the model takes them, and integers clamped."""
     if x.pixels:
         scale, bias = torch.tensor([x.pixels.scale, x.pixels.bias])[..., None, None]
-        values = values * scale + bias
+        values = (values * scale + bias).reshape(x.value.shape)
+        values = values if _is_real(x.value) else values.round()
     elif not (_is_real(x.value) or x.value.dtype is torch.bool):
         limits = torch.iinfo(x.value.dtype if x.value.itemsize < 4 else torch.int32)
         values = values.double().round().clamp(limits.min, limits.max)
@@ -112,7 +113,7 @@ def _other_values(x: Input, random: torch.Generator) -> Tensor:
     if x.role is Role.MASK:
         return _padded(value)
     if x.role is Role.IMAGE:
-        return _like(picture(value.shape, random), x)
+        return _like(picture((1, 1, *value.shape)[-4:], random), x)
     if not _is_real(value) or (value.any() and not value.is_complex() and _is_whole(value)):
         return value.roll(1, -1) if value.ndim else value
     noise = torch.rand(value.shape, generator=random)

@@ -53,7 +53,7 @@ def open_pretrained(
     if is_named:
         model = source.load_model(_model_class(source), may_lack_weights=True).float()
     has_checkpoint = is_named or bool(getattr(model, "name_or_path", None))
-    if has_example or not has_checkpoint:
+    if (has_example and not options.detector) or not has_checkpoint:
         return {"main": Entry(model, args, kwargs, options.dynamic_shapes)}, options
 
     checkpoint = source if is_named else _checkpoint(model.name_or_path, options)
@@ -62,7 +62,7 @@ def open_pretrained(
     if hasattr(model, "get_image_features") and hasattr(model, "get_text_features"):
         return dual_encoder(checkpoint, model, options)
     if model.main_input_name == "pixel_values" and not model.can_generate():
-        return vision_model(checkpoint, model, options)
+        return vision_model(checkpoint, model, options, args, kwargs)
     needs_a_target = (model.config.is_encoder_decoder or model.can_generate()) and not classifies(
         model
     )

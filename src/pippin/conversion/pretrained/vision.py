@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pippin.capture.entries import Entry
 from pippin.conversion.images import Image
 from pippin.conversion.options import Options
-from pippin.conversion.pretrained.defaults import as_classifier
+from pippin.conversion.pretrained.defaults import as_classifier, with_defaults
 from pippin.conversion.pretrained.text import carry, example_text, open_tokenizer
 from pippin.errors import PippinError
 from pippin.sources.checkpoint import Checkpoint
@@ -22,11 +22,17 @@ _MOST_LEVELS_OFF = 0.25
 
 
 def vision_model(
-    checkpoint: Checkpoint, model: Any, options: Options
+    checkpoint: Checkpoint, model: Any, options: Options, args: tuple[Any, ...], kwargs: Any
 ) -> tuple[dict[str, Entry], Options]:
     example, options = _image_input(checkpoint, options)
     module, options = as_classifier(model, options)
-    return {"main": Entry(module, (), example, options.dynamic_shapes)}, options
+    kind, takes_image = type(model).__name__, "pixel_values" in (options.images or {})
+    if takes_image and kind.endswith("ForSemanticSegmentation") and model.config.num_labels > 1:
+        options = with_defaults(options, labels=model.config.id2label, preview="segmentation")
+    elif takes_image and kind.endswith("ForDepthEstimation"):
+        options = with_defaults(options, preview="depth")
+    entry = Entry(module, args, kwargs if args or kwargs else example, options.dynamic_shapes)
+    return {"main": entry}, options
 
 
 def dual_encoder(
@@ -76,7 +82,12 @@ def _image_input(checkpoint: Checkpoint, options: Options) -> tuple[dict[str, Te
         example = process(_picture())
     except Exception as error:  # Some want pairs, boxes or masks, and each says so in its own way.
         raise _does_more(processor) from error
-    if options.images is not None:
+    chosen, names = (
+        options.images or {},
+        {"pixel_values", (options.inputs or {}).get("pixel_values")},
+    )
+    # Images that are only outputs leave the input to the processor. With none, it is an array.
+    if options.images is not None and (options.detector or not chosen or names & chosen.keys()):
         return {"pixel_values": example}, options
     if example.ndim == 4 and example.shape[:2] == (1, 3):
         bias, white = (quarters(np.full((2, 2, 3), level))[0, 0] for level in (0, 255))
@@ -87,8 +98,10 @@ def _image_input(checkpoint: Checkpoint, options: Options) -> tuple[dict[str, Te
         seen = np.stack([quarters(trial) for trial in trials])
         for color, pixels in (("RGB", trials), ("BGR", trials[..., ::-1])):
             if (abs(pixels * scale + bias - seen) < _MOST_LEVELS_OFF * abs(scale)).all():
-                image = Image(scale.tolist(), bias.tolist(), color, _framing(processor, example))  # type: ignore[arg-type]
-                return {"pixel_values": example}, replace(options, images={"pixel_values": image})
+                framing = _framing(processor, example, options)
+                image = Image(scale.tolist(), bias.tolist(), color, framing)  # type: ignore[arg-type]
+                images = {"pixel_values": image, **chosen}
+                return {"pixel_values": example}, replace(options, images=images)
     raise _does_more(processor)
 
 
@@ -99,11 +112,12 @@ def _does_more(processor: Any) -> PippinError:
     )
 
 
-def _framing(processor: Any, example: Tensor) -> str:
+def _framing(processor: Any, example: Tensor, options: Options) -> str:
     """Resizing is the app's job, so the input's description says how."""
     height, width = example.shape[-2:]
     crops = getattr(processor, "do_center_crop", False) or getattr(processor, "crop_pct", None)
-    return f"The image, {'centre-cropped and ' if crops else ''}resized to {width} x {height}"
+    size = "" if options.shapes or options.detector else f" to {width} x {height}"
+    return f"The image, {'centre-cropped and ' if crops else ''}resized{size}"
 
 
 def _picture() -> PIL.Image.Image:
