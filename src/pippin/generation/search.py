@@ -116,25 +116,26 @@ class Search:
 
 
 class _Caches:
-    """A session for each beam. No state is copied: a session goes back to where its beam forks."""
+    """A session for each beam. Where one forks, the session of a beam that ended copies it."""
 
     def __init__(self, first: Session) -> None:
         self._sessions = [first]
 
     def next_logits(self, texts: list[list[int]]) -> Tensor:
-        waiting = list(dict.fromkeys(map(tuple, texts)))
-        while len(self._sessions) < len(waiting):
-            self._sessions.append(self._sessions[0].branch())
-        # The pairs that share most go first, so a beam's first child inherits its session.
-        pairs = [(session, text) for session in self._sessions for text in waiting]
-        pairs.sort(key=lambda pair: -shared_length([pair[0].tokens, pair[1]]))
-        logits: dict[tuple[int, ...], Tensor] = {}
-        taken = set()
-        for session, text in pairs:
-            if session not in taken and text not in logits:
-                taken.add(session)
-                session.keep_prefix(text[:-1])
-                logits[text] = _next_logits(session, text)
+        """Each text is the prompt, or one token longer than some text of the last call."""
+        parents = {tuple(each.tokens): each for each in self._sessions}
+        distinct = list(dict.fromkeys(map(tuple, texts)))
+        inherited = [parents.get(text[:-1], self._sessions[0]) for text in distinct]
+        spare = [each for each in self._sessions if each not in inherited]
+        held: dict[Session, tuple[int, ...]] = {}
+        for text, parent in zip(distinct, inherited, strict=True):
+            session = parent
+            if parent in held:
+                session = spare.pop() if spare else parent.branch()
+                session.copy_from(parent)
+            held[session] = text
+        self._sessions = [*spare, *held]
+        logits = {text: _next_logits(session, text) for session, text in held.items()}
         return torch.stack([logits[tuple(text)] for text in texts])
 
 

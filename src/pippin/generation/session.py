@@ -103,6 +103,11 @@ class Session:
         """Another session over the same source, with no tokens."""
         return Session(self.model, self.observer, self._reach, self._encoded, self.source_tokens)
 
+    def copy_from(self, other: "Session") -> None:
+        """Takes the text and the cache of a session over the same source."""
+        self.tokens = list(other.tokens)
+        self._state.copy_from(other._state)
+
     def feed(self, token_ids: npt.ArrayLike) -> np.ndarray:
         """Appends tokens, and gives float32 logits of shape (len, vocabulary) for them."""
         return np.concatenate(list(self.feed_in_runs(token_ids)), dtype=np.float32)

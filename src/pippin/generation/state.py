@@ -86,6 +86,14 @@ class TextState:
         self._length, self._is_torn = length, False
         return length
 
+    def copy_from(self, other: "TextState") -> None:
+        self._is_torn, self._length = True, 0
+        for mine, theirs in zip(self._states, other._states, strict=True):
+            if mine and theirs:
+                mine.copy_from(theirs)
+        self._carried, self._snapshots = dict(other._carried), other._snapshots.copy()
+        self._length, self._written, self._is_torn = other._length, other._written, other._is_torn
+
     def _take_snapshot(self, length: int) -> None:
         if not self._snapshots or self._snapshots[-1].length != length:
             held = [state.read_state(name) for state, name in self._held]

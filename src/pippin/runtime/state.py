@@ -38,6 +38,11 @@ class State(ABC):
             )
         self._write(feature, tensor)
 
+    def copy_from(self, other: "State") -> None:
+        """Takes all the values of another state of the same package."""
+        for feature in self.features.values():
+            self._write(feature, other._read(feature))
+
     def _feature(self, name: str) -> Feature:
         if name not in self.features:
             raise PippinError(
