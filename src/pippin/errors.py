@@ -1,5 +1,6 @@
 """The errors that a user can cause. Each message names the cause and the cure."""
 
+import linecache
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -45,6 +46,8 @@ class Refusal:
     call: str = field(default="", compare=False)
     """The name of the node in the captured graph."""
     code: RefusalCode = "unsupported"
+    site: str = field(default="", compare=False)
+    """The whole path and line of the code that makes the call, which may be a library's."""
 
     @property
     def place(self) -> str:
@@ -68,8 +71,11 @@ class Refused(PippinError):
         by_cause = defaultdict(list)
         for refusal in self.refusals:
             by_cause[refusal.op, refusal.reason].append(refusal)
-        causes = [f"- {_describe(group)} [{group[0].code}]" for group in by_cause.values()]
-        return "\n".join(["This model cannot be converted:", *causes, self.advice]).rstrip()
+        lines = ["This model cannot be converted:"]
+        for group in by_cause.values():
+            lines.append(f"- {_describe(group)} [{group[0].code}]")
+            lines += map(_quoted, dict.fromkeys(each.site for each in group if each.site))
+        return "\n".join([*lines, self.advice]).rstrip()
 
 
 def require_choice(option: str, value: object, choices: Collection[str]) -> None:
@@ -81,6 +87,11 @@ def explain_invalid(error: "ValidationError") -> str:
     """The first of pydantic's complaints, as a sentence."""
     first = error.errors()[0]
     return f"{first['loc'][0]} cannot be {first['input']!r:.60}. {first['msg']}."
+
+
+def _quoted(site: str) -> str:
+    file, _, line = site.rpartition(":")
+    return f"    {site}: {linecache.getline(file, int(line)).strip()}".rstrip(": ")
 
 
 def _describe(alike: list[Refusal], most_places: int = 3) -> str:

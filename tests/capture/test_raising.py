@@ -100,7 +100,7 @@ def test_python_itself_catches_too():
 
 
 @pytest.mark.parametrize(
-    "step", [lambda x: bool(x.sum().item() > 0), lambda x: int(x.sum()), torch.Tensor.numpy]
+    "step", [lambda x: bool(x.sum().item() > 0), lambda x: range(x.argmax()), torch.Tensor.numpy]
 )
 def test_a_handler_does_not_hide_what_tracing_cannot_follow(step):
     assert pippin.explain(lambda x: by_except(step, x), X)

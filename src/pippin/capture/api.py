@@ -16,13 +16,15 @@ from pippin.capture.nodes import needed_by, new_placeholder
 from pippin.capture.program import Capture, State, Update, Weight
 from pippin.capture.quantized import prepare_quantized
 from pippin.capture.signature import COMPUTED, argument_tree, dtype_name, result_tree
+from pippin.capture.sizes.caches import check_sizes
 from pippin.capture.sizes.guards import SizeCheck
 from pippin.capture.state.buffers import find_state
 from pippin.capture.state.objects import ObjectSnapshot
 from pippin.capture.state.python_state import require_no_python_state
 from pippin.capture.trace.assertions import assertions_of
 from pippin.capture.trace.failures import explained
-from pippin.capture.trace.tracer import Trace, TraceError, Tracer
+from pippin.capture.trace.result import Trace, TraceError
+from pippin.capture.trace.tracer import Tracer
 from pippin.capture.trace_input import TraceInput, eager_input, require_evaluation_mode
 from pippin.errors import PippinError, Refused
 from pippin.isolation import isolated
@@ -64,13 +66,14 @@ def capture_all(sources: Mapping[str, TraceInput]) -> dict[str, Capture]:
         widens = any(isinstance(x, nn.Parameter) and x.dtype in HALVES for x in objects.tensors)
         tracers = {name: Tracer(each, objects, changing, widens) for name, each in sources.items()}
         traces = _settled_traces(tracers, changing)
-        updates = find_state(list(traces.values()), objects)
+        checks = {name: check_sizes(tracers[name], trace) for name, trace in traces.items()}
+        updates = find_state([check.trace for check in checks.values()], objects)
         names = Names()
         states = {
             tensor: (names.claim(objects.tensors[tensor]), update)
             for tensor, update in updates.items()
         }
-        return {name: _assemble(tracers[name], trace, states) for name, trace in traces.items()}
+        return {name: _assemble(check, states) for name, check in checks.items()}
 
 
 def _roots(sources: Mapping[str, TraceInput]) -> dict[str, Any]:
@@ -107,8 +110,8 @@ def _settled_traces(tracers: Mapping[str, Tracer], changing: set[Tensor]) -> dic
     return traces
 
 
-def _assemble(tracer: Tracer, trace: Trace, shared: Mapping[Tensor, tuple[str, Update]]) -> Capture:
-    check = SizeCheck(tracer, trace)
+def _assemble(check: SizeCheck, shared: Mapping[Tensor, tuple[str, Update]]) -> Capture:
+    tracer, trace = check.tracer, check.trace
     require_no_python_state(tracer, trace)
     needed = needed_by([*trace.outputs, *trace.updates.values()])
     require_none_missing([*trace.read, *(trace.held[n] for n in needed if n in trace.held)])

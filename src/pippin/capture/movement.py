@@ -32,4 +32,7 @@ REARRANGEMENTS = {
 SHAPE_READERS = {
     *(aten.sym_size, aten.sym_numel, aten.zeros_like, aten.ones_like, aten.full_like),
     *(aten.empty_like, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty),
+    *(aten.rand_like, aten.randn_like, aten.randint_like),
 }
+# These read only the shape and dtype of their second.
+IMITATORS = {aten.type_as, aten.to, aten.expand_as, aten.view_as, aten.reshape_as}

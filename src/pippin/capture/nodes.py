@@ -3,11 +3,12 @@
 from collections.abc import Container, Iterable
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
-from pippin.capture.movement import CASTS, COPIES
-from pippin.capture.trace.internals import OpOverload
+from pippin.capture.movement import CASTS, COPIES, IMITATORS, SHAPE_READERS
+from pippin.capture.trace.internals import OpOverload, SymT, symbol_is_type
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -33,6 +34,55 @@ def mutates(node: fx.Node) -> bool:
 
 def dtype_of(node: fx.Node) -> torch.dtype | None:
     return getattr(node.meta.get("val"), "dtype", None)
+
+
+def sizes_in(node: fx.Node) -> list[Any]:
+    """The sizes of all of a node's tensors, and its symbolic numbers."""
+    example = node.meta.get("val")
+    items = example if isinstance(example, list | tuple) else [example]
+    return [n for x in items for n in ([x] if isinstance(x, SYMBOLIC) else getattr(x, "shape", ()))]
+
+
+def symbols_from_data(node: fx.Node) -> list[sympy.Symbol]:
+    """The symbols in a node's sizes whose values only a run can tell."""
+    sizes = (size.node.expr for size in sizes_in(node) if isinstance(size, SYMBOLIC))
+    symbols = [symbol for size in sizes for symbol in sorted(size.free_symbols, key=str)]
+    symbols += node.meta.get("unbacked_bindings") or ()
+    return [symbol for symbol in dict.fromkeys(symbols) if is_from_data(symbol)]
+
+
+def is_from_data(symbol: sympy.Symbol) -> bool:
+    return symbol_is_type(symbol, (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT))
+
+
+def is_draw(node: fx.Node) -> bool:
+    """Whether a call draws random numbers. Attention, dropout and RNNs say that they might."""
+    if not isinstance(node.target, OpOverload):
+        return False
+    given = arguments_of(node) if torch.Tag.nondeterministic_seeded in node.target.tags else None
+    switches = ("train", "training", "dropout", "dropout_p")
+    return given is not None and all(given.get(name) not in (0, False) for name in switches)
+
+
+def value_arguments(node: fx.Node) -> tuple[tuple[Any, ...], Any]:
+    """A call's arguments, with None for a tensor of which only the shape and dtype are read."""
+    op, args = operator_of(node), list(node.args)
+    if op in SHAPE_READERS:
+        args[0] = None
+    elif op in IMITATORS and len(args) > 1 and isinstance(args[1], fx.Node):
+        args[1] = None
+    return tuple(args), node.kwargs
+
+
+def value_sources(wanted: Iterable[fx.Node]) -> set[fx.Node]:
+    """Returns `wanted` and the nodes whose values, and not just whose forms, go into them."""
+    found, waiting = set(), list(wanted)
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            read = (node.args, node.kwargs) if symbols_from_data(node) else value_arguments(node)
+            fx.map_arg(read, waiting.append)
+    return found
 
 
 def is_copy(node: fx.Node) -> bool:

@@ -6,7 +6,7 @@ import re
 import site
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import IntEnum
 from pathlib import Path
 from types import FrameType
@@ -65,9 +65,8 @@ def origin_of(node: fx.Node) -> Origin:
     if (place := node.meta.get("place")) is None:
         modules = node.meta.get("nn_module_stack")
         module = next(reversed(modules.values()))[0] if modules else ""
-        lines = _FRAME.findall(node.meta.get("stack_trace") or "")
-        return Origin(module, source_among(reversed(lines)), node.name)
-    return Origin(place.module, place.source, node.name)
+        place = _origin(module, _FRAME.findall(node.meta.get("stack_trace") or "")[::-1])
+    return Origin(place.module, place.source, node.name, place.site)
 
 
 def place_of(frames: Iterable[tuple[FrameType, int]], paths: Mapping[nn.Module, str]) -> Origin:
@@ -81,7 +80,12 @@ def place_of(frames: Iterable[tuple[FrameType, int]], paths: Mapping[nn.Module, 
             return origin_of(frame.f_locals["n"])
         elif provenance_of(code.co_filename):
             lines.append((code.co_filename, line))
-    return Origin(module or "", source_among(lines))
+    return _origin(module or "", lines)
+
+
+def _origin(module: str, lines: Sequence[tuple[str, int | str]]) -> Origin:
+    sites = (f"{file}:{line}" for file, line in lines if provenance_of(file))
+    return Origin(module, source_among(lines), site=next(sites, ""))
 
 
 def calling_frame() -> FrameType:
@@ -104,7 +108,7 @@ def source_among(lines: Iterable[tuple[str, int | str]]) -> str:
 def refusal_at(
     place: Origin, op: str, reason: str, cure: str, code: RefusalCode = "unsupported"
 ) -> Refusal:
-    return Refusal(op, reason, place.source, place.module, cure, code=code)
+    return Refusal(op, reason, place.source, place.module, cure, code=code, site=place.site)
 
 
 def refusal_of(node: fx.Node, reason: str, cure: str, code: RefusalCode = "unsupported") -> Refusal:

@@ -23,7 +23,10 @@ def spoiled_unless(
     if not tests:
         return outputs
     holds = functools.reduce(functools.partial(b.elementwise, "logical_and"), tests)
-    return [b.where(holds, x, math.nan if x.dtype is DType.FP32 else INT32.min) for x in outputs]
+    return [
+        x if 0 in x.shape else b.where(holds, x, math.nan if x.dtype is DType.FP32 else INT32.min)
+        for x in outputs
+    ]
 
 
 def _tests(b: Interpreter, assertions: Sequence[Assertion]) -> Iterator[Value]:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -9,7 +10,7 @@ import torch
 from torch import fx
 
 from pippin.capture.nodes import SYMBOLIC, needed_by
-from pippin.capture.origins import origin_of
+from pippin.capture.origins import origin_of, refusal_of
 from pippin.capture.trace.internals import pytree
 from pippin.errors import Refusal
 from pippin.lowering.builder import Builder, Expected
@@ -50,12 +51,8 @@ class Interpreter(Builder):
 
     def refuse(self, node: fx.Node, problem: Unsupported) -> None:
         """Records a refusal, and makes up a value of the right type for the calls after it."""
-        origin = origin_of(node)
-        op = str(node.target).removesuffix(".default")
-        cure = problem.cure or _DEFAULT_CURE
-        self.refusals[node] = Refusal(
-            op, problem.reason, origin.source, origin.module, cure, node.name, problem.code
-        )
+        refusal = refusal_of(node, problem.reason, problem.cure or _DEFAULT_CURE, problem.code)
+        self.refusals[node] = replace(refusal, call=node.name)
         self.values[node] = pytree.tree_map(self._stand_in, node.meta.get("val"))
 
     def call_graph(self, module: fx.GraphModule, arguments: Iterable[Any]) -> Any:

@@ -11,40 +11,31 @@ import sympy
 import torch
 from torch import fx
 
-from pippin.capture.nodes import SYMBOLIC
+from pippin.capture.nodes import SYMBOLIC, is_from_data, sizes_in
 from pippin.capture.sizes.dims import between
-from pippin.capture.sizes.guards import is_about_layout
-from pippin.capture.sizes.prover import is_proved
+from pippin.capture.sizes.prover import is_about_layout, is_proved
 from pippin.capture.trace.internals import (
     FloorDiv,
     Max,
     Min,
-    SymT,
     ValueRanges,
     bound_sympy,
     int_oo,
-    symbol_is_type,
 )
 from pippin.lowering import size_arithmetic
 from pippin.lowering.value import Ops, Size, Value, plain
 from pippin.package.types import MAX_RANK
 
-_FROM_DATA = (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT)
-
 
 def _symbols_from_data(graph: fx.Graph) -> dict[sympy.Symbol, ValueRanges]:
     given, found = set(), {}
     for node in graph.nodes:
-        example = node.meta.get("val")
-        for item in example if isinstance(example, list | tuple) else [example]:
-            for number in item.shape if isinstance(item, torch.Tensor) else [item]:
-                if not isinstance(number, SYMBOLIC):
-                    continue
-                for symbol in number.node.expr.free_symbols:
-                    if node.op == "placeholder":
-                        given.add(symbol)
-                    elif symbol not in given and symbol_is_type(symbol, _FROM_DATA):
-                        found[symbol] = number.node.shape_env.var_to_range[symbol]
+        for number in (size for size in sizes_in(node) if isinstance(size, SYMBOLIC)):
+            for symbol in number.node.expr.free_symbols:
+                if node.op == "placeholder":
+                    given.add(symbol)
+                elif symbol not in given and is_from_data(symbol):
+                    found[symbol] = number.node.shape_env.var_to_range[symbol]
     return found
 
 
@@ -132,7 +123,7 @@ class Sizes:
         for symbol in size.free_symbols:
             lower, upper = self.bounds(symbol)
             is_nameless = isinstance(symbol, sympy.Dummy)
-            is_count = symbol in self.ranges if is_nameless else symbol_is_type(symbol, _FROM_DATA)
+            is_count = symbol in self.ranges if is_nameless else is_from_data(symbol)
             ranges[symbol] = between(min(max(lower, 0 if is_count else 1), upper), upper)
         return ranges
 

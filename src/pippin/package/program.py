@@ -23,6 +23,8 @@ class Origin:
     """The user's file and line."""
     call: str = ""
     """The name of the node in the captured graph."""
+    site: str = field(default="", compare=False)
+    """The whole path and line of the innermost code, which may be a library's. It is not stored."""
 
 
 @dataclass(eq=False, slots=True)

@@ -25,13 +25,14 @@ class Flexible:
     """Whether the user chose the range. If not, it is whatever the model allows of it."""
     may_be_fixed: bool = False
     is_number: bool = False
+    moved_to: int | None = None
+    """A value to trace with, in place of the example's."""
 
     @property
     def traced(self) -> int:
         """The value to trace with: 2 for a size of 0 or 1, which PyTorch would build in."""
-        return (
-            2 if self.example in (0, 1) and (self.upper > 1 or not self.is_number) else self.example
-        )
+        size = self.moved_to or self.example
+        return 2 if size in (0, 1) and (self.upper > 1 or not self.is_number) else size
 
 
 class Multiple(NamedTuple):

@@ -21,6 +21,7 @@ from pippin.capture.sizes.prover import (
     Undecided,
     counterexample,
     holds_at,
+    is_about_layout,
     is_proved,
     widest_ranges,
 )
@@ -28,7 +29,8 @@ from pippin.capture.trace.assumptions import Guard
 from pippin.capture.trace.comparison import are_equivalent, differ_when_run
 from pippin.capture.trace.failures import eager_failure, summary
 from pippin.capture.trace.internals import PythonPrinter, ValueRanges, bound_sympy
-from pippin.capture.trace.tracer import Trace, TraceError, Tracer
+from pippin.capture.trace.result import Trace, TraceError
+from pippin.capture.trace.tracer import Tracer
 from pippin.errors import Refusal, Refused
 from pippin.package.program import Origin
 
@@ -40,7 +42,7 @@ _OR_LIST = "or list the sizes that you need with sizes=."
 
 class SizeCheck:
     def __init__(self, tracer: Tracer, trace: Trace) -> None:
-        self._tracer, self._trace = tracer, trace
+        self.tracer, self.trace = tracer, trace
         self._names = {symbol: name for name, symbol in trace.symbols.items()}
         self._dims = {s: tracer.source.dims.flexible[name] for s, name in self._names.items()}
         self._traced = {symbol: dim.traced for symbol, dim in self._dims.items()}
@@ -58,7 +60,9 @@ class SizeCheck:
         self.assertions: list[Assertion] = []
         """What the model's own code demands of the sizes, where ranges cannot state it."""
         self.needs_verifying = False
-        """Whether a branch for a size of 1 was only tried on some inputs."""
+        """Whether a branch for a size of 1, or for a cached one, was only tried on some inputs."""
+        self.refilled_at: dict[str, int] = {}
+        """Sizes at which the model fills a cache that the trace has read."""
         self.conditions = [*self._conditions(), *self._squeezes()]
         """What must hold of the sizes, and is not proved over their ranges."""
 
@@ -66,7 +70,7 @@ class SizeCheck:
         """The declared range, or as much of an automatic one as the guards allow."""
         dim = self._dims[symbol]
         allowed = wanted = between(dim.lower, dim.upper)
-        for guard in () if dim.is_declared else _significant(self._trace.guards):
+        for guard in () if dim.is_declared else _significant(self.trace.guards):
             test = self._or_one(guard.condition.xreplace(self._ties))
             if test.free_symbols == {symbol}:
                 found = widest_ranges(test, {symbol: allowed}, self._traced)[symbol]
@@ -90,7 +94,7 @@ class SizeCheck:
         if is_allowed:
             return value
         name = self._names[symbol]
-        places = [guard.place for guard in self._trace.guards if guard.condition.has(symbol)]
+        places = [guard.place for guard in self.trace.guards if guard.condition.has(symbol)]
         reason = f"the code here works only for {name} = {self._named(value)}"
         place = [Origin(), *places][-1]
         raise Refused([refusal_at(place, f"the size {name}", reason, cure, "flexible-size")])
@@ -98,7 +102,7 @@ class SizeCheck:
     def _conditions(self) -> list[Condition]:
         harmful: dict[Guard, str] = {}
         earlier: list[sympy.Basic] = []
-        for guard in _significant(self._trace.guards):
+        for guard in _significant(self.trace.guards):
             # Core ML cannot keep two sizes equal, so the model's own test of that is explored.
             untied = guard.condition.free_symbols if self._is_own_tie(guard) else ()
             ties = {symbol: value for symbol, value in self._ties.items() if symbol not in untied}
@@ -152,9 +156,7 @@ class SizeCheck:
         if not guard.is_in_sdpa or not is_about_layout(guard.condition):
             return False
         op = aten.scaled_dot_product_attention.default
-        calls = map(
-            arguments_of, self._trace.module.graph.find_nodes(op="call_function", target=op)
-        )
+        calls = map(arguments_of, self.trace.module.graph.find_nodes(op="call_function", target=op))
         return all(
             len({str(call[name].meta["val"].shape[-2]) for name in ("query", "key")}) == 1
             for call in calls
@@ -180,7 +182,7 @@ class SizeCheck:
             if len(self._harmless) == _MOST_TRACES:
                 return f"may not be right for {shown}"
             try:
-                other = self._tracer.trace(self._by_name(point))
+                other = self.tracer.trace(self._by_name(point))
             except TraceError as failed:
                 if not self._is_rejected(guard, point, failed):
                     return f"fails for {shown} ({summary(failed.cause)})"
@@ -198,7 +200,7 @@ class SizeCheck:
         is_at_one = guard.is_own and not symbols.isdisjoint(self._ones(point))
         if not (is_relation or is_at_one or self._is_own_tie(guard)):
             return False
-        if failed.is_from_tracing or not eager_failure(self._tracer, self._by_name(point)):
+        if failed.is_from_tracing or not eager_failure(self.tracer, self._by_name(point)):
             return False
         guards = [*_significant(failed.guards), *failed.guards[-1:]]
         path = self._path([each.condition for each in guards], point)
@@ -212,16 +214,30 @@ class SizeCheck:
         ones = self._ones(point)
         path = self._path(list(map(self._test, _significant(other.guards))), point)
         values = {symbol: other.shape_env.replace(symbol) for symbol in self._dims} | ones
-        if not are_equivalent(self._trace, other, values):
-            # A shortcut for a size of 1 is another graph by design, so the two are run.
-            usual = self._traced | ones
-            points = [point, usual] if holds_at(path, usual) else [point]
-            inputs = (self._tracer.source.inputs_at(self._by_name(at)) for at in points)
-            if not ones or any(differ_when_run(self._trace, other, each) for each in inputs):
+        if not are_equivalent(self.trace, other, values):
+            if len(other.changes) > len(self.trace.changes):
+                self.refilled_at = self._by_name(point)
+            # A shortcut for a size of 1, or to a cache, is another graph by design, so both run.
+            is_cached = len(other.changes) < len(self.trace.changes)
+            examples = {symbol: dim.example for symbol, dim in self._dims.items()}
+            others = (self._traced | ones, examples | ones, self._last_on(path, point))
+            points = [point, *(at for at in others if holds_at(path, at))]
+            distinct = {str(self._by_name(at)): self._by_name(at) for at in points}
+            inputs = map(self.tracer.source.inputs_at, distinct.values())
+            if not (ones or is_cached) or any(
+                differ_when_run(self.trace, other, x) for x in inputs
+            ):
                 return False
             self.needs_verifying = True
         self._harmless.append(path)
         return True
+
+    def _last_on(self, path: sympy.Basic, point: Point) -> Point:
+        """Sizes that still keep to the path, as near to the traced ones as bisection finds."""
+        near, far = point, self._traced | self._ones(point)
+        while (middle := {s: (near[s] + far[s]) // 2 for s in near}) not in (near, far):
+            near, far = (middle, far) if holds_at(path, middle) else (near, middle)
+        return near
 
     def _path(self, tests: list[sympy.Basic], point: Point) -> sympy.Basic:
         """The sizes that a trace at `point` stands for. An axis of size 1 is fixed in it."""
@@ -273,7 +289,7 @@ class SizeCheck:
 
     def _squeezes(self) -> Iterator[Condition]:
         """`squeeze` is the one op for which a size of 1 is not like any other."""
-        for node in self._trace.module.graph.nodes:
+        for node in self.trace.module.graph.nodes:
             if operator_of(node) is not aten.squeeze or not node.users:
                 continue
             shape = node.args[0].meta["val"].shape or (1,)
@@ -301,12 +317,3 @@ class SizeCheck:
 def _significant(guards: list[Guard]) -> list[Guard]:
     """Those that can change a result."""
     return [guard for guard in guards if guard.is_own or not is_about_layout(guard.condition)]
-
-
-def is_about_layout(condition: sympy.Basic) -> bool:
-    """Whether it only tests for a size of 0 or 1, by which PyTorch's ops choose a memory layout."""
-    if isinstance(condition, sympy.Ne):
-        return condition.rhs in (0, 1)
-    if isinstance(condition, sympy.StrictGreaterThan | sympy.StrictLessThan):
-        return condition.lts == 1
-    return isinstance(condition, sympy.GreaterThan | sympy.LessThan) and condition.lts == 2

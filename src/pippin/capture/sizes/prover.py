@@ -99,6 +99,15 @@ def is_proved(condition: sympy.Basic, ranges: Ranges, most_boxes: int = _MOST_BO
         return False
 
 
+def is_about_layout(condition: sympy.Basic) -> bool:
+    """Whether it only tests for a size of 0 or 1, by which PyTorch's ops choose a memory layout."""
+    if isinstance(condition, sympy.Ne):
+        return condition.rhs in (0, 1)
+    if isinstance(condition, sympy.StrictGreaterThan | sympy.StrictLessThan):
+        return condition.lts == 1
+    return isinstance(condition, sympy.GreaterThan | sympy.LessThan) and condition.lts == 2
+
+
 def holds_at(condition: sympy.Basic, point: Point) -> bool:
     return is_proved(condition, {symbol: between(size, size) for symbol, size in point.items()})
 

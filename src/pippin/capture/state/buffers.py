@@ -13,7 +13,8 @@ from pippin.capture.origins import origin_of, refusal_at
 from pippin.capture.program import Update
 from pippin.capture.state.objects import ObjectSnapshot
 from pippin.capture.trace.internals import pytree
-from pippin.capture.trace.tracer import Trace, has_same_form
+from pippin.capture.trace.result import Trace
+from pippin.capture.trace.tracer import has_same_form
 from pippin.errors import Refused
 
 aten = torch.ops.aten

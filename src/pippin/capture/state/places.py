@@ -7,11 +7,15 @@ import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from enum import Enum
+from numbers import Number
 from types import CodeType, FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from pippin.capture import nesting
 from pippin.capture.origins import Provenance, provenance_of
 
 _MISSING: Any = object()
@@ -27,6 +31,10 @@ class Change(NamedTuple):
 
     def is_addition(self) -> bool:
         return self.old is _MISSING
+
+    def outline(self) -> Any:
+        """A form of the new value that compares between calls, with no tensor or size tested."""
+        return _outline(self.new)
 
     def undo(self) -> None:
         self.place.put(self.key, self.old)
@@ -134,6 +142,15 @@ class ByValue(Place):
 
     def put(self, key: Any, item: Any) -> None:
         self._reset(item)
+
+
+def _outline(item: Any) -> Any:
+    if isinstance(item, set | frozenset | deque):
+        item = list(item)
+    if (held := nesting.children(item)) is not None:
+        return [_outline(child) for child in held.values()]
+    is_plain = isinstance(item, Number | str | bytes | Enum | np.generic | torch.SymInt)
+    return repr(item) if is_plain else type(item)
 
 
 def _built_in(container: Any) -> Any:

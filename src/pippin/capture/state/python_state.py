@@ -1,22 +1,17 @@
 """Refuses a model whose calls change Python objects in a way that later calls depend on."""
 
 import functools
-from collections import Counter, deque
-from enum import Enum
-from numbers import Number
-from typing import Any, NoReturn
+from collections import Counter
+from typing import NoReturn
 
-import numpy as np
-import torch
-
-from pippin.capture import nesting
 from pippin.capture.origins import origin_of
 from pippin.capture.state.buffers import AS_BUFFER
 from pippin.capture.state.objects import GENERATORS
 from pippin.capture.state.places import ByValue, Change, Items, Place
 from pippin.capture.trace.comparison import are_equivalent
 from pippin.capture.trace.failures import summary
-from pippin.capture.trace.tracer import Trace, TraceError, Tracer
+from pippin.capture.trace.result import Trace, TraceError
+from pippin.capture.trace.tracer import Tracer
 from pippin.errors import Refusal, Refused
 
 _MANY_CALLS = 1024
@@ -52,23 +47,13 @@ def require_no_python_state(tracer: Tracer, trace: Trace) -> None:
 
 def _drifting(first: list[Change], second: list[Change]) -> list[Change]:
     """What the second call leaves otherwise than the first did, tensors and generators aside."""
-    before = {(change.place, change.key): change.new for change in first}
+    before = {(change.place, change.key): change.outline() for change in first}
 
     def drifts(change: Change) -> bool:
         where = change.place, change.key
-        return where not in before or _value(change.new) != _value(before[where])
+        return where not in before or change.outline() != before[where]
 
     return [change for change in second if change.path not in GENERATORS and drifts(change)]
-
-
-def _value(item: Any) -> Any:
-    """A form of an object that can be compared between calls, with no tensor or size tested."""
-    if isinstance(item, set | frozenset | deque):
-        item = list(item)
-    if (held := nesting.children(item)) is not None:
-        return [_value(child) for child in held.values()]
-    is_plain = isinstance(item, Number | str | bytes | Enum | np.generic | torch.SymInt)
-    return repr(item) if is_plain else type(item)
 
 
 def _age(drifting: list[Change], changes: list[Change]) -> None:

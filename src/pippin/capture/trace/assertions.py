@@ -9,7 +9,7 @@ from torch import fx
 from pippin.capture.nodes import operator_of
 from pippin.capture.program import Assertion
 from pippin.capture.trace.internals import ValueRanges
-from pippin.capture.trace.tracer import Trace
+from pippin.capture.trace.result import Trace
 
 aten = torch.ops.aten
 
@@ -24,10 +24,7 @@ def assertions_of(trace: Trace, numbers: Mapping[sympy.Symbol, ValueRanges]) -> 
         elif operator_of(node) is aten._assert_async:
             flag = sympy.Dummy(real=True)
             found.append(Assertion(sympy.Ne(flag, 0), {flag: node.args[0]}))
-    for condition, _, is_own, _ in trace.assertions:
-        # PyTorch's own inequalities only check an index, as the op itself does.
-        if not is_own and not isinstance(condition, sympy.Eq):
-            continue
+    for condition in (guard.condition for guard in trace.assertions if guard.is_checked):
         sources = {symbol: read[symbol] for symbol in condition.free_symbols & read.keys()}
         sizes = {s: trace.shape_env.replace(s) for s in condition.free_symbols - read.keys()}
         found.append(Assertion(condition.xreplace(sizes), sources))

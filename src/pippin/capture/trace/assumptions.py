@@ -10,11 +10,19 @@ from typing import Any, NamedTuple
 import sympy
 from torch import nn
 
-from pippin.capture.origins import calling_frame, model_frames, place_of
+from pippin.capture.origins import PYTORCH, calling_frame, model_frames, place_of
+from pippin.capture.trace.forks import Forks, Way
 from pippin.capture.trace.handlers import catching_sites
-from pippin.capture.trace.internals import Mod, PythonMod, ShapeEnv, uninteresting_files
+from pippin.capture.trace.internals import (
+    GuardOnDataDependentSymNode,
+    Mod,
+    PythonMod,
+    ShapeEnv,
+    uninteresting_files,
+)
 from pippin.package.program import Origin
 
+_BODIES = f"{PYTORCH}_higher_order_ops/"
 _SDPA = "/transformers/integrations/sdpa_attention.py"
 
 
@@ -26,6 +34,11 @@ class Guard(NamedTuple):
     is_own: bool
     """Whether the model's own Python tested it, or can catch the error of an op that did."""
     is_in_sdpa: bool = False
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether a package tests it. PyTorch's own inequalities only check an index."""
+        return self.is_own or isinstance(self.condition, sympy.Eq)
 
 
 class RaiseSite(NamedTuple):
@@ -42,11 +55,18 @@ class Assumptions(ShapeEnv):
     op, or from its belief that no size is 1.
     """
 
-    def __init__(self, paths: Mapping[nn.Module, str], raises_at: RaiseSite | None) -> None:
+    def __init__(
+        self, paths: Mapping[nn.Module, str], way: Way, raises_at: RaiseSite | None
+    ) -> None:
         """At `raises_at`, the trace takes the way that raises."""
         super().__init__(tracked_fakes=[], trace_asserts=True)
         self._paths, self._raises_at = paths, raises_at
         self._is_own: bool | None = None
+        self.forks = Forks(self, way)
+        self.may_fork = True
+        """False while a test is of a tensor's values, and not of a count."""
+        self.builtin_callers: dict[tuple[int, str], dict[str, Any]] = {}
+        """The globals of code in which `len`, `int` or `float` has met a symbolic number."""
         self.tested: dict[Hashable, Guard] = {}
         self.asserted: dict[sympy.Basic, Guard] = {}
         self.raise_sites: dict[RaiseSite, Origin] = {}
@@ -71,6 +91,12 @@ class Assumptions(ShapeEnv):
     def place(self) -> Origin:
         return place_of(model_frames(traceback.walk_stack(None)), self._paths)
 
+    def note_builtins(self, *names: str) -> None:
+        """Notes which of these builtins the running code may have called."""
+        frame = calling_frame()
+        for name in set(names) & set(frame.f_code.co_names):
+            self.builtin_callers[id(frame.f_globals), name] = frame.f_globals
+
     def should_raise(self, is_explicit: bool = False) -> bool:
         """Notes that the running code raises for some data. Returns whether it is to do so now.
 
@@ -88,7 +114,14 @@ class Assumptions(ShapeEnv):
 
     def evaluate_expr(self, orig_expr: sympy.Basic, *args: Any, **kwargs: Any) -> sympy.Basic:
         count, had_raised = len(self.guards), self.tests_before_raising
-        answer = super().evaluate_expr(orig_expr, *args, **kwargs)
+        try:
+            answer = super().evaluate_expr(orig_expr, *args, **kwargs)
+        except GuardOnDataDependentSymNode:
+            if self._is_own is None or _is_in_a_body():
+                raise
+            if isinstance(orig_expr, sympy.Expr):
+                self.note_builtins("len", "int", "float")
+            return self.forks.answer(orig_expr, self.place(), self._is_own, self.may_fork)
         if had_raised != self.tests_before_raising:
             return sympy.false  # The test of an `assert`, which was deferred.
         symbols = orig_expr.free_symbols
@@ -120,14 +153,14 @@ class Assumptions(ShapeEnv):
             is_own |= bool(catching_sites(model_frames(traceback.walk_stack(None)), by_with=False))
             self.tested[key] = Guard(condition, self.place(), is_own, is_in_sdpa)
 
-    def _make_data_dependent_error(self, *args: Any, **kwargs: Any) -> Any:
-        error = super()._make_data_dependent_error(*args, **kwargs)
-        if self._is_own:
-            self.swallowed = error
-        return error
-
     def _get_user_frame(self) -> FrameType:
         """The frame in which PyTorch looks for an `assert`."""
         skipped = uninteresting_files() | {__file__}
         frames = (frame for frame, _ in traceback.walk_stack(None))
         return next(frame for frame in frames if frame.f_code.co_filename not in skipped)
+
+
+def _is_in_a_body() -> bool:
+    """Whether this is the tracing of a branch or loop of `torch.cond` and its kin."""
+    frames = model_frames(traceback.walk_stack(None))
+    return any(frame.f_code.co_filename.startswith(_BODIES) for frame, _ in frames)

@@ -1,12 +1,8 @@
 """Everyday PyTorch that its tracer stumbles on, each in a form that it can follow."""
 
-import builtins
 import functools
-import math
-import operator
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from types import EllipsisType
 from typing import Any
 
@@ -14,21 +10,18 @@ import torch
 from torch import Tensor
 
 from pippin.capture import nesting
-from pippin.capture.nodes import SYMBOLIC
+from pippin.capture.nodes import dtype_of
 from pippin.capture.origins import calling_frame
 from pippin.capture.trace.assumptions import Assumptions
 from pippin.capture.trace.handlers import passing_truth
 from pippin.capture.trace.internals import (
     GuardOnDataDependentSymNode,
     detect_is_causal_mask,
-    dynamo_builtins,
+    get_proxy_mode,
     refs,
-    tensor_min_max,
 )
-from pippin.isolation import patched_in_this_thread
 
 CPU = torch.device("cpu")
-_SQRT = math.sqrt
 _DETECTS_CAUSAL = detect_is_causal_mask.__code__
 
 
@@ -45,56 +38,6 @@ def traceable(
     if func in (torch.tensor, torch.as_tensor) and args and _lists_tensors(args[0]):
         return _from_tensors
     return _EQUIVALENT.get(func, func)
-
-
-@contextmanager
-def flexible_builtins(len_callers: Iterable[dict[str, Any]]) -> Iterator[None]:
-    """Patches `len`, `max`, `min`, `pow` and `sqrt` so that flexible sizes stay symbolic.
-
-    All code calls `len`, so only the globals in `len_callers` get another.
-    """
-    with (
-        _shadowed(len_callers, "len", _len),
-        # Dynamo, which traces the branches of `torch.cond`, takes what is not `max` for `min`.
-        _shadowed([vars(dynamo_builtins)], "max", max),
-        _shadowed([vars(dynamo_builtins)], "min", min),
-        patched_in_this_thread(builtins, "max", _extreme(max, torch.maximum)),
-        patched_in_this_thread(builtins, "min", _extreme(min, torch.minimum)),
-        patched_in_this_thread(math, "pow", _for_sizes(math.pow, operator.pow)),
-        patched_in_this_thread(math, "sqrt", _for_sizes(math.sqrt, _sqrt)),
-    ):
-        yield
-
-
-@contextmanager
-def _shadowed(namespaces: Iterable[dict[str, Any]], name: str, item: Any) -> Iterator[None]:
-    changed = [names for names in namespaces if name not in names]
-    for names in changed:
-        names[name] = item
-    try:
-        yield
-    finally:
-        for names in changed:
-            del names[name]
-
-
-def _extreme(plain: Callable[..., Any], of_tensors: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.partial(tensor_min_max, real_callable=plain, tensor_callable=of_tensors)
-
-
-def _for_sizes(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
-    def function(*args: Any) -> Any:
-        return (symbolic if any(isinstance(x, (*SYMBOLIC, Tensor)) for x in args) else plain)(*args)
-
-    return function
-
-
-def _sqrt(x: Any) -> Any:
-    return torch.sym_sqrt(torch.sym_float(x)) if isinstance(x, SYMBOLIC) else _SQRT(x)
-
-
-def _len(item: Any) -> int:
-    return item.shape[0] if isinstance(item, Tensor) and item.ndim else len(item)
 
 
 def _is_placed_by_data(index: Any) -> bool:
@@ -124,16 +67,37 @@ def _assign_to_view(tensor: Tensor, index: Any, value: Any) -> None:
 def _truth(assumptions: Assumptions, tensor: Tensor) -> bool:
     """`bool(tensor)`. A test that only raises is taken to pass, and becomes an assertion."""
     try:
-        return bool(tensor)
+        with assumptions.running(is_own=None):
+            return bool(tensor)
     except GuardOnDataDependentSymNode:
         if any(frame.f_code is _DETECTS_CAUSAL for frame, _ in traceback.walk_stack(None)):
             return False  # Only a hint. Without it, attention uses the mask itself.
-        if (passing := passing_truth(calling_frame())) is None:
-            raise
+    if (passing := passing_truth(calling_frame())) is None:
+        is_count = _is_count(tensor)
+        test: Any = tensor.long().item() if is_count else (tensor != 0).item()
+        outer, assumptions.may_fork = assumptions.may_fork, is_count
+        try:
+            with assumptions.running(is_own=True):
+                return bool(test)
+        finally:
+            assumptions.may_fork = outer
     if assumptions.should_raise(is_explicit=True):
         return not passing
     torch._assert_async(tensor if passing else tensor.logical_not())
     return passing
+
+
+def _is_count(tensor: Tensor) -> bool:
+    """Whether it holds a whole number, compares such, or tells if a mask has any true entry."""
+    tracked = get_proxy_mode().tracer.tensor_tracker.get(tensor)  # type: ignore[union-attr]
+    if tracked is None or tensor.is_floating_point():
+        return False
+    node = tracked.proxy.node
+    return not any(getattr(dtype_of(x), "is_floating_point", False) for x in node.all_input_nodes)
+
+
+def _shape_as_tensor(tensor: Tensor) -> Tensor:
+    return _from_tensors(list(tensor.shape), torch.int64) if tensor.ndim else torch.zeros(0).long()
 
 
 def _lists_tensors(data: Any) -> bool:
@@ -162,6 +126,7 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None, **ou
 
 
 _EQUIVALENT: dict[Any, Callable[..., Any]] = {
+    torch._shape_as_tensor: _shape_as_tensor,
     Tensor.fill_diagonal_: _fill_diagonal,
     Tensor.take_along_dim: _take_along_dim,
     torch.take_along_dim: _take_along_dim,

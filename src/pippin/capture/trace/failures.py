@@ -4,13 +4,16 @@ import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+import sympy
 import torch
 
 from pippin.capture import nesting
 from pippin.capture.origins import model_frames, place_of, refusal_at
 from pippin.capture.state.unchanged import unchanged
+from pippin.capture.trace.forks import BRANCH, DATA_DEPENDENT, LOOP
 from pippin.capture.trace.recorder import NEEDS_DATA, Untraceable
-from pippin.capture.trace.tracer import TraceError, Tracer
+from pippin.capture.trace.result import TraceError
+from pippin.capture.trace.tracer import Tracer
 from pippin.errors import PippinError, RefusalCode, Refused
 from pippin.quiet import quietly
 from pippin.sources.mapping import InFloat32
@@ -26,9 +29,12 @@ def explained(tracer: Tracer) -> Iterator[None]:
         yield
     except TraceError as failed:
         error = failed.cause
-        if type(error).__module__.startswith("pippin.") and not isinstance(error, Untraceable):
-            raise error from None
-        raise _explanation(error, tracer) from None
+        if not type(error).__module__.startswith("pippin.") or isinstance(error, Untraceable):
+            error = _explanation(error, tracer)
+        if isinstance(error, Refused) and failed.obstacles:
+            found = {(each, each.site): each for each in (*failed.obstacles, *error.refusals)}
+            error = Refused(found.values())
+        raise error from None
 
 
 def summary(error: BaseException) -> str:
@@ -44,13 +50,7 @@ def _explanation(error: Exception, tracer: Tracer) -> PippinError:
         cause = error.args
     elif isinstance(error, NEEDS_DATA):
         code = "data-dependent"
-        cause = (
-            "data-dependent Python",
-            "a branch, loop or size here depends on the values in a tensor, which a graph of fixed"
-            " steps cannot follow",
-            "Use torch.where, torch.cond or torch.while_loop; or, if it always goes one way, say so"
-            " with torch._check. To compute with a value, use .item() and not float() or int().",
-        )
+        cause = (DATA_DEPENDENT, *(BRANCH if _is_a_test(error) else LOOP))
     elif failure := eager_failure(tracer):
         where = f" at {place.source}" if place.source else ""
         where += f" in {place.module}" if place.module else ""
@@ -70,6 +70,11 @@ def _explanation(error: Exception, tracer: Tracer) -> PippinError:
         )
     op, reason, cure = cause
     return Refused([refusal_at(place, op, reason, cure, code)])
+
+
+def _is_a_test(error: Exception) -> bool:
+    """Whether Python wanted a truth value, as of `torch.equal`, and not a number."""
+    return not isinstance(getattr(error, "cond", None), sympy.Expr)
 
 
 def eager_failure(tracer: Tracer, sizes: Mapping[str, int] | None = None) -> Exception | None:

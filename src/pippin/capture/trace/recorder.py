@@ -14,8 +14,14 @@ from torch import Tensor, fx, nn
 from torch.linalg import LinAlgError
 from torch.overrides import TorchFunctionMode
 
-from pippin.capture.nodes import dtype_of, new_placeholder, nodes_after, operator_of
-from pippin.capture.origins import calling_frame
+from pippin.capture.nodes import (
+    dtype_of,
+    new_placeholder,
+    nodes_after,
+    operator_of,
+    sizes_in,
+    symbols_from_data,
+)
 from pippin.capture.quantized import is_quantized, plain
 from pippin.capture.trace.constants import ConstantEvaluator
 from pippin.capture.trace.equivalents import CPU, traceable
@@ -31,6 +37,7 @@ from pippin.capture.trace.internals import (
     is_functorch_wrapped_tensor,
     no_dispatch,
 )
+from pippin.capture.trace.numbers import NumberType
 from pippin.capture.trace.replay import Replayer, track
 from pippin.sources.mapping import HALVES
 
@@ -49,6 +56,7 @@ _READ = {
     *(Tensor.numpy, Tensor.__array__, Tensor.__contains__),
     *(torch.equal, Tensor.equal, torch.allclose, Tensor.allclose),
 }
+_TAKE_SIZES = {torch.arange, torch.zeros, torch.ones, torch.empty, Tensor.expand, Tensor.repeat}
 _OF_MEMORY = {
     *(Tensor._base.__get__, Tensor._version.__get__, Tensor._is_view),  # type: ignore[attr-defined,union-attr]
     *(Tensor.untyped_storage, Tensor.storage, Tensor.data_ptr, Tensor.is_set_to),
@@ -93,8 +101,6 @@ class Recorder(TorchFunctionMode):
         """What was assigned to the `data` of real tensors."""
         self.reads_memory = False
         """Whether Python has asked which tensors share memory, or how often one was written."""
-        self.len_callers: dict[int, dict[str, Any]] = {}
-        """The globals of code that has fixed a flexible size by calling `len`."""
         self.constants = ConstantEvaluator(self.tracer, self.held, changing)
         self.replayer = Replayer(self.tracer, replays)
         self._assumptions = fakes.shape_env
@@ -136,10 +142,11 @@ class Recorder(TorchFunctionMode):
             self.reads_memory |= func in _OF_MEMORY
             kwargs = {name: self.substitute(item) for name, item in kwargs.items()}
             if func is Tensor.__len__ and args[0].ndim and type(args[0].size(0)) is not int:
-                names = calling_frame().f_globals
-                self.len_callers[id(names)] = names
+                self._assumptions.note_builtins("len")
             if func in _DESCRIBE:
                 return func(*args, **kwargs)
+            if func in _TAKE_SIZES:
+                args = tuple(map(self._known_number, args))
             func = traceable(func, args, self._assumptions)
         if self._widens and func in (Tensor.half, Tensor.bfloat16):
             func = Tensor.float
@@ -148,9 +155,26 @@ class Recorder(TorchFunctionMode):
         with ignore_backend_decomps() if is_choosing else nullcontext():
             result = self.replayer.call(func, args, kwargs)
         for node in self.place_new_nodes():
+            self._bound_selection(node)
             if (error := self._error_for_some_data(node)) and self._assumptions.should_raise():
                 raise error("for some data")
         return result
+
+    def _known_number(self, item: Any) -> Any:
+        is_number = isinstance(item, Tensor) and not item.ndim and item.dtype is torch.int64
+        return (
+            _read(Tensor.item, known, {})
+            if is_number and (known := self._values((item,)))
+            else item
+        )
+
+    def _bound_selection(self, node: fx.Node) -> None:
+        """torchvision does not say that suppression keeps no more boxes than it is given."""
+        if str(operator_of(node)) == "torchvision.nms":
+            env, (given, *_) = self._assumptions, sizes_in(node.all_input_nodes[0])
+            most = given if isinstance(given, int) else env.bound_sympy(given.node.expr).upper
+            for symbol in symbols_from_data(node):
+                env._constrain_range(symbol, 0, max(most, 2))
 
     def _error_for_some_data(self, node: fx.Node) -> type[Exception] | None:
         if (error := _RAISES.get(operator_of(node))) not in (IndexError, RuntimeError):
@@ -167,6 +191,8 @@ class Recorder(TorchFunctionMode):
             return kind(map(self.substitute, item))
         if kind is slice:
             return slice(*self.substitute((item.start, item.stop, item.step)))
+        if kind is NumberType:
+            return item.plain
         if kind is torch.dtype:
             return torch.float32 if self._widens and item in HALVES else item
         if kind is torch.device or kind is str:

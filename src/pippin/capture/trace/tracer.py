@@ -5,33 +5,33 @@ and loses buffers that a submodule assigns to.
 """
 
 import dataclasses
-import traceback
+import functools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
-import sympy
 import torch
 from torch import Tensor, fx
 
 from pippin.capture import nesting
 from pippin.capture.movement import CASTS
-from pippin.capture.nodes import mutates, operator_of, original
-from pippin.capture.origins import PYTORCH, call_model, refusal_at
+from pippin.capture.nodes import is_draw, mutates, operator_of, original, value_sources
+from pippin.capture.origins import call_model, refusal_at
 from pippin.capture.signature import COMPUTED
 from pippin.capture.state.objects import ObjectSnapshot
 from pippin.capture.state.places import Change
 from pippin.capture.trace.assumptions import Assumptions, Guard, RaiseSite
+from pippin.capture.trace.branches import Ways
 from pippin.capture.trace.cleanup import clean_up
-from pippin.capture.trace.equivalents import flexible_builtins
+from pippin.capture.trace.detectors import without_loops_over_detections
 from pippin.capture.trace.fakes import Fakes
+from pippin.capture.trace.forks import DATA_DEPENDENT, Way
 from pippin.capture.trace.internals import (
     DEFAULT_EXPORT_DYNAMO_CONFIG,
     DisableTorchFunction,
     FakeTensorMode,
     NonStrictTorchFunctionHandler,
-    ShapeEnv,
     TracingContext,
     add_batch_dim,
     compiling_state_context,
@@ -43,57 +43,23 @@ from pippin.capture.trace.internals import (
     use_lazy_graph_module,
 )
 from pippin.capture.trace.mutation import remove_mutation
+from pippin.capture.trace.numbers import flexible_builtins
 from pippin.capture.trace.pooling import GlobalPooling
 from pippin.capture.trace.quantized_ops import QuantizedOps
-from pippin.capture.trace.recorder import NEEDS_DATA, Recorder, Untraceable, is_real
+from pippin.capture.trace.recorder import Recorder, is_real
 from pippin.capture.trace.recurrent import WholeRecurrentLayers
-from pippin.capture.trace.replay import Replayer
+from pippin.capture.trace.result import Trace, TraceError
 from pippin.capture.trace_input import TraceInput
 from pippin.errors import Refused
 from pippin.quiet import quietly
 
 Between = Callable[[list[Change]], None]
 """Runs between two calls, and is told what the first has changed in Python."""
-_CALLS_OP = Replayer.call.__code__
 _CAUGHT = (
-    "data-dependent Python",
+    DATA_DEPENDENT,
     "this raises for some values of a tensor and the model catches that, which a graph cannot do",
     "Choose between the results with torch.where or torch.cond, or let the error out.",
 )
-
-
-@dataclass
-class Trace:
-    """A graph that mutates nothing."""
-
-    module: fx.GraphModule
-    shape_env: ShapeEnv
-    symbols: dict[str, sympy.Symbol]
-    arguments: dict[str, Any]
-    """By name, with fake tensors in them; so too the result."""
-    result: Any
-    inputs: list[fx.Node]
-    outputs: list[fx.Node]
-    held: dict[fx.Node, Tensor]
-    updates: dict[Tensor, fx.Node]
-    """The new value of each held tensor that the call writes to or replaces."""
-    written: set[Tensor]
-    replaced: list[tuple[Tensor, fx.Node]]
-    """Once for each place where Python now keeps another tensor."""
-    read: set[Tensor]
-    changes: list[Change]
-    """All else that the call changes in Python."""
-    guards: list[Guard]
-    assertions: list[Guard]
-
-
-class TraceError(Exception):
-    """The model raised while it was traced."""
-
-    def __init__(self, cause: Exception, guards: list[Guard]) -> None:
-        self.cause, self.guards = cause, guards
-        self.is_from_tracing = isinstance(cause, (*NEEDS_DATA, Untraceable, Refused))
-        """Whether PyTorch itself is sure not to raise this."""
 
 
 @dataclass(frozen=True)
@@ -109,37 +75,57 @@ class Tracer:
     is_size_oblivious: bool = True
     """Whether ops are traced without asking if a flexible size is 1. Some broadcasts cannot be."""
     keeps_composites: bool = True
-    len_callers: dict[int, dict[str, Any]] = field(default_factory=dict)
+    builtin_callers: dict[tuple[int, str], dict[str, Any]] = field(default_factory=dict)
+    passes_obstacles: bool = False
+    """Whether a guess will do where Python needs the data. Such a graph is not the model's."""
 
     def trace(self, sizes: Mapping[str, int] | None = None, again: Between | None = None) -> Trace:
-        """Traces a call at `sizes`. With `again`, it is one that follows a call with other inputs.
+        """Traces a call at `sizes`. With `again`, it follows a call with other inputs."""
+        trace_way = functools.partial(self._trace_way, sizes or {}, again)
+        return trace_way(Way()) if self.passes_obstacles else Ways(trace_way).joined()
 
-        Where a first attempt shows that the model needs other settings, it is traced anew.
-        """
-        run = _Run(self, sizes or {}, again)
+    def _trace_way(self, sizes: Mapping[str, int], again: Between | None, way: Way) -> Trace:
+        """Where a first attempt shows that the model needs other settings, it is traced anew."""
+        run, module, failure = _Run(self, sizes, again, way), None, None
         try:
             module = run.record()
         except TraceError as failed:
-            if run.is_replay_unsafe():
-                return replace(self, replays=False).trace(sizes, again)
-            if self.is_size_oblivious and run.fakes.symbols and _is_from_op(failed.cause):
-                return replace(self, is_size_oblivious=False).trace(sizes, again)
-            raise
-        if module.graph.find_nodes(op="call_function", target=add_batch_dim):
-            # Only further down PyTorch's dispatcher has `vmap` become ordinary ops.
-            return replace(self, keeps_composites=False).trace(sizes, again)
-        if not run.recorder.len_callers.keys() <= self.len_callers.keys():
-            self.len_callers.update(run.recorder.len_callers)
-            return self.trace(sizes, again)
-        if run.is_replay_unsafe():
-            return replace(self, replays=False).trace(sizes, again)
+            failure = failed
+        if (better := self._better(run, module, failure)) is not None:
+            return better._trace_way(sizes, again, way)
+        if (obstacles := run.assumptions.forks.obstacles) and not self.passes_obstacles:
+            # The other answers lead to the obstacles in the other arms.
+            other = _Run(self, sizes, again, way._replace(guess=False))
+            with suppress(TraceError):
+                other.record()
+            if failure is None or not failure.is_from_tracing:
+                failure = TraceError(Refused([]), run.guards)
+            failure.obstacles = [*obstacles, *other.assumptions.forks.obstacles]
+        if failure or module is None:
+            raise cast(TraceError, failure)
         try:
             for site, place in () if again else run.assumptions.raise_sites.items():
-                if not _Run(self, sizes or {}, None, site).lets_error_out(site):
+                if not _Run(self, sizes, None, way, site).lets_error_out(site):
                     raise Refused([refusal_at(place, *_CAUGHT, "data-dependent")])
             return run.finish(module)
         except Refused as refused:
             raise TraceError(refused, run.guards) from None
+
+    def _better(
+        self, run: "_Run", module: fx.GraphModule | None, failure: TraceError | None
+    ) -> "Tracer | None":
+        """The tracer to try again with, if the run has shown that this one will not do."""
+        if module and module.graph.find_nodes(op="call_function", target=add_batch_dim):
+            # Only further down PyTorch's dispatcher has `vmap` become ordinary ops.
+            return replace(self, keeps_composites=False)
+        if not run.assumptions.builtin_callers.keys() <= self.builtin_callers.keys():
+            self.builtin_callers.update(run.assumptions.builtin_callers)
+            return self
+        if run.is_replay_unsafe():
+            return replace(self, replays=False)
+        if failure and failure.is_from_op and self.is_size_oblivious and run.fakes.symbols:
+            return replace(self, is_size_oblivious=False)
+        return None
 
 
 class _Run:
@@ -155,10 +141,13 @@ class _Run:
         tracer: Tracer,
         sizes: Mapping[str, int],
         again: Between | None,
+        way: Way,
         raises_at: RaiseSite | None = None,
     ) -> None:
         self.tracer, self._sizes, self._again = tracer, sizes, again
-        self.assumptions = Assumptions(tracer.objects.modules, raises_at)
+        self._earlier: list[Guard] = []
+        """What the first of two calls has asserted."""
+        self.assumptions = Assumptions(tracer.objects.modules, way, raises_at)
 
     @property
     def guards(self) -> list[Guard]:
@@ -180,7 +169,9 @@ class _Run:
                         _disable_torch_fn_metadata_mode=True,
                     )(*self._given, *_computed(calls[:-1]))
                 except Exception as error:  # The model's own code may raise anything.
-                    raise TraceError(self.assumptions.swallowed or error, self.guards) from error
+                    failed = TraceError(self.assumptions.swallowed or error, self.guards)
+                    failed.forks = self.assumptions.forks.taken
+                    raise failed from error
                 finally:
                     tracer.objects.restore()
 
@@ -200,7 +191,8 @@ class _Run:
             self.record()
         except TraceError as failed:
             after = failed.guards[self.assumptions.tests_before_raising :]
-            is_certain = not failed.is_from_tracing and not any(guard.is_own for guard in after)
+            is_guess = failed.is_from_tracing or self.assumptions.forks.obstacles
+            is_certain = not is_guess and not any(guard.is_own for guard in after)
             return is_certain or not site.handlers
         return False
 
@@ -219,6 +211,7 @@ class _Run:
         return Trace(
             module=module,
             shape_env=self.assumptions,
+            fake_mode=self.fakes.mode,
             symbols=self.fakes.symbols,
             arguments=self._arguments,
             result=self.result,
@@ -229,9 +222,10 @@ class _Run:
             written=set(updates),
             replaced=replaced[: len(replaced) - len(recorder.rebound)],
             read=recorder.constants.read,
-            changes=[change for change in self.changes if not is_state_like(change)],
+            changes=self.changes,
             guards=self.guards,
-            assertions=list(self.assumptions.asserted.values()),
+            assertions=[x for x in self.assumptions.asserted.values() if x not in self._earlier],
+            forks=self.assumptions.forks.taken,
         )
 
     def _make(self, calls: list[Any]) -> list[Any]:
@@ -242,17 +236,18 @@ class _Run:
         result = self._call(*calls[0])
         if between:
             # Only what the earlier call did to Python objects remains: the rest is state.
-            for change in tracer.objects.changes():
-                if is_state_like(change):
+            with DisableTorchFunction():
+                for change in self._sorted_changes()[0]:
                     change.undo()
             between(tracer.objects.changes())
-            recorder.forget()
+            self._forget_call()
             result = self._call(*calls[1])
         recorder.place_new_nodes()
         with DisableTorchFunction():
             self.result = nesting.map_leaves(recorder.substitute, nesting.without_caches(result))
-            self.changes = tracer.objects.changes()
-            pairs = [pair for change in self.changes for pair in replacements(change)]
+            swaps, refills, others = self._sorted_changes()
+            self.changes = [*others, *refills]
+            pairs = [pair for change in (*swaps, *others) for pair in replacements(change)]
             pairs = [(old, recorder.substitute(new)) for old, new in pairs]
             # `self.x += y` puts back the tensor that was there.
             self.replaced = [
@@ -261,11 +256,50 @@ class _Run:
             self.replaced += recorder.rebound.items()
         return [*_computed(self.result), *(new for _, new in self.replaced)]
 
+    def _sorted_changes(self) -> tuple[list[Change], list[Change], list[Change]]:
+        """The changes that swap tensors for their like, that refill a cache, and the rest.
+
+        A cache is refilled along with its key, with tensors that owe nothing to the data.
+        """
+        changes = self.tracer.objects.changes()
+        has_key = not all(map(replacements, changes))
+        swaps, refills, others = groups = [], [], []  # type: ignore[var-annotated]
+        for change in changes:
+            pairs = replacements(change)
+            if has_key and pairs and all(self._is_refill(*pair) for pair in pairs):
+                refills.append(change)
+            else:
+                (swaps if pairs and all(has_same_form(*x) for x in pairs) else others).append(
+                    change
+                )
+        return groups
+
+    def _is_refill(self, old: Tensor, new: Tensor) -> bool:
+        recorder, changing = self.recorder, self.tracer.changing
+        tracked = recorder.tracer.tensor_tracker.get(recorder.substitute(new))
+        sources = value_sources([tracked.proxy.node]) if tracked else set()
+        held = [recorder.held.get(node) for node in sources if node.op == "placeholder"]
+        if any(x is None or x is old or x in changing for x in held) or old in changing:
+            return False
+        # If one of these turns out to be state, the call is traced again.
+        recorder.constants.read.update([old, *cast(list[Tensor], held)])
+        return not any(map(is_draw, sources))
+
+    def _forget_call(self) -> None:
+        """Sets apart what the first of two calls has drawn, asserted and tested."""
+        graph, forks = self.recorder.tracer.graph, self.assumptions.forks.taken
+        self.recorder.forget()
+        self._earlier = list(self.assumptions.asserted.values())
+        forks[:] = [fork._replace(is_of_earlier_call=True) for fork in forks]
+        for node in graph.nodes:
+            node.meta["is_of_earlier_call"] = True
+
     def _call(self, args: Any, kwargs: Any) -> Any:
         with (
             # Tracing needs none of fx's patches to `nn.Module` and `math`, which all threads see.
             maybe_revert_all_patches(),
-            flexible_builtins(self.tracer.len_callers.values()),
+            flexible_builtins(self.tracer.builtin_callers),
+            without_loops_over_detections(),
             NonStrictTorchFunctionHandler(),
             self.recorder,
             WholeRecurrentLayers(),
@@ -279,24 +313,12 @@ class _Run:
         return result
 
 
-def _is_from_op(error: Exception) -> bool:
-    """Whether PyTorch found fault with an op's operands, as opposed to a `raise` of the model's."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    is_in_call = frame.f_code.co_filename.startswith(PYTORCH) or frame.f_code is _CALLS_OP
-    return is_in_call and isinstance(error, AssertionError | IndexError | RuntimeError | ValueError)
-
-
 def replacements(change: Change) -> list[tuple[Tensor, Tensor]]:
     """Each old tensor with its new one, if the change swaps only tensors, alone or in a tuple."""
     old, new = (x if isinstance(x, tuple | list) else (x,) for x in (change.old, change.new))
     old, new = nesting.leaves(old), nesting.leaves(new)
     are_tensors = all(map(is_real, old)) and all(map(torch.is_tensor, new))
     return list(zip(old, new, strict=True)) if are_tensors and len(old) == len(new) else []
-
-
-def is_state_like(change: Change) -> bool:
-    pairs = replacements(change)
-    return bool(pairs) and all(has_same_form(*pair) for pair in pairs)
 
 
 def has_same_form(old: Tensor, new: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Branches and loops, and the wrappers that export leaves around plain code."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -12,7 +13,7 @@ from pippin.lowering.builder import Builder, Expected
 from pippin.lowering.interpreter import Interpreter
 from pippin.lowering.registry import lowers
 from pippin.lowering.unsupported import Unsupported
-from pippin.lowering.value import Shape, Value, is_static
+from pippin.lowering.value import Region, Shape, Span, Value
 from pippin.package.program import Block, Operation, Variable
 from pippin.package.types import MAX_RANK, DType
 
@@ -63,16 +64,47 @@ def cond(b: Interpreter, test: Any, if_true: Any, if_false: Any, arguments: Any)
     if test.is_constant:
         return b.call_graph(if_true if test.data() else if_false, arguments)
     expected = _expected(b)
+    # A size on which the branches differ leaves as a number, beside a result padded to its most.
+    open_sizes = {
+        size: (at, axis)
+        for at, wanted in enumerate(expected)
+        for axis, size in enumerate(wanted.shape)
+        if not b.sizes.knows(size)
+    }
+    padded = [_largest_shape(b, wanted.shape) for wanted in expected]
     blocks = []
     for branch in (if_true, if_false):
         with b.nested_block() as block:
-            pairs = zip(b.call_graph(branch, arguments), expected, strict=True)
-            results = [_as_branch_result(b, b.value(found), wanted) for found, wanted in pairs]
-            _close(b, block, results)
+            found = list(map(b.value, b.call_graph(branch, arguments)))
+            results = list(map(_as_branch_result, found, expected, padded))
+            sizes = (b.value(found[at].shape[axis]) for at, axis in open_sizes.values())
+            _close(b, block, [*results, *sizes])
         blocks.append(block)
-    types = [(wanted.dtype, _carried(wanted.shape)) for wanted in expected]
+    types = [(x.dtype, _carried(shape)) for x, shape in zip(expected, padded, strict=True)]
+    types += [(DType.INT32, ())] * len(open_sizes)
     results = b.append(Operation("cond", {"pred": (test.operand,)}, [], blocks), types)
-    return _restored(results, [wanted.shape for wanted in expected])
+    for size, number in zip(open_sizes, results[len(expected) :], strict=True):
+        b.sizes.bind(size, number)
+    whole = _restored(results[: len(expected)], padded)
+    return [
+        shapes.window(x, _from_zero(want.shape)) for x, want in zip(whole, expected, strict=True)
+    ]
+
+
+def _largest_shape(b: Builder, shape: Shape) -> Shape:
+    """With the upper bound of each size that is not known yet."""
+    most = [size if b.sizes.knows(size) else b.sizes.bounds(size)[1] for size in shape]
+    is_named = all(b.sizes.knows(size) or isinstance(size, sympy.Symbol) for size in shape)
+    if math.inf in most or not is_named:
+        raise Unsupported(
+            "its branches return tensors of different shapes, with no bound on their size",
+            "Pad both results to one shape.",
+        )
+    return tuple(most)
+
+
+def _from_zero(shape: Shape) -> Region:
+    return tuple(Span(0, size) for size in shape)
 
 
 def _expected(b: Interpreter) -> list[Expected]:
@@ -83,14 +115,11 @@ def _expected(b: Interpreter) -> list[Expected]:
     ]
 
 
-def _as_branch_result(b: Builder, found: Value, wanted: Expected) -> Value:
+def _as_branch_result(found: Value, wanted: Expected, padded: Shape) -> Value:
+    b = found.builder
     found = b.cast(found, wanted.dtype)
-    if any(
-        is_static(old) and old != new for old, new in zip(found.shape, wanted.shape, strict=True)
-    ):
-        raise Unsupported(
-            "its branches return tensors of different shapes", "Pad both results to one shape."
-        )
+    if padded != wanted.shape:
+        found = shapes.overwrite(b.full(padded, 0, wanted.dtype), _from_zero(found.shape), found)
     return shapes.reshape(found, _carried(found.shape))
 
 

@@ -11,7 +11,7 @@ from pippin.lowering.unsupported import Unsupported
 from pippin.lowering.value import Value
 from pippin.package.types import DType
 
-_MOST_BOXES = 1 << 16
+_MOST_BOXES = 1 << 18
 
 
 @lowers("torchvision.nms")

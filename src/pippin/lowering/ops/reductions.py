@@ -9,6 +9,7 @@ from torch import ops
 
 from pippin.lowering import formulas, shapes
 from pippin.lowering.builder import Builder
+from pippin.lowering.constants import INT32
 from pippin.lowering.indices import positions
 from pippin.lowering.registry import lowers
 from pippin.lowering.value import Scalar, Value, plain
@@ -50,16 +51,24 @@ def reduce(x: Value, op_type: str, dims: Dims = None, keepdim: bool = False) -> 
         return b.full(shape, _OF_NOTHING.get(op_type, 0), x.dtype)
     if x.is_constant and axes and op_type in _ON_CONSTANTS:
         return b.fold(lambda data: _ON_CONSTANTS[op_type](data, axes, keepdim), x, shape=shape)
+    if op_type in ("reduce_max", "reduce_min"):
+        # Core ML does not define the extreme of nothing, which Python may have gone round.
+        far = math.inf if x.dtype is DType.FP32 else INT32.max
+        x = _never_empty(x, axes, far if op_type == "reduce_min" else -far)
     return b.emit(op_type, x=x, axes=axes, keep_dims=keepdim) if axes else x
 
 
-def largest(x: Value, dims: Dims, keepdim: bool, least: Scalar) -> Value:
-    """The maximum of entries that are `least` or more. Core ML does not define that of none."""
+def _never_empty(x: Value, axes: Sequence[int], filler: Scalar) -> Value:
     b = x.builder
-    for axis in axes_of(x, dims):
+    for axis in axes:
         if b.sizes.may_be_zero(x.shape[axis]):
-            x = shapes.concat([x, b.full(shapes.replaced(x.shape, axis, 1), least, x.dtype)], axis)
-    return reduce(x, "reduce_max", dims, keepdim)
+            x = shapes.concat([x, b.full(shapes.replaced(x.shape, axis, 1), filler, x.dtype)], axis)
+    return x
+
+
+def largest(x: Value, dims: Dims, keepdim: bool, least: Scalar) -> Value:
+    """The maximum of entries that are `least` or more, and `least` of none."""
+    return reduce(_never_empty(x, axes_of(x, dims), least), "reduce_max", dims, keepdim)
 
 
 def _reduction(

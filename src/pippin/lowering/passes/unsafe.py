@@ -65,8 +65,11 @@ class Hazards:
         unfit = [op for op in self.flow.ops if self._has_unfit_constant(op)]
         roots = [op for op in self.flow.ops if op.type in _ROOTS and self._is_near_pole(op)]
         guards = [op for op in unfit if op.type not in ("mul", "real_div", "select")]
+        # Boxes are moved far apart by class, and ranked by their scores.
+        suppressions = (op for op in self.flow.ops if op.type == "non_maximum_suppression")
         return {
             *self._lowered.exact,
+            *self._feeding(suppressions),
             *self._on_large_integers(),
             *self._feeding([*guards, *roots]),
             *self._until_squashed(unfit),
