@@ -31,10 +31,8 @@ def convert(
     boxes_in_pixels: Annotated[
         bool | None, typer.Option("--boxes-in-pixels", help="They are not fractions of the image.")
     ] = None,
-    iou_threshold: Annotated[float | None, typer.Option(help="A detector's default.")] = None,
-    confidence_threshold: Annotated[
-        float | None, typer.Option(help="A detector's default.")
-    ] = None,
+    iou_threshold: options.IouThreshold = None,
+    confidence_threshold: options.ConfidenceThreshold = None,
     rules: options.Rules = None,
     method: options.Method = None,
     block_size: options.BlockSize = None,

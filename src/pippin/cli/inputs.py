@@ -9,15 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL.Image import Image
 from tokenizers import Encoding
 
 from pippin.errors import PippinError
 from pippin.generation import Generator
 from pippin.generation.text import load_tokenizer, require_text
 from pippin.package.language_model import LONGEST_CONTEXT, TOKENIZER_FILE
+from pippin.package.metadata import PREVIEW_TYPE
+from pippin.package.pipelines import final_suppression
 from pippin.package.speech import Audio
 from pippin.runtime import LoadedModel, audio, files, texts
 from pippin.runtime.model import entry_of
+from pippin.runtime.suppression import detections
 
 _log = logging.getLogger(__name__)
 # Such an argument is a file, even if it is missing.
@@ -49,6 +53,8 @@ class Request:
     model: LoadedModel
     inputs: dict[str, Any] = field(default_factory=dict)
     texts: list[tuple[str, Encoding]] = field(default_factory=list)
+    picture: Image | None = None
+    """What the model sees of the first image, to draw on."""
 
     @classmethod
     def of(
@@ -70,7 +76,14 @@ class Request:
             request._add_sound(sounds[0].removeprefix(f"{about.input}="), about, may_choose)
             arguments = [each for each in arguments if each is not sounds[0]]
         free = [x for x in request.model.interface.inputs if x.name not in request.inputs]
-        request.inputs |= files.read_inputs(arguments, free)
+        given = files.read_files(arguments, free)
+        # A crop would hide the objects, classes or depth at the picture's edges.
+        crops = not (
+            final_suppression(model.package) or PREVIEW_TYPE in model.package.user_metadata
+        )
+        request.inputs |= files.fit_images(given, free, crops)
+        seen = (request.inputs if crops else given).values()
+        request.picture = next((each for each in seen if isinstance(each, Image)), None)
         return request
 
     def tokens(self, outputs: dict[str, Any]) -> list[list[dict[str, Any]]]:
@@ -80,6 +93,28 @@ class Request:
             return []
         pairs = zip(self.texts, logits, strict=False)
         return [texts.labelled(*text, rows, labels) for text, rows in pairs]
+
+    def set_thresholds(self, iou: float | None, confidence: float | None) -> None:
+        stage = final_suppression(self.model.package)
+        names = (stage.iou_input, stage.confidence_input) if stage else ("", "")
+        for name, value in zip(names, (iou, confidence), strict=True):
+            if value is not None and not name:
+                raise PippinError("This package is not a detector that takes that threshold.")
+            self.inputs |= {} if value is None else {name: value}
+
+    def objects(self, outputs: dict[str, Any]) -> list[dict[str, Any]] | None:
+        """For a detector, what it found. Boxes are in the picture's pixels, if there is one."""
+        if not (stage := final_suppression(self.model.package)):
+            return None
+        sides, digits = (self.picture.size * 2, 1) if self.picture else ((1,) * 4, 4)
+        return [
+            {
+                "label": label,
+                "confidence": round(confidence, 4),
+                "box": [round(x * side, digits) for x, side in zip(box, sides, strict=True)],
+            }
+            for label, confidence, box in detections(stage, outputs)
+        ]
 
     def _add_texts(self, written: list[str], pair: str | None, may_choose: bool) -> None:
         if TOKENIZER_FILE not in self.model.package.attachments:

@@ -23,6 +23,12 @@ Rules = Annotated[
     list[str] | None,
     typer.Option("--rule", metavar="MODULE=FORMAT", help="Another format, or none, for a module."),
 ]
+IouThreshold = Annotated[
+    float | None, typer.Option(help="A detector drops a box that overlaps a better one by more.")
+]
+ConfidenceThreshold = Annotated[
+    float | None, typer.Option(help="A detector drops a box with a lower score.")
+]
 Method = Annotated[
     Literal["calibrated", "round"] | None,
     typer.Option(help="round is quick, and loses more.  [default: calibrated]"),

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from pippin.cli import options
 from pippin.cli.output import JsonFlag, emit, table
 
 
@@ -26,9 +27,16 @@ def run(
         str | None, typer.Option(help="The text's second segment, such as a question's context.")
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Save the outputs in this new .npz.")
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            help="A new .npz for the outputs, or a .png or .jpg of the boxes, mask or depth.",
+        ),
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace an existing .npz.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace an existing file.")] = False,
+    iou_threshold: options.IouThreshold = None,
+    confidence_threshold: options.ConfidenceThreshold = None,
     function: Annotated[str | None, typer.Option(help="The entry point or function.")] = None,
     show: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Also give this intermediate value.")
@@ -53,7 +61,7 @@ def run(
     from pippin.package import hub
     from pippin.package.language_model import TOKENIZER_FILE, LanguageModel
     from pippin.package.reader import read_parts
-    from pippin.runtime import files, load
+    from pippin.runtime import drawing, files, load
 
     if output is not None:
         output = files.destination(output, force)
@@ -75,6 +83,7 @@ def run(
         _report(text_logits(load_generator(path, **how), written), [], output, as_json)
         return
     request = Request.of(load(path, function=function, **how), written, pair, others, not function)
+    request.set_thresholds(iou_threshold, confidence_threshold)
     model, given = request.model, request.inputs
     state = model.make_state if model.interface.states else lambda: None
     if find_nan and (found := model.first_non_finite(given, state())):
@@ -87,15 +96,24 @@ def run(
     values = model.run(given, state())
     if show:
         values |= model.intermediates(given, state(), show)
-    _report(values, request.tokens(values), output, as_json)
+    if output is not None and files.is_picture(output):
+        files.save_picture(drawing.draw(model, values, request.picture), output)
+        output = None
+    _report(values, request.tokens(values), output, as_json, request.objects(values))
 
 
 def _report(
-    values: dict[str, Any], tokens: list[list[dict[str, Any]]], output: Path | None, as_json: bool
+    values: dict[str, Any],
+    tokens: list[list[dict[str, Any]]],
+    output: Path | None,
+    as_json: bool,
+    objects: list[dict[str, Any]] | None = None,
 ) -> None:
     from pippin.runtime import files
 
     if output is not None:
+        if files.is_picture(output):
+            raise typer.BadParameter("A language model gives nothing to draw. Name a .npz.")
         files.save_outputs(values, output)
     summaries = {name: files.summarize(value) for name, value in values.items()}
     rows = [
@@ -103,5 +121,14 @@ def _report(
         for name, summary in summaries.items()
     ]
     labelled = (table((x["text"], x["label"], x["score"]) for x in text) for text in tokens)
-    data = {"outputs": summaries} | ({"tokens": tokens} if tokens else {})
-    emit(data, "\n\n".join([table(rows), *labelled]), as_json)
+    data: dict[str, Any] = {"outputs": summaries} | ({"tokens": tokens} if tokens else {})
+    paragraphs = [table(rows), *labelled]
+    if objects is not None:
+        data["objects"] = objects
+        found = [(str(x["label"]), f"{x['confidence']:.3f}", str(x["box"])) for x in objects]
+        paragraphs.append(
+            table([("label", "confidence", "left, top, right, bottom"), *found])
+            if found
+            else "Nothing found."
+        )
+    emit(data, "\n\n".join(paragraphs), as_json)

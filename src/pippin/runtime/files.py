@@ -2,10 +2,12 @@
 
 import heapq
 import logging
+import math
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,10 @@ _UNREADABLE = (
 
 def read_inputs(arguments: Sequence[str], features: Sequence[Feature]) -> dict[str, Any]:
     """From arguments of the form FILE or NAME=FILE. Images are cropped and scaled to fit."""
+    return fit_images(read_files(arguments, features), features)
+
+
+def read_files(arguments: Sequence[str], features: Sequence[Feature]) -> dict[str, Any]:
     inputs: dict[str, Any] = {}
     unnamed = []
     for argument in arguments:
@@ -53,13 +59,21 @@ def read_inputs(arguments: Sequence[str], features: Sequence[Feature]) -> dict[s
             f"There are more files than inputs. The package takes {describe(features)}."
         )
     inputs |= zip(free, unnamed, strict=False)
-    for feature in features:
-        if feature.color and isinstance(image := inputs.get(feature.name), Image.Image):
-            inputs[feature.name] = _fitted(image, feature)
     return inputs
 
 
-def _fitted(image: Image.Image, feature: Feature) -> Image.Image:
+def fit_images(
+    inputs: Mapping[str, Any], features: Sequence[Feature], crops: bool = True
+) -> dict[str, Any]:
+    """Gives each image a size that its feature takes. Unless it `crops`, all of it is scaled."""
+    fitted = dict(inputs)
+    for feature in features:
+        if feature.color and isinstance(image := inputs.get(feature.name), Image.Image):
+            fitted[feature.name] = _fitted(image, feature, crops)
+    return fitted
+
+
+def _fitted(image: Image.Image, feature: Feature, crops: bool) -> Image.Image:
     try:
         image = as_shown(image, image_mode(feature))
     except ValueError as error:
@@ -67,7 +81,14 @@ def _fitted(image: Image.Image, feature: Feature) -> Image.Image:
     shape = (*feature.shape[:-2], image.height, image.width)
     if misfit({feature.name: shape}, [feature]) is None:
         return image
-    height, width = feature.shape[-2:]
+
+    def unlikeness(size: Sequence[int]) -> list[float]:
+        down, across = math.log(size[-2] / image.height), math.log(size[-1] / image.width)
+        return [round(abs(down - across), 2), abs(down + across)]
+
+    height, width = min(feature.enumerated or [feature.shape], key=unlikeness)[-2:]
+    if not crops:
+        return image.resize((width, height), Image.Resampling.BILINEAR)
     _log.warning(
         f"The image for {feature.name!r} is {image.width} x {image.height}."
         f" Using its centre, scaled to {width} x {height}."
@@ -95,30 +116,43 @@ def _read(path: Path) -> Any:
 
 def destination(path: Path, replace: bool) -> Path:
     path = path.expanduser()
-    if path.suffix != ".npz":
-        raise PippinError(f"The name of the output, {path}, must end in .npz.")
+    if path.suffix != ".npz" and not is_picture(path):
+        raise PippinError(f"The name of the output, {path}, must end in .npz, .png or .jpg.")
     if path.exists() and not replace:
         raise PippinError(f"{path} exists. Choose another name, or pass --force.")
     return path
 
 
+def is_picture(path: Path) -> bool:
+    return path.suffix.lower() in (".png", ".jpg", ".jpeg")
+
+
+@contextmanager
+def _whole_or_not_at_all(path: Path) -> Iterator[Path]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        yield (draft := Path(folder) / path.name)
+        draft.replace(path)
+
+
+def save_picture(picture: Image.Image, path: Path) -> None:
+    with _whole_or_not_at_all(path) as draft:
+        picture.save(draft)
+
+
 def save_outputs(values: Mapping[str, Any], path: Path) -> None:
-    """Writes a .npz, whole or not at all. A classifier's dictionary becomes two arrays."""
+    """Writes a .npz. A classifier's dictionary becomes two arrays."""
     arrays: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, dict):
             arrays |= {name: list(value.values()), f"{name}.labels": list(value)}
         else:
             arrays[name] = to_array(value) if isinstance(value, Tensor) else value
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder) / path.name
-        # `np.savez` would take an output named "file" for its own parameter.
-        with zipfile.ZipFile(draft, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array, allow_pickle=False)
-        draft.replace(path)
+    # `np.savez` would take an output named "file" for its own parameter.
+    with _whole_or_not_at_all(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
 
 
 def summarize(value: Any) -> dict[str, Any]:

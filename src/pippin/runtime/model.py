@@ -11,7 +11,7 @@ from pippin.errors import PippinError
 from pippin.package.interface import Feature, Interface
 from pippin.package.labels import TokenLabels
 from pippin.package.program import Model
-from pippin.package.signature import Leaf, Signatures
+from pippin.package.signature import Leaf, Signatures, leaves
 from pippin.runtime import calling, debugging, features
 from pippin.runtime.engine import Engine
 from pippin.runtime.graph import Observer
@@ -137,6 +137,11 @@ class LoadedModel:
         if self._signature is not None:
             return calling.unflatten(self._signature.result, outputs)
         return calling.plain_result(self.interface, outputs)
+
+    def source_dtype(self, output: str) -> str:
+        """PyTorch's name for the type that an output had in the source. Empty if unknown."""
+        found = leaves(self._signature.result) if self._signature else ()
+        return next((leaf.dtype for leaf in found if leaf.feature == output), "")
 
     def intermediates(
         self,
