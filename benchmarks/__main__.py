@@ -22,6 +22,7 @@ ENCODERS = [
     "google/vit-base-patch16-224",
     "openai/whisper-tiny",
 ]
+TRANSLATORS = {"google-t5/t5-small": "translate English to German: ", "facebook/bart-large-cnn": ""}
 PLAIN_INT4 = {"compress": {"format": "int4", "method": "round"}}
 CALIBRATED_INT4 = {"compress": {"format": "int4"}}
 
@@ -164,6 +165,11 @@ def running(bench):
             f"{each['portable_ms']:.0f} ms",
             f"{each['eager_ms']:.0f} ms",
         )
+    for source, prefix in TRANSLATORS.items():
+        bench.ours(source, "seq2seq.mlpackage", verify=True)
+        package = bench.work / "seq2seq.mlpackage"
+        _, (times,) = bench.run("benchmarks.translate", package, source, prefix)
+        row(f"{source}, a reply", *(f"{times[who]:.2f} s" for who in ("pippin", "transformers")))
 
 
 def commands(bench):

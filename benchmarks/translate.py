@@ -1,6 +1,6 @@
 """An encoder-decoder on the portable runtime, beside transformers in float32. Prints JSON.
 
-    python -m benchmarks.translate PACKAGE SOURCE [PREFIX]
+python -m benchmarks.translate PACKAGE SOURCE [PREFIX]
 """
 
 import json
