@@ -27,7 +27,7 @@ LAYERS = [
     ["graph"],
     ["capture"],
     ["sources"],
-    ["generation"],
+    ["generation", "charts"],
     ["runtime", "checker"],
     ["package"],
     ["apple", "isolation", "options"],

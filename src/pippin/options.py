@@ -127,6 +127,11 @@ class ConvertOptions:
         "The relative error allowed, by default 0.01; for a language model the mean KL divergence,"
         " by default 0.005. If it is given, a compressed package is held to it too.",
     )
+    report: Path | str | None = option(
+        None,
+        "An HTML file in which to chart each layer. A failed verification writes it too.",
+        Flag(Path | None, "FILE"),
+    )
     compress: Any = option(
         None,
         "int8, int4, palette4, palette6, palette8 or w8a8; also palette2, palette3, float16 and"

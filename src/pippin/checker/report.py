@@ -42,7 +42,7 @@ def check_report(path: PathLike, compute_units: ComputeUnits | None = None) -> R
     for package, model in packages.items():
         part = package.name if len(packages) > 1 else ""
         origins.restore(model)
-        graphs = list(_graphs(model, units, part))
+        graphs = list(graphs_of(model, units, part))
         for spec in _specifications(read_spec(package)):
             sightings += (Sighting(*found, part) for found in in_file.run(spec, units))
         sightings += _sightings(model, graphs, units, part)
@@ -53,7 +53,7 @@ def check_report(path: PathLike, compute_units: ComputeUnits | None = None) -> R
 def check_model(model: Model, compute_units: ComputeUnits | None = None) -> list[Finding]:
     """As `check`, for a model in memory."""
     units = _choose_units(compute_units, model)
-    return fold(_sightings(model, list(_graphs(model, units)), units))
+    return fold(_sightings(model, list(graphs_of(model, units)), units))
 
 
 def checked(models: list[Model]) -> list[Finding]:
@@ -78,7 +78,7 @@ def checked(models: list[Model]) -> list[Finding]:
 
 def neural_engine(model: Model) -> list[Eligibility]:
     """How much of each function of a model in memory is eligible for the Neural Engine."""
-    return [eligibility(graph) for graph in _graphs(model, "cpu_and_ne")]
+    return [eligibility(graph) for graph in graphs_of(model, "cpu_and_ne")]
 
 
 def _choose_units(asked: ComputeUnits | None, model: Model) -> ComputeUnits:
@@ -96,9 +96,9 @@ def _specifications(spec: Message) -> Iterator[Message]:
             yield from _specifications(stage)
 
 
-def _graphs(model: Model, units: ComputeUnits, part: str = "") -> Iterator[Graph]:
+def graphs_of(model: Model, units: ComputeUnits, part: str = "") -> Iterator[Graph]:
     for number, stage in enumerate(model.stages, start=1):
-        yield from _graphs(stage, units, f"{part} stage {number}".lstrip())
+        yield from graphs_of(stage, units, f"{part} stage {number}".lstrip())
     if not (model.stages or model.suppression):
         yield from (Graph(model, name, units, part) for name in model.functions)
 

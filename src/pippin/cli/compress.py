@@ -9,7 +9,7 @@ from pippin.cli import options, startup
 from pippin.cli.output import JsonFlag, emit
 
 
-@options.flags("compress", "max_size", "calibration")
+@options.flags("compress", "max_size", "calibration", "report")
 def compress(
     package: Annotated[Path, typer.Argument(help="An .mlpackage, a folder of parts or a Hub id.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .mlpackage to write.")],
@@ -29,5 +29,7 @@ def compress(
     if chosen["compress"] is None and chosen["max_size"] is None:
         chosen["compress"] = "int8"
     request = options.compression(chosen, rules, method, block_size, group_size)
-    report = conversion.compress(package, output, request, verify=verify, progress=True)
+    report = conversion.compress(
+        package, output, request, verify=verify, report=chosen["report"], progress=True
+    )
     emit(report, str(report), as_json)

@@ -31,6 +31,9 @@ def inspect(
         typer.Option(help="Count a call with this shape of an input, such as x=1,128. Repeatable."),
     ] = None,
     mil: Annotated[bool, typer.Option("--mil", help="Print the program, one op a line.")] = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a page that charts each layer.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show a package's functions, ops, weight formats and metadata, and what a call moves."""
@@ -60,7 +63,20 @@ def inspect(
             sections = [str(path), *starmap(_route, routes), *_sections(summary)]
             sections.append("\n".join(["One call", *(f"{_INDENT}{c.function} {c}" for c in calls)]))
             texts.append("\n\n".join(sections))
+    if html is not None:
+        _write_page(html, package, list(models.values()))
     emit(reports[0] if len(reports) == 1 else {"parts": reports}, "\n\n".join(texts), as_json)
+
+
+def _write_page(path: Path, package: Path, models: list["Model"]) -> None:
+    from pippin.charts.page import PAGE, write_page
+    from pippin.package import atomic, layout, origins
+
+    for model in models:
+        origins.restore(model)
+    package = layout.locate(package)
+    with atomic.staged(path, [package], PAGE) as file:
+        write_page(file, package.resolve().name, models)
 
 
 def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:

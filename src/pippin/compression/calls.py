@@ -17,7 +17,7 @@ from pippin.package.interface import Feature
 from pippin.package.pipelines import before_suppression
 from pippin.package.program import Model
 from pippin.progress import Steps
-from pippin.runtime import features
+from pippin.runtime import Observer, features
 from pippin.runtime.model import entry_of
 from pippin.runtime.samples import listed, read_call
 
@@ -73,8 +73,10 @@ class CallWorkload(Workload):
             if not self._given and done >= len(self._examples) and recorder.typical_count >= rows:
                 break
 
-    def outputs(self, models: Sequence[Model], brief: bool = False) -> Outputs:
-        return list(_run(models, self._held_out[: _BRIEF_CALLS if brief else None]))
+    def outputs(
+        self, models: Sequence[Model], brief: bool = False, observer: Observer | None = None
+    ) -> Outputs:
+        return list(_run(models, self._held_out[: _BRIEF_CALLS if brief else None], observer))
 
     def loss(self, found: Outputs) -> SignalLoss:
         return signal_loss(self.expected[: len(found)], found)
@@ -110,7 +112,7 @@ class CallWorkload(Workload):
 
 
 def _run(
-    models: Sequence[Model], calls: Iterable[Call], observer: Recorder | None = None
+    models: Sequence[Model], calls: Iterable[Call], observer: Observer | None = None
 ) -> Iterator[dict[str, torch.Tensor]]:
     loaded = runtime.from_model(before_suppression(models[0]))
     state = loaded.make_state()

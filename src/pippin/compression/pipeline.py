@@ -17,6 +17,7 @@ from pippin.compression.report import CompressionReport, WeightReport
 from pippin.compression.uniform import W8A8
 from pippin.compression.upgrade import upgraded
 from pippin.compression.weights import Weight, find_weights
+from pippin.compression.workload import Workload
 from pippin.errors import Mismatch
 from pippin.package.program import Model
 from pippin.progress import Steps
@@ -66,9 +67,13 @@ class Compressed:
             notes=quantized.notes if quantized else [],
         )
 
+    @property
+    def workload(self) -> Workload:
+        return self._encoder.workload
+
     def measure(self) -> None:
         """Report how far the compressed weights are from the float ones. A collapse raises."""
-        workload = self._encoder.workload
+        workload = self.workload
         with self._steps.step("Measuring the loss"):
             self._meant = workload.outputs(self._substitution.meant(workload.models))
             loss = workload.loss(self._meant)
@@ -87,7 +92,7 @@ class Compressed:
     def verify(self, saved: Sequence[Model]) -> None:
         """After `measure`: require the packages, read back, to compute what we meant."""
         with self._steps.step("Verifying the compressed weights"):
-            found = self._encoder.workload.outputs(saved, brief=True)
+            found = self.workload.outputs(saved, brief=True)
         agreement = signal_loss(self._meant[: len(found)], found)
         self.report.saved_sqnr = agreement.sqnr
         if agreement.sqnr < _TIGHT_DB:

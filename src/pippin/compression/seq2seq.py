@@ -17,6 +17,7 @@ from pippin.generation.sampling import Sampler
 from pippin.package.language_model import LOGITS
 from pippin.package.program import Model
 from pippin.progress import Steps
+from pippin.runtime import Observer
 from pippin.runtime.samples import listed
 from pippin.verification.prose import HELD_OUT
 from pippin.verification.sources import sample_sources
@@ -58,8 +59,10 @@ class Seq2SeqWorkload(Workload):
         for source, target in steps.each("Recording activations", pairs, len(pairs)):
             model.session(source=source, reach=next(rungs)).feed(target)
 
-    def outputs(self, models: Sequence[Model], brief: bool = False) -> Outputs:
-        model, pairs = from_models(models), self._held_out[: 1 if brief else None]
+    def outputs(
+        self, models: Sequence[Model], brief: bool = False, observer: Observer | None = None
+    ) -> Outputs:
+        model, pairs = from_models(models, observer), self._held_out[: 1 if brief else None]
         return [{LOGITS: torch.from_numpy(model.logits(x.target, source=x.source))} for x in pairs]
 
     def loss(self, found: Outputs) -> LanguageLoss:

@@ -21,6 +21,7 @@ from pippin.generation.sampling import Sampler
 from pippin.package.language_model import CAUSAL_MASK, INPUT_IDS, LOGITS, LanguageModel
 from pippin.package.program import Model, tensor_type
 from pippin.progress import Steps
+from pippin.runtime import Observer
 from pippin.runtime.samples import listed
 from pippin.verification.prose import passage
 from pippin.verification.texts import read_text
@@ -86,9 +87,11 @@ class TextWorkload(Workload):
         for text in steps.each("Recording activations", texts, len(texts)):
             model.session(reach=next(rungs)).feed(text)
 
-    def outputs(self, models: Sequence[Model], brief: bool = False) -> Outputs:
+    def outputs(
+        self, models: Sequence[Model], brief: bool = False, observer: Observer | None = None
+    ) -> Outputs:
         texts = self._held_out[: 1 if brief else None]
-        model = _generator(models)
+        model = _generator(models, observer=observer)
         return [{LOGITS: torch.from_numpy(model.logits(text))} for text in texts]
 
     def loss(self, found: Outputs) -> LanguageLoss:

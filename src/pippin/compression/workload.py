@@ -8,6 +8,7 @@ from pippin.compression.loss import Loss, Outputs
 from pippin.compression.recording import Recorder
 from pippin.package.program import Model
 from pippin.progress import Steps
+from pippin.runtime import Observer
 
 MOST_ROWS = 16384
 """How many rows of each activation calibration keeps, however much data it is given."""
@@ -28,7 +29,9 @@ class Workload(ABC):
         """Run the recorder's models: on all that the user gave, or else for about `rows` rows."""
 
     @abstractmethod
-    def outputs(self, models: Sequence[Model], brief: bool = False) -> Outputs:
+    def outputs(
+        self, models: Sequence[Model], brief: bool = False, observer: Observer | None = None
+    ) -> Outputs:
         """For the inputs that are held out of calibration; if `brief`, only the first few."""
 
     @abstractmethod

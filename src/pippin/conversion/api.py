@@ -9,6 +9,7 @@ from pippin.checker import checked
 from pippin.conversion.compressing import save_compressed, save_quantized, verify_compressed
 from pippin.conversion.options import Options
 from pippin.conversion.report import Report, size_on_disk
+from pippin.conversion.reporting import reporting
 from pippin.conversion.saving import Saved, planner_for, save
 from pippin.conversion.sources import draft_for, local_paths
 from pippin.errors import Refusal, Refused
@@ -53,19 +54,24 @@ def convert(
     if options.for_executorch:
         import_module("pippin.executorch")  # It says how to install the extra, if need be.
     destination = output_path(path, ".pte" if options.for_executorch else ".mlpackage")
-    with staged(destination, local_paths(model)) as file:
+    sources = local_paths(model)
+    with (
+        staged(destination, sources) as file,
+        reporting(options.report, destination, sources, steps) as evidence,
+    ):
         with steps.step("Capturing and lowering"):
             draft, options = draft_for(model, args, kwargs, options)
         draft.log()
+        draft = evidence.watching(draft, file)
         compression = None
         if draft.quantized and not options.compression:
             saved, compression = save_quantized(draft, file, options, steps)
         else:
             saved = save(draft, None if options.compression else file, options, steps)
-        models = saved.models
+        models, evidence.agreement = saved.models, saved.agreement
         if request := options.compression:
             models, compression = save_compressed(
-                models, request, file, options.verify, steps, draft
+                models, request, file, options.verify, steps, evidence, draft
             )
             if saved.verifier:
                 verify_compressed(saved.verifier, file, options, steps)

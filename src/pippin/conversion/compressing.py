@@ -12,6 +12,7 @@ from pippin.compression.options import DENSE
 from pippin.conversion.draft import Draft, read_with_origins, write_parts
 from pippin.conversion.options import Options
 from pippin.conversion.report import Report, size_on_disk
+from pippin.conversion.reporting import Evidence, reporting
 from pippin.conversion.saving import Saved, save
 from pippin.errors import PippinError
 from pippin.isolation import isolated
@@ -36,6 +37,7 @@ def compress(
     max_size: int | str | None = None,
     calibration: Any = None,
     verify: bool = True,
+    report: PathLike | None = None,
     progress: bool = False,
 ) -> Report:
     """Writes a compressed copy of any package, or of a folder of parts, to `path`.
@@ -45,6 +47,7 @@ def compress(
         max_size: The most that the package may take, such as "80MB".
         calibration: Texts for a language model; for another, the inputs of some calls.
         verify: Whether to measure the loss, and to run the saved package.
+        report: An HTML file in which to chart each layer. A collapse writes it too.
         progress: Whether to show each step on standard error.
 
     Raises:
@@ -58,8 +61,12 @@ def compress(
         raise PippinError("Name a format to compress to, such as int8.")
     source = hub.local(source)
     destination, floats = output_path(path), read_with_origins(source)
-    with staged(destination, [source]) as folder:
-        models, compression = save_compressed(floats, options, folder, verify, steps)
+    with (
+        staged(destination, [source]) as folder,
+        reporting(report, destination, [source], steps) as evidence,
+    ):
+        evidence.read = lambda: read_with_origins(folder)
+        models, compression = save_compressed(floats, options, folder, verify, steps, evidence)
         if compression.bytes == compression.float_bytes and options.max_size is None:
             raise PippinError(
                 f"{source} has no weight to compress: they are all small, tables, left out by rules"
@@ -76,10 +83,11 @@ def save_compressed(
     folder: Path,
     verify: bool,
     steps: Steps,
+    evidence: Evidence,
     draft: Draft | None = None,
 ) -> tuple[list[Model], CompressionReport]:
     examples, quantized = (draft.examples(), draft.quantized) if draft else ([], None)
-    compressed = Compressed(floats, options, examples, quantized, steps)
+    compressed = evidence.compressed = Compressed(floats, options, examples, quantized, steps)
     if verify:
         compressed.measure()
     write_parts(compressed.models, folder, steps)

@@ -14,6 +14,7 @@ from pippin.capture.program import Capture
 from pippin.conversion.classifier import class_names
 from pippin.conversion.draft import read_with_origins
 from pippin.conversion.options import Options
+from pippin.conversion.reporting import reporting
 from pippin.conversion.sources import local_paths, open_source
 from pippin.errors import Mismatch, PippinError, require_choice
 from pippin.isolation import isolated
@@ -27,6 +28,7 @@ from pippin.package.pipelines import final_suppression
 from pippin.package.program import Model
 from pippin.package.signature import Leaf, Signature, Signatures, leaves
 from pippin.package.suppression import Suppression
+from pippin.progress import Steps
 from pippin.quiet import quietly
 from pippin.recipes.detectors import Detector
 from pippin.runtime import LoadedModel, features, from_model
@@ -57,6 +59,7 @@ def verify(
     tolerance: float | None = None,
     detector: Detector | None = None,
     save: PathLike | None = None,
+    report: PathLike | None = None,
     compute_units: Sequence[ComputeUnits] | None = None,
     ops: Ops | None = None,
     trust_remote_code: bool = False,
@@ -76,6 +79,7 @@ def verify(
             in `convert`; with compressed weights 0.5 or 1.5, so that only a collapse fails.
         detector: For a detector of your own, the one that it was converted with.
         save: A file in which to record what was tried, with the source's answers.
+        report: An HTML file in which to chart each layer. A mismatch writes it too.
         compute_units: On a Mac, those to report on beside the recommended ones.
         ops: The custom ops of a partitioned package, as `load` takes them.
     """
@@ -91,17 +95,25 @@ def verify(
     units: Any = [compute_units] if isinstance(compute_units, str) else compute_units
     for each in units or ():
         require_choice("compute_units", each, get_args(ComputeUnits))
-    if (file := next(map(layout.expand, local_paths(model)), None)) and is_recording(file):
-        if _is_own_call(args, kwargs, inputs) or samples is not None or save:
-            raise PippinError(f"{file} has its own inputs. To try or save others, give the source.")
-        return _replay(Recording(file), by_path, tolerance, units or get_args(ComputeUnits), ops)
     sources = [layout.locate(path), *local_paths(model)]
-    with staged(save, sources, RECORDING) if save else nullcontext() as file:
-        verifier = _verifier(path, parts, model, args, kwargs, inputs, options, ops)
-        agreement = verifier.verify(parts, _ADVICE)
-        if file:
-            record(verifier, file, tolerance, agreement.skipped)
-    also_natively(agreement, verifier, by_path, other_units=units or ())
+    with reporting(report, sources[0], sources, Steps()) as evidence:
+        evidence.read = lambda: parts
+        if (file := next(map(layout.expand, local_paths(model)), None)) and is_recording(file):
+            if _is_own_call(args, kwargs, inputs) or samples is not None or save:
+                raise PippinError(
+                    f"{file} has its own inputs. To try or save others, give the source."
+                )
+            units = units or get_args(ComputeUnits)
+            agreement = _replay(Recording(file), by_path, tolerance, units, ops)
+        else:
+            with staged(save, sources, RECORDING) if save else nullcontext() as file:
+                verifier = _verifier(path, parts, model, args, kwargs, inputs, options, ops)
+                evidence.verifier = verifier
+                agreement = verifier.verify(parts, _ADVICE)
+                if file:
+                    record(verifier, file, tolerance, agreement.skipped)
+            also_natively(agreement, verifier, by_path, other_units=units or ())
+        evidence.agreement = agreement
     return agreement
 
 

@@ -47,6 +47,12 @@ def restore(model: Model) -> None:
             op.origin = origins.get(_key(op), op.origin)
 
 
+def with_ancestors(module: str) -> list[str]:
+    """The paths from the root's, which is "", down to a module's own."""
+    parts = module.split(".") if module else []
+    return [".".join(parts[:length]) for length in range(len(parts) + 1)]
+
+
 def _key(op: Operation) -> str:
     if op.outputs:
         return op.name

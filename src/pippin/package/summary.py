@@ -72,7 +72,7 @@ def _function(name: str, function: Function) -> FunctionSummary:
 
 def weight_bytes(model: Model) -> dict[str, int]:
     """The bytes in the weights file of a model that was read, by format, largest first."""
-    formats = _compressed_formats(model)
+    formats = compressed_formats(model)
     totals: Counter[str] = Counter()
     for constant in model.constants():
         if isinstance(constant, MappedConstant | AbsentConstant):
@@ -80,7 +80,7 @@ def weight_bytes(model: Model) -> dict[str, int]:
     return dict(totals.most_common())
 
 
-def _compressed_formats(model: Model) -> dict[Constant, str]:
+def compressed_formats(model: Model) -> dict[Constant, str]:
     formats = {}
     for function in model.programs().values():
         for operation in function.block.walk():

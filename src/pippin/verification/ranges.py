@@ -53,17 +53,8 @@ class Gauge:
     @staticmethod
     def of_growth(models: Sequence[Model], sees_all: bool) -> "Gauge":
         """Watches only the float16 ops that can give more than they take. Masks are left out."""
-        watched: dict[Operation, float] = {}
-        has_cliffs = allows_neural_engine(models)
-        for function in (function for model in models for function in model.programs().values()):
-            flow = Flow(function.block)
-            masking = masking_operations(flow)
-            shares = {op: _share(op, has_cliffs) for op in flow.ops if _gives_half(op)}
-            watched |= {
-                op: share
-                for op, share in shares.items()
-                if op not in masking and (op.type not in _NEVER_GROW or share < 1)
-            }
+        shares = _shares(models).items()
+        watched = {op: share for op, share in shares if op.type not in _NEVER_GROW or share < 1}
         return Gauge(watched, sees_all)
 
     @property
@@ -100,6 +91,39 @@ class Gauge:
             self._fullest = max(self._fullest, peak * kind.room / share)
         if 0 < peak < SMALLEST_HALF and kind.is_natural:
             self.faint.add(output)
+
+
+class PeakRecorder:
+    """An observer that records the largest magnitude of each float16 op. Masks are left out."""
+
+    def __init__(self, models: Sequence[Model]) -> None:
+        self.limits = {op: share * LARGEST_HALF for op, share in _shares(models).items()}
+        self.peaks: dict[Operation, float] = {}
+
+    def __call__(self, operation: Operation, values: tuple[Any, ...]) -> None:
+        # A cache is large, and what it holds was measured on its way in.
+        if operation in self.limits and operation.type not in ("read_state", "slice_update"):
+            found = (_peak(x, counts_infinity=True) for x in values if x.is_floating_point())
+            self.peaks[operation] = max(self.peaks.get(operation, 0), *found, 0)
+
+    def beside(self, other: Observer) -> Observer:
+        def observe(operation: Operation, values: tuple[Any, ...]) -> None:
+            self(operation, values)
+            other(operation, values)
+
+        return observe
+
+
+def _shares(models: Sequence[Model]) -> dict[Operation, float]:
+    """For each float16 op outside the masks, the share of that range which it may take."""
+    shares: dict[Operation, float] = {}
+    has_cliffs = allows_neural_engine(models)
+    for function in (function for model in models for function in model.programs().values()):
+        flow = Flow(function.block)
+        masking = masking_operations(flow)
+        halves = (op for op in flow.ops if _gives_half(op) and op not in masking)
+        shares |= {op: _share(op, has_cliffs) for op in halves}
+    return shares
 
 
 def allows_neural_engine(models: Sequence[Model]) -> bool:

@@ -236,8 +236,8 @@ class _RecordedCalls(CallVerifier):
     def _answers_when_perturbed(self, run: Any, mode: type) -> Iterator[Answers]:
         return iter(run.perturbed.get(mode.__name__, []))
 
-    def _explain(self, trial: Run, package: Any, worst: Difference) -> str:
-        return ""
+    def _module_errors(self, trial: Run, package: Any, step: int) -> dict[str, float]:
+        return {}
 
 
 class _RecordedTexts(TextVerifier):
@@ -251,3 +251,6 @@ class _RecordedTexts(TextVerifier):
 
     def _explain(self, trial: Text, package: Any, worst: Difference) -> str:
         return ""
+
+    def _module_errors(self, trial: Text, package: Any, step: int) -> dict[str, float]:
+        return {}

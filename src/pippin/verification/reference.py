@@ -19,7 +19,7 @@ from pippin.runtime import LoadedModel, Observer
 from pippin.verification.agreement import PEAK_ALLOWANCE, SMALL_MODEL, Agreement, Difference, Kind
 from pippin.verification.calls import Call, Outputs
 from pippin.verification.detections import detection_difference, unsuppressed
-from pippin.verification.divergence import first_divergence
+from pippin.verification.divergence import first_divergence, module_errors
 from pippin.verification.labels import label_differences
 from pippin.verification.metrics import COLLAPSED_ERROR, SMALLEST_SCALE, Comparison
 from pippin.verification.pieces import joined_pieces
@@ -192,7 +192,11 @@ class CallVerifier(Verifier[Run]):
         return without_ties(found, comparison, actual, nudged, self.tolerance, run.kind.is_natural)
 
     def _explain(self, trial: Run, package: LoadedModel, worst: Difference) -> str:
-        *earlier, call = trial.calls[: worst.step + 1]
+        module = first_divergence(self._module_errors(trial, package, worst.step), self.tolerance)
+        return "" if module is None else f"They first part in {module or 'the top-level module'}."
+
+    def _module_errors(self, trial: Run, package: LoadedModel, step: int) -> dict[str, float]:
+        *earlier, call = trial.calls[: step + 1]
         state = package.make_state()
 
         def run(which: Call, observer: Observer | None = None) -> None:
@@ -202,10 +206,7 @@ class CallVerifier(Verifier[Run]):
             for before in earlier:
                 before.answer()
                 run(before)
-            module = first_divergence(
-                call.module, call.answer, functools.partial(run, call), self.tolerance
-            )
-        return "" if module is None else f"They first part in {module or 'the top-level module'}."
+            return module_errors(call.module, call.answer, functools.partial(run, call))
 
     def _like(self, call: Call, name: str) -> Iterator[Tensor]:
         for run in self.trials:

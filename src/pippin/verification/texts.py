@@ -29,7 +29,7 @@ from pippin.verification.agreement import (
     Kind,
     LanguageAgreement,
 )
-from pippin.verification.divergence import first_divergence
+from pippin.verification.divergence import first_divergence, module_errors
 from pippin.verification.metrics import COLLAPSED_KL, kl_divergences, logit_errors
 from pippin.verification.prose import prose_tokens
 from pippin.verification.quick_layers import quick_layers
@@ -215,19 +215,22 @@ class TextVerifier(Verifier[Text]):
                 f"PyTorch's own logits move by up to {moved:.0%} with float16's noise on each"
                 " layer: the model is that sensitive."
             )
+        module = first_divergence(self._module_errors(trial, package, 0), _MOST_ERROR / 2)
+        if module is None:
+            return "No module is far off on the first tokens, fed at once."
+        return f"They first part in {module or type(self._model).__name__}."
+
+    def _module_errors(self, trial: Text, package: Generator, step: int) -> dict[str, float]:
         # Only as many as go in one call, so that tensors have PyTorch's shapes.
         block = replace(
             trial, tokens=trial.tokens[: min(package.driver.contracts[0].block, _BLOCK)]
         )
-        module = first_divergence(
-            self._model,
-            lambda: self._logits(block),
-            lambda observer: package.session(observer, source=trial.source).feed(block.tokens),
-            _MOST_ERROR / 2,
-        )
-        if module is None:
-            return f"No module is far off on the first {len(block.tokens)} tokens, fed at once."
-        return f"They first part in {module or type(self._model).__name__}."
+        with quick_layers():
+            return module_errors(
+                self._model,
+                lambda: self._logits(block),
+                lambda observer: package.session(observer, source=trial.source).feed(block.tokens),
+            )
 
     def _moved_by_rounding(self, trial: Text) -> Tensor:
         """For each token, how far PyTorch's own logits move with float16's noise on each layer."""

@@ -4,6 +4,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -55,6 +56,8 @@ class Verifier(ABC, Generic[T]):
         """`load` makes models runnable. It takes the options of `from_model`."""
         self._load = load
         self.tolerance = tolerance
+        self.failure: tuple[Sequence[Model], T, Agreement] | None = None
+        """What the last `mismatch` was about."""
 
     @abstractmethod
     def _agreement(self) -> Agreement:
@@ -71,6 +74,10 @@ class Verifier(ABC, Generic[T]):
     @abstractmethod
     def _explain(self, trial: T, package: Any, worst: Difference) -> str:
         """A sentence on where the two part, if that can be found."""
+
+    @abstractmethod
+    def _module_errors(self, trial: T, package: Any, step: int) -> dict[str, float]:
+        """Empty if the source is not at hand."""
 
     def add_emulation(self, repeats_all: bool, may_flush: bool) -> None:
         """Has each trial run under emulation. Made-up ones run only so, unless `repeats_all`."""
@@ -135,17 +142,26 @@ class Verifier(ABC, Generic[T]):
 
     def survey(self, models: Sequence[Model], trials: Sequence[T], gauge: Gauge) -> None:
         """Only shows `gauge` the values."""
+        self.observe(models, trials, lambda trial: gauge.observer(trial.kind))
+
+    def observe(
+        self, models: Sequence[Model], trials: Sequence[T], observer_for: Callable[[T], Observer]
+    ) -> None:
+        """Runs each trial once, with nothing emulated or compared."""
         package = self._load(models)
-        for trial in trials:
-            try:
-                self._run(trial, package, gauge.observer(trial.kind))
-            except PippinError:
-                continue  # Comparing reports it.
+        for trial in without_emulation(trials):
+            with suppress(PippinError):  # Comparing reports it.
+                self._run(trial, package, observer_for(trial))
+
+    def errors_by_module(self, models: Sequence[Model], trial: T, step: int) -> dict[str, float]:
+        """As `module_errors`, for one call of a trial."""
+        return self._module_errors(trial, self._package(models, trial.is_emulated), step)
 
     def mismatch(
         self, models: Sequence[Model], trial: T, agreement: Agreement, advice: str
     ) -> Mismatch:
         """The error for a trial that failed. The ops must have their origins."""
+        self.failure = models, trial, agreement
         package, worst = self._package(models, trial.is_emulated), agreement.worst
         try:
             cause = self._overflow(models, trial, package) if math.isinf(worst.error) else ""

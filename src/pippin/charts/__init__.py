@@ -1,0 +1,1 @@
+"""One self-contained page that charts a package, layer by layer."""
