@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pippin.checker.eligibility import Verdict, verdicts
 from pippin.checker.graph import is_constexpr, result_type
@@ -41,7 +41,7 @@ class Measurements:
     against: str = ""
     inputs: str = ""
     """What the errors were measured on."""
-    errors: Mapping[str | Operation, float] = field(default_factory=dict)
+    errors: Mapping[Any, float] = field(default_factory=dict)
     """The relative error in the result of a module, by its path, or of an op."""
     peaks: Mapping[Operation, Peak] = field(default_factory=dict)
 
@@ -151,7 +151,7 @@ def _all_ops(models: Sequence[Model]) -> Iterator[Operation]:
 
 def _functions(models: Sequence[Model]) -> Iterator[list[Verdict]]:
     """The ops of each function, through all the parts."""
-    found = defaultdict(list)
+    found: dict[str, list[Verdict]] = defaultdict(list)
     for graph in (graph for model in models for graph in graphs_of(model, "cpu_and_ne")):
         found[graph.name] += verdicts(graph)
     return iter(found.values())

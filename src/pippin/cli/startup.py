@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import platform
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +17,7 @@ _FRAMEWORKS = (
 
 def import_coremltools_alone() -> None:
     """On a Mac, where running a package needs the whole of coremltools."""
-    if sys.platform != "darwin":
+    if platform.system() != "Darwin":
         return
     hidden = [name for name in _FRAMEWORKS if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]

@@ -100,7 +100,7 @@ def _beside_source(
     step = 0 if agreement.matches else agreement.worst.step
     errors = verifier.errors_by_module(models, first, step)
     inputs = first.title + f", {EMULATED}" * first.is_emulated
-    return Measurements(agreement.against, inputs, {**errors}, _peaks(recorder))
+    return Measurements(agreement.against, inputs, errors, _peaks(recorder))
 
 
 def _beside_floats(compressed: Compressed, models: Sequence[Model]) -> Measurements:
@@ -110,7 +110,7 @@ def _beside_floats(compressed: Compressed, models: Sequence[Model]) -> Measureme
         lambda observer: workload.outputs(models, brief=True, observer=recorder.beside(observer)),
     )
     against = "the package before compression"
-    return Measurements(against, workload.measured_on, {**errors}, _peaks(recorder))
+    return Measurements(against, workload.measured_on, errors, _peaks(recorder))
 
 
 def _peaks(recorder: PeakRecorder) -> dict:
