@@ -4,6 +4,7 @@ import json
 
 import torch
 import transformers as tf
+from tokenizers import pre_tokenizers
 
 LETTERS = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ETAONIHSRD'"]
 _SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -29,5 +30,49 @@ def ctc_checkpoint(folder, kind="wav2vec2"):
     (folder / "vocab.json").write_text(json.dumps({x: n for n, x in enumerate(LETTERS)}))
     tokenizer = tf.Wav2Vec2CTCTokenizer(str(folder / "vocab.json"))
     for each in (extractor, tokenizer):
+        each.save_pretrained(folder)
+    return model, extractor, tokenizer
+
+
+def whisper_checkpoint(folder, seconds=2, positions=24, **changes):
+    """The model, its feature extractor and its tokenizer. `changes` are to how it generates."""
+    torch.manual_seed(0)
+    names = ["endoftext", "startoftranscript", "en", "de", "translate", "transcribe"]
+    special = [f"<|{name}|>" for name in (*names, "startofprev", "nospeech", "notimestamps")]
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tf.WhisperTokenizer({x: n for n, x in enumerate([*letters, special[0]])}, [])
+    tokenizer.add_tokens(special[1:], special_tokens=True)
+    tokenizer.add_tokens([f"<|{n / 50:.2f}|>" for n in range(min(50 * seconds, 100) + 1)])
+    end, start, en, de, translate, transcribe, previous, _, off = range(256, 265)
+    ends = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": end}
+    ends["decoder_start_token_id"] = start
+    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 64}
+    config = tf.WhisperConfig(
+        **{f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in sizes.items()},
+        **ends,
+        vocab_size=len(tokenizer),
+        d_model=32,
+        max_source_positions=50 * seconds,
+        max_target_positions=positions,
+        init_std=0.15,
+    )
+    model = tf.WhisperForConditionalGeneration(config).eval()
+    settings = {
+        "lang_to_id": {"<|en|>": en, "<|de|>": de},
+        "task_to_id": {"translate": translate, "transcribe": transcribe},
+        "forced_decoder_ids": [[1, None], [2, transcribe]],
+        "no_timestamps_token_id": off,
+        "prev_sot_token_id": previous,
+        "max_initial_timestamp_index": 10,
+        "alignment_heads": [[0, 1], [1, 0], [1, 1]],
+        # Only ASCII is left, so that any tokens make a text.
+        "suppress_tokens": [*range(94, 256), *range(start, off)],
+        "begin_suppress_tokens": [end],
+        "max_length": positions,
+    }
+    chosen = {name: value for name, value in (settings | changes).items() if value is not None}
+    model.generation_config = tf.GenerationConfig(**ends, **chosen)
+    extractor = tf.WhisperFeatureExtractor(chunk_length=seconds)
+    for each in (model, extractor, tokenizer):
         each.save_pretrained(folder)
     return model, extractor, tokenizer

@@ -14,17 +14,17 @@ from pippin.compression.workload import Workload
 from pippin.errors import PippinError
 from pippin.generation import Generator, from_models
 from pippin.generation.sampling import Sampler
+from pippin.generation.speech import SpeechGenerator
 from pippin.package.language_model import LOGITS
 from pippin.package.program import Model
 from pippin.progress import Steps
 from pippin.runtime import Observer
-from pippin.runtime.samples import listed
 from pippin.verification.prose import HELD_OUT
-from pippin.verification.sources import sample_sources
-from pippin.verification.texts import read_text
+from pippin.verification.sources import given_sources, sample_sources
 
 _TARGET_TOKENS = 96
-_MOST_SOURCES = 48
+# A window of sound costs the encoder as much as many texts.
+_MOST_SOURCES, _MOST_WINDOWS = 48, 12
 
 
 class _Pair(NamedTuple):
@@ -41,7 +41,7 @@ class Seq2SeqWorkload(Workload):
         self._about = from_models(models)
         self._given = None
         if sources is not None:
-            self._given = [self._about.source_inputs(read_text(x)) for x in listed(sources)]
+            self._given = given_sources(self._about, sources)
             if not self._given:
                 raise PippinError("There is nothing to calibrate on. Give some sources, or none.")
         self.calibrated_on = "sample sources" if sources is None else "the sources given"
@@ -50,7 +50,8 @@ class Seq2SeqWorkload(Workload):
         sources = self._given
         if sources is None:
             made = self._sources(itertools.count(HELD_OUT + 1))
-            count = min(math.ceil(rows / _TARGET_TOKENS), _MOST_SOURCES)
+            most = _MOST_WINDOWS if isinstance(self._about, SpeechGenerator) else _MOST_SOURCES
+            count = min(math.ceil(rows / _TARGET_TOKENS), most)
             sources = list(itertools.islice(made, count))
         written = self._pairs(sources, samples=True)
         pairs = list(steps.each("Sampling text to calibrate on", written, len(sources)))

@@ -11,6 +11,7 @@ from pippin.conversion.options import INTERFACE_OPTIONS, Options
 from pippin.conversion.sizes import combinations
 from pippin.errors import Mismatch, PippinError
 from pippin.generation import from_models
+from pippin.generation.speech import SpeechGenerator
 from pippin.layouts.build import build, require_possible
 from pippin.lowering import Caution
 from pippin.package.program import Model
@@ -19,8 +20,10 @@ from pippin.recipes.bundle import Bundle
 from pippin.recipes.causal import private_copy
 from pippin.recipes.encoder_inputs import encoder_inputs
 from pippin.recipes.source import Source
+from pippin.recipes.speech import add_front_end, extractor_of
 from pippin.verification.seq2seq import Seq2SeqVerifier
 from pippin.verification.texts import MOST_KL, TextVerifier, sample_texts
+from pippin.verification.transcripts import SpeechVerifier
 
 
 def language_draft(source: Source, options: Options) -> Draft:
@@ -57,7 +60,9 @@ def _bundle(source: Source, context: int, options: Options) -> Bundle:
     if any(row.keys() != {"source"} for row in rows):
         raise PippinError("An encoder-decoder's only size is source, as in source=128,512.")
     sizes = sorted({row["source"] for row in rows})
-    return seq2seq.bundle(source, context, encoder_inputs(source, sizes))
+    bundle = seq2seq.bundle(source, context, encoder_inputs(source, sizes))
+    add_front_end(bundle, source)
+    return bundle
 
 
 def text_verifier(
@@ -70,6 +75,8 @@ def text_verifier(
     reference, package = private_copy(source.model, weights, "eager", "eager"), from_models(models)
     if bool(package.start_tokens) != source.has_encoder:
         raise Mismatch("Only one of the package and the source is an encoder-decoder.")
+    if isinstance(package, SpeechGenerator):
+        return SpeechVerifier(reference, extractor_of(source), package, tolerance, samples)
     if source.has_encoder:
         return Seq2SeqVerifier(reference, package, tolerance, samples)
     return TextVerifier(reference, package, tolerance, sample_texts(samples, package))

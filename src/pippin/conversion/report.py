@@ -15,7 +15,7 @@ from pippin.compression import CompressionReport
 from pippin.package.language_model import TOKENIZER_FILE, LanguageModel
 from pippin.package.metadata import ComputeUnits, Loading
 from pippin.package.program import Model
-from pippin.package.speech import Ctc
+from pippin.package.speech import Audio, Ctc
 from pippin.package.types import DType
 from pippin.partition import Split
 from pippin.verification.agreement import Agreement
@@ -88,7 +88,7 @@ class Report:
                 facts["units_because"] = list(dict.fromkeys(rules))
             language = _LANGUAGE_USAGE if TOKENIZER_FILE in first.attachments else _TOKEN_USAGE
             facts["usage"] = language if LanguageModel.read(first) else _USAGE
-            if Ctc.read(first):
+            if Ctc.read(first) or (Audio.read(first) and TOKENIZER_FILE in first.attachments):
                 facts["usage"] = _SPEECH_USAGE
         facts |= results
         facts["usage"] = facts["usage"].format(path=str(path))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pippin.errors import PippinError
-from pippin.generation.transcript import Span, Transcript, transcript_of
+from pippin.generation.transcript import Span, Transcript, filled
 from pippin.package.metadata import damaged
 from pippin.package.speech import Audio, Ctc
 from pippin.runtime import LoadedModel
@@ -42,7 +42,7 @@ class CtcModel:
                 " language that it was trained on."
             )
         recording = Recording(audio, self.sample_rate)
-        return transcript_of(self._segments(self._pieces(recording)), recording, progress)
+        return filled(Transcript(), self._segments(self._pieces(recording)), recording, progress)
 
     def _classes(self, recording: Recording) -> Iterator[int]:
         """The likeliest of each frame. Windows overlap, as in transformers' pipeline."""

@@ -8,13 +8,14 @@ from pippin.errors import PippinError
 from pippin.generation.ctc import CtcModel
 from pippin.generation.drivers import Driver
 from pippin.generation.generator import Generator
+from pippin.generation.speech import SpeechGenerator
 from pippin.generation.text import Text
 from pippin.package import hub
 from pippin.package.generation import GenerationSettings
 from pippin.package.language_model import LanguageModel
 from pippin.package.layout import PathLike, packages_at
 from pippin.package.program import Model
-from pippin.package.speech import Ctc
+from pippin.package.speech import Audio, Ctc
 
 
 def load_lm(path: PathLike, **options: Any) -> Generator | CtcModel:
@@ -30,14 +31,14 @@ def load_lm(path: PathLike, **options: Any) -> Generator | CtcModel:
 
 def load_generator(path: PathLike, **options: Any) -> Generator:
     """Like `load_lm`, for a model that must take a prompt."""
-    if isinstance(model := load_lm(path, **options), CtcModel):
+    if isinstance(model := load_lm(path, **options), CtcModel | SpeechGenerator):
         raise PippinError(f"{path} takes sound, and no prompt. Use `pippin transcribe`.")
     return model
 
 
-def load_transcriber(path: PathLike, **options: Any) -> CtcModel:
+def load_transcriber(path: PathLike, **options: Any) -> CtcModel | SpeechGenerator:
     """Like `load_lm`, for a model that must take sound."""
-    if not isinstance(model := load_lm(path, **options), CtcModel):
+    if not isinstance(model := load_lm(path, **options), CtcModel | SpeechGenerator):
         raise PippinError(f"{path} takes no sound. Convert a speech model, such as Whisper.")
     return model
 
@@ -72,4 +73,5 @@ def _assemble(
     contracts = [each.contract_of(part.package) for each, part in zip(sections, parts, strict=True)]
     text = Text(parts[0].package.attachments, about.special_tokens)
     settings = GenerationSettings.read(parts[0].package) or GenerationSettings()
-    return Generator(Driver(parts, contracts, about.context), about, text, settings, observer)
+    kind = SpeechGenerator if Audio.read(parts[0].package) else Generator
+    return kind(Driver(parts, contracts, about.context), about, text, settings, observer)

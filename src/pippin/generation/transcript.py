@@ -53,9 +53,11 @@ def _clock(seconds: float) -> str:
     return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}".replace(".", ",")
 
 
-def transcript_of(spans: Iterable[Span], recording: Recording, progress: bool) -> Transcript:
+def filled(
+    transcript: Transcript, spans: Iterable[Span], recording: Recording, progress: bool
+) -> Transcript:
     """Gathers spans as they are decoded. One with no text only shows progress."""
-    transcript, pieces = Transcript(), []
+    pieces = []
     with Steps(progress).step("Transcribing") as advance:
         for span in spans:
             pieces.append(span.text)

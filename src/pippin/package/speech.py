@@ -1,5 +1,7 @@
 """What a speech model's package says of itself."""
 
+from typing import Self
+
 import pydantic
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -7,6 +9,10 @@ from pippin.package.metadata import Section
 
 AUDIO = "audio"
 """The input that takes samples."""
+LENGTH = "length"
+"""Where the samples are padded, the input that says how many there were."""
+MASK = "mask"
+"""The output that then tells frames from padding."""
 FEATURES = "features"
 """In an encoder-decoder, the function that turns samples into the encoder's input."""
 
@@ -35,9 +41,10 @@ class Timestamps(pydantic.BaseModel):
     off: NonNegativeInt
     """The token that asks for none. Those after it are the times, from 0."""
     step: PositiveInt
-    """How many frames of features lie between two times."""
+    """How many samples lie between two times."""
     latest_start: NonNegativeInt | None = None
     """In steps, for the first time in a window."""
+    by_default: bool = False
 
 
 class Whisper(Section):
@@ -45,11 +52,17 @@ class Whisper(Section):
 
     key = "whisper"
 
-    start: NonNegativeInt
+    prompt: list[NonNegativeInt | None] = Field(min_length=1)
+    """What a text starts with by default. None stands for the language that is detected."""
     languages: dict[str, NonNegativeInt]
     """By code, such as "en"."""
     tasks: dict[str, NonNegativeInt]
-    language: str | None = None
-    """Set if the checkpoint has chosen one. Otherwise it is detected."""
-    task: str | None = None
+    previous: NonNegativeInt | None = None
+    """The token that marks earlier text."""
     timestamps: Timestamps | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _require_languages(self) -> Self:
+        if None in self.prompt and (self.prompt[0] is None or not self.languages):
+            raise ValueError("its prompt has a language that cannot be detected")
+        return self

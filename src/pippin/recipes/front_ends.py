@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.audio_utils import mel_filter_bank, window_function
 
 from pippin.errors import PippinError
+from pippin.package.speech import MASK
 from pippin.sources.checkpoint import Checkpoint
 
 _MOST_ERROR = 0.02
@@ -29,11 +30,22 @@ class FrontEnd(nn.Module):
         self.feature: str = extractor.model_input_names[0]
         """What the model calls the result."""
 
-    def forward(self, audio: Tensor) -> dict[str, Tensor]:
-        return {self.feature: self.extract(audio)}
+    def forward(self, audio: Tensor, length: Tensor | None = None) -> dict[str, Tensor]:
+        """With `length`, the samples after so many are zeros, and so are their features."""
+        features = self.extract(audio, length)
+        if length is None:
+            return {self.feature: features}
+        frames = (length - self.samples_for(0)) // (self.samples_for(1) - self.samples_for(0))
+        mask = torch.arange(features.shape[1])[None] < frames
+        is_kept = mask if features.ndim == 2 else mask[..., None]
+        return {self.feature: features.where(is_kept, 0), MASK: mask.int()}
 
-    def extract(self, audio: Tensor) -> Tensor:
+    def extract(self, audio: Tensor, length: Tensor | None = None) -> Tensor:
         raise NotImplementedError
+
+    def samples_for(self, frames: int) -> int:
+        """The fewest that give so many frames."""
+        return frames
 
 
 class Waveform(FrontEnd):
@@ -41,8 +53,11 @@ class Waveform(FrontEnd):
         super().__init__(extractor)
         self.normalizes = extractor.do_normalize
 
-    def extract(self, audio: Tensor) -> Tensor:
-        return _standardized(audio, epsilon=1e-7) if self.normalizes else audio
+    def extract(self, audio: Tensor, length: Tensor | None = None) -> Tensor:
+        if not self.normalizes:
+            return audio
+        centred, variance = _centred(audio, length, correction=0)
+        return centred * (variance + 1e-7).rsqrt()
 
 
 class WhisperMel(FrontEnd):
@@ -54,7 +69,7 @@ class WhisperMel(FrontEnd):
         window = torch.hann_window(extractor.n_fft, dtype=torch.float64)
         self.spectrum = _MelSpectrum(window, extractor.hop_length, extractor.mel_filters.T)
 
-    def extract(self, audio: Tensor) -> Tensor:
+    def extract(self, audio: Tensor, length: Tensor | None = None) -> Tensor:
         # The shorter margin drops the last frame.
         margins = self.margin, self.margin - self.spectrum.hop
         power = self.spectrum(F.pad(audio, margins, "reflect"))
@@ -71,12 +86,17 @@ class ParakeetMel(FrontEnd):
         window = torch.hann_window(extractor.win_length, periodic=False, dtype=torch.float64)
         self.spectrum = _MelSpectrum(window, extractor.hop_length, extractor.mel_filters)
 
-    def extract(self, audio: Tensor) -> Tensor:
-        margins = self.margin, self.margin - self.spectrum.hop
-        power = self.spectrum(F.pad(_emphasized(audio, self.emphasis), margins))
-        levels = (power + 2**-24).log()
-        centred = levels - levels.mean(-1, keepdim=True)
-        return (centred / (centred.std(-1, keepdim=True) + 1e-5)).mT
+    def extract(self, audio: Tensor, length: Tensor | None = None) -> Tensor:
+        audio, hop = _emphasized(audio, self.emphasis), self.spectrum.hop
+        if length is not None:
+            audio = audio.where(torch.arange(audio.shape[1]) < length, 0)
+        power = self.spectrum(F.pad(audio, (self.margin, self.margin - hop)))
+        frames = None if length is None else length // hop
+        centred, variance = _centred((power + 2**-24).log(), frames, correction=1)
+        return (centred / (variance.sqrt() + 1e-5)).mT
+
+    def samples_for(self, frames: int) -> int:
+        return frames * self.spectrum.hop
 
 
 class KaldiFilterBank(FrontEnd):
@@ -95,15 +115,19 @@ class KaldiFilterBank(FrontEnd):
         )
         self.spectrum = _MelSpectrum(window, self._HOP, filters.T)
 
-    def extract(self, audio: Tensor) -> Tensor:
+    def extract(self, audio: Tensor, length: Tensor | None = None) -> Tensor:
         audio = audio * 2**15
         means = F.avg_pool1d(audio[:, None], self._FRAME, self._HOP)
         # The window is zero at a frame's first sample, so the whole can be emphasized at once.
         power = self.spectrum(_emphasized(audio, self._EMPHASIS), means * (1 - self._EMPHASIS))
-        levels = power.clamp(min=2**-23).log()
-        levels = _standardized(levels, 1e-7, self.correction)
+        frames = None if length is None else (length - self._FRAME) // self._HOP + 1
+        centred, variance = _centred(power.clamp(min=2**-23).log(), frames, self.correction)
+        levels = centred * (variance + 1e-7).rsqrt()
         count = levels.shape[-1] // self.stacked * self.stacked
         return torch.cat([levels[..., n : count : self.stacked] for n in range(self.stacked)], 1).mT
+
+    def samples_for(self, frames: int) -> int:
+        return (frames * self.stacked - 1) * self._HOP + self._FRAME
 
 
 class _MelSpectrum(nn.Module):
@@ -134,9 +158,15 @@ def _emphasized(audio: Tensor, factor: float) -> Tensor:
     return audio - factor * F.pad(audio[:, :-1], (1, 0))
 
 
-def _standardized(x: Tensor, epsilon: float, correction: int = 0) -> Tensor:
-    variance, mean = torch.var_mean(x, -1, correction=correction, keepdim=True)
-    return (x - mean) * (variance + epsilon).rsqrt()
+def _centred(x: Tensor, count: Tensor | None, correction: int) -> tuple[Tensor, Tensor]:
+    """Less its mean, and its variance, over the last axis or the first `count` places of it."""
+    if count is None:
+        variance, mean = torch.var_mean(x, -1, correction=correction, keepdim=True)
+        return x - mean, variance
+    is_counted = torch.arange(x.shape[-1]) < count
+    mean = x.where(is_counted, 0).sum(-1, keepdim=True) / count.clamp(min=1)
+    centred = (x - mean).where(is_counted, 0)
+    return centred, centred.square().sum(-1, keepdim=True) / (count - correction).clamp(min=1)
 
 
 _FRONT_ENDS: dict[str, Callable[[Any], FrontEnd]] = {

@@ -6,9 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from pippin.generation import Generator
-from pippin.runtime.samples import listed
-from pippin.verification.sources import sample_sources
-from pippin.verification.texts import Text, TextVerifier, read_text
+from pippin.verification.sources import given_sources, sample_sources
+from pippin.verification.texts import Text, TextVerifier
 
 # The decoder's tokens, for all sources but the last.
 _TOKENS = 24
@@ -20,10 +19,10 @@ class Seq2SeqVerifier(TextVerifier):
     def __init__(self, model: Any, package: Generator, tolerance: float, samples: Any) -> None:
         """`samples` are sources."""
         self._driver = package.driver
-        given = map(read_text, () if samples is None else listed(samples))
+        given = [] if samples is None else given_sources(package, samples)
         self._sources = [
             *sample_sources(package),
-            *(("the samples", package.source_inputs(each)) for each in given),
+            *(("the samples", each) for each in given),
         ]
         super().__init__(model, package, tolerance)
 
@@ -32,17 +31,22 @@ class Seq2SeqVerifier(TextVerifier):
         for number, (title, source) in enumerate(self._sources):
             reaches = package.driver.ladder[1:] if title != "the samples" else []
             length = min(self._usual_length, self._context) if number == 0 else _TOKENS
-            tokens = [*package.start_tokens, *self._of_length(length).tokens][:length]
+            tokens = [*self._opening(package), *self._of_length(length).tokens][:length]
             for reach in (0, *reaches):
                 trial = self._trial(title, tokens[: self._context])
                 trial.source, trial.reach = source, reach
                 trials.append(trial)
         return trials
 
+    def _opening(self, package: Generator) -> list[int]:
+        return package.start_tokens
+
     def _model_inputs(self, trial: Text, ids: Tensor) -> dict[str, Any]:
+        target = {"decoder_input_ids": ids, "decoder_attention_mask": ids.new_ones(ids.shape)}
+        return {**self._source_for_model(trial.source or {}), **target}
+
+    def _source_for_model(self, source: dict[str, Tensor]) -> dict[str, Tensor]:
         """A text is compared as it is. Padding shows in sound, as in a batch of transformers."""
-        source = dict(trial.source or {})
         if "source_ids" not in self._driver.contracts[0].inputs.values():
             source = self._driver.padded(source)[1]
-        target = {"decoder_input_ids": ids, "decoder_attention_mask": ids.new_ones(ids.shape)}
-        return {**source, **target}
+        return source

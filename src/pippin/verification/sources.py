@@ -8,9 +8,14 @@ import torch
 from torch import Tensor
 
 from pippin.generation import Generator
+from pippin.generation.speech import SpeechGenerator
 from pippin.package.interface import Feature
 from pippin.package.language_model import InputRole
+from pippin.package.speech import AUDIO
+from pippin.runtime.samples import listed
 from pippin.verification.prose import prose_tokens
+from pippin.verification.speech import given_clips, passage_clip
+from pippin.verification.texts import read_text
 
 # Padding must not matter, so each source leaves some.
 _FILLED = 0.8
@@ -18,6 +23,9 @@ _FILLED = 0.8
 
 def sample_sources(package: Generator, seed: int = 0) -> Iterator[tuple[str, dict[str, Tensor]]]:
     """A title and the encoder's inputs, at least once for each size of source."""
+    if isinstance(package, SpeechGenerator):
+        yield from _speech(package, seed)
+        return
     roles = package.driver.contracts[0].inputs
     for features in package.driver.source_features():
         first, *others = (each for each in features if roles[each.name] != "source_mask")
@@ -25,6 +33,27 @@ def sample_sources(package: Generator, seed: int = 0) -> Iterator[tuple[str, dic
         rest = {each.name: _noise(each.shape, seed) for each in others}
         for title, value in MAKERS[roles[first.name]](package, first, is_padded, seed):
             yield title, {first.name: value, **rest}
+
+
+def given_sources(package: Generator, given: Any) -> list[dict[str, Any]]:
+    """The user's texts, files or encoder inputs. A recording gives a source for each window."""
+    if isinstance(package, SpeechGenerator):
+        clips = given_clips(given, package.sample_rate, package.window)
+        return [{AUDIO: torch.tensor(clip)[None]} for clip in clips]
+    return [package.source_inputs(read_text(each)) for each in listed(given)]
+
+
+def _speech(package: SpeechGenerator, seed: int) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """The longest first. Whisper's window is always filled, as most of a long recording's are."""
+    sizes = [each.source for each in reversed(package.driver.contracts[0].encoders)]
+    filled = package.window * (1 if package.whisper else _FILLED)
+    lengths = [int(filled * size / sizes[0]) for size in (sizes[0], *sizes)]
+    for number, length in enumerate(lengths, seed * len(lengths)):
+        title, clip = passage_clip(package.sample_rate, length, number)
+        yield title, {AUDIO: torch.tensor(clip)[None]}
+    # Other front ends scale to the sound's own spread, which silence lacks.
+    if package.whisper and not seed:
+        yield "silence", {AUDIO: torch.zeros(1, package.window)}
 
 
 def _texts(package: Generator, feature: Feature, _: bool, seed: int) -> Iterator[Any]:

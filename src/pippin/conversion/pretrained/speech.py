@@ -1,6 +1,5 @@
 """CTC models, which take samples at a flexible length."""
 
-import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +19,7 @@ from pippin.recipes.front_ends import front_end, stored_extractor
 from pippin.runtime.audio import padded
 from pippin.sources.checkpoint import Checkpoint
 from pippin.sources.notices import notify
-from pippin.verification.speech import speech_clips
+from pippin.verification.speech import given_clips, passage_clip
 
 _SHORTEST, _EXAMPLE, _LONGEST = 0.25, 4, 30
 """In seconds."""
@@ -52,8 +51,8 @@ def ctc_model(
 
     def calls(given: Any, count: int) -> list[dict[str, torch.Tensor]]:
         """All that the user gave, or else so many of our own."""
-        clips = speech_clips(rate, usual if given is None else longest, given)
-        chosen = itertools.islice(clips, count if given is None else None)
+        own = (passage_clip(rate, usual, number)[1] for number in range(count))
+        chosen = own if given is None else given_clips(given, rate, longest)
         return [{AUDIO: torch.tensor(padded(clip, lengths))} for clip in chosen]
 
     example, quiet = calls(None, 2)
