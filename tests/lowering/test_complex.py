@@ -4,6 +4,7 @@ from torch import fft, nn
 from torch.export import Dim
 
 import pippin
+from pippin.capture.trace.internals import FakeTensorMode
 from tests.support.calls import arguments, each
 from tests.support.compare import Fn, assert_converts, rand
 
@@ -103,3 +104,13 @@ def test_flexible_audio():
 def test_refusals(call):
     (refusal,) = pippin.explain(Fn(call).eval(), (rand(4099),))
     assert "prime factor above 4096" in refusal.reason or "complex numbers" in refusal.reason
+
+
+def test_a_long_inverse_transform_is_traced_without_a_loop_over_its_window(monkeypatch):
+    calls, dispatch = [], FakeTensorMode.dispatch
+    monkeypatch.setattr(FakeTensorMode, "dispatch", lambda *x: calls.append(1) or dispatch(*x))
+    window = torch.hann_window(4096)
+    assert_converts(
+        lambda x: torch.view_as_complex(x).istft(4096, window=window), torch.randn(2049, 5, 2)
+    )
+    assert len(calls) < 4096
