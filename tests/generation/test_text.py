@@ -1,9 +1,10 @@
 import pytest
+import transformers as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pippin import PippinError
-from pippin.generation.text import Text, until
+from pippin.generation.text import Text, cleaned_up, until
 from pippin.package.language_model import CHAT_TEMPLATE_FILE, TOKENIZER_FILE
 from tests.support.language import byte_tokenizer
 
@@ -23,6 +24,13 @@ def test_stop_strings_cut_the_text_however_it_arrives(pieces, stops):
     whole = "".join(pieces)
     end = min((whole.index(stop) for stop in stops if stop in whole), default=len(whole))
     assert "".join(until(pieces, stops)) == whole[:end]
+
+
+@settings(derandomize=True, max_examples=300)
+@given(st.lists(st.sampled_from([" ", " ", "'", ".", "n", "t", "s", "ve", " apple", " ?"])))
+def test_spaces_are_cleaned_up_however_the_text_arrives(pieces):
+    expected = tf.PreTrainedTokenizerBase.clean_up_tokenization(None, "".join(pieces))
+    assert "".join(cleaned_up(pieces)) == expected
 
 
 @pytest.mark.parametrize(

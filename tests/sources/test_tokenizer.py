@@ -2,7 +2,7 @@ import pytest
 import transformers as tf
 
 import pippin
-from pippin.generation.text import tokenizer_settings
+from pippin.generation.text import Text, tokenizer_settings
 from pippin.package.reader import read
 from pippin.recipes.source import Source
 from pippin.sources.checkpoint import Checkpoint
@@ -143,3 +143,12 @@ def test_verify_compares_tokenizers(folder, tmp_path):
     edit_json(folder / "tokenizer_config.json", split_special_tokens=True)
     with pytest.raises(pippin.Mismatch, match="tokenizer is not the source's"):
         pippin.verify(own, folder)
+
+
+@pytest.mark.parametrize("cleans_up", [True, False])
+def test_text_is_decoded_with_the_tokenizers_clean_up(cleans_up):
+    pieces = [(each, -1.0) for each in ["<pad>", "</s>", "<unk>", "▁", "▁it", "'", "s", "."]]
+    tokenizer = tf.T5Tokenizer(pieces, extra_ids=0, clean_up_tokenization_spaces=cleans_up)
+    text, ids = Text(tokenizer_files(tokenizer, tiny(vocab_size=8)), {}), [4, 3, 5, 6, 4, 3, 7]
+    assert "".join(text.decode(ids)) == tokenizer.decode(ids)
+    assert (" ." in tokenizer.decode(ids)) != cleans_up

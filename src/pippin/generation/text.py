@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -17,6 +17,7 @@ TOOL_TEMPLATE_FILE = "tokenizer/additional_chat_templates/tool_use.jinja"
 _HINTS = {"enable_thinking", "add_generation_prompt"}
 TEMPLATE_ARGUMENTS = {"tools", "documents", "continue_final_message", *_HINTS}
 """Those that make a prompt a chat."""
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 # Marks where the last message ends. The space shows whether the template trims it.
 _END = "PIPPIN_END_OF_MESSAGE "
 TOKENIZER_CONFIG_FILE = "tokenizer/tokenizer_config.json"
@@ -111,6 +112,13 @@ class Text:
         self, tokens: Iterable[int], after: Sequence[int] = (), skip_special: bool = True
     ) -> Iterator[str]:
         """Text as its tokens arrive, in whole characters. Spacing depends on what it is `after`."""
+        pieces = self._pieces(tokens, after, skip_special)
+        cleans_up = tokenizer_settings(self._attachments).get("clean_up_tokenization_spaces")
+        return cleaned_up(pieces) if cleans_up else pieces
+
+    def _pieces(
+        self, tokens: Iterable[int], after: Sequence[int], skip_special: bool
+    ) -> Iterator[str]:
         decode = partial(self.tokenizer.decode, skip_special_tokens=skip_special)
         shown, piece = list(after[-8:]), ""
         waiting: list[int] = []
@@ -180,6 +188,22 @@ def require_text(prompt: str, context: int) -> None:
             f"The prompt has {len(prompt):,} characters, far more than {context} tokens can hold."
             " Shorten it, or convert again with a larger context."
         )
+
+
+def cleaned_up(pieces: Iterable[str]) -> Iterator[str]:
+    """Without the spaces that transformers' `clean_up_tokenization_spaces` removes."""
+
+    def clean(text: str) -> str:
+        return reduce(lambda text, spaced: text.replace(spaced, spaced.strip()), _SPACED, text)
+
+    held = ""
+    for piece in pieces:
+        held += piece
+        if " " not in held[-max(map(len, _SPACED)) :]:
+            yield clean(held)
+            held = ""
+    if held:
+        yield clean(held)
 
 
 def until(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:

@@ -115,12 +115,8 @@ def tokenizer_files(
         )
     if CHAT_TEMPLATE_FILE in files:
         _require_same_chat(Text(files, special_tokens(tokenizer)), tokenizer)
-    for name, is_on in (
-        ("clean_up_tokenization_spaces", _cleans_up(tokenizer)),
-        ("sanitize_control_tokens", getattr(tokenizer, "sanitize_control_tokens", False)),
-    ):
-        if is_on and model.can_generate():
-            notify(f"The package does not apply its tokenizer's {name}.")
+    if getattr(tokenizer, "sanitize_control_tokens", False) and model.can_generate():
+        notify("The package does not apply its tokenizer's sanitize_control_tokens.")
     return files
 
 
