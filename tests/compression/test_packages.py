@@ -5,12 +5,13 @@ import pytest
 import torch
 
 import pippin
+from pippin.compression.calls import CallWorkload
 from pippin.compression.upgrade import upgraded
 from pippin.package.reader import read
 from pippin.package.types import Target
 from pippin.package.writer import write
 from pippin.runtime import from_model
-from tests.compression.helpers import correlated, mlp, sqnr
+from tests.compression.helpers import apple_decoded, correlated, formats, mlp, sqnr
 from tests.support.apple import read_back
 from tests.support.shared import shared
 from tests.support.sketch import Sketch
@@ -46,6 +47,39 @@ def test_verify_measures_a_compressed_package_and_still_tells_another_model(floa
     assert 0.02 < pippin.verify(path, mlp(64, 128, 64), args).worst.error < 0.2
     with pytest.raises(pippin.Mismatch):
         pippin.verify(path, mlp(64, 96, 64), args)
+
+
+@pytest.mark.parametrize(("first", "target"), [("int8", "ios18"), ("palette8", "ios17")])
+def test_eight_bits_go_to_four(first, target, tmp_path):
+    model, x = mlp(64, 128, 64), torch.randn(16, 64)
+    eight = pippin.convert(model, (x,), path=tmp_path / "8", compress=first, target=target)
+    four = pippin.compress(eight.path, tmp_path / "4", "int4")
+    assert formats(four) == {"0.weight": "int4/32", "2.weight": "int4/32"}
+    assert four.compression.float_bytes == eight.compression.bytes
+    assert "beyond what it had lost before" in str(four)
+    assert len(apple_decoded(four.path)) == 2
+    assert sqnr(model(x), pippin.load(four.path)(x)) > 18
+
+
+def test_a_weight_that_would_not_shrink_keeps_its_codes(floats, tmp_path):
+    mixed = pippin.compress(floats, tmp_path / "mixed", pippin.Compression("int8", {"2": "int4"}))
+    report = pippin.compress(mixed.path, tmp_path / "m", "palette4")
+    assert [weight.reason for weight in report.compression.weights] == ["", "compressed already"]
+    np.testing.assert_array_equal(apple_decoded(report.path)[1], apple_decoded(mixed.path)[1])
+
+
+def test_a_compressed_package_is_fitted_to_a_size(floats, tmp_path):
+    eight = pippin.compress(floats, tmp_path / "8")
+    limit = eight.size_bytes - 3000
+    assert pippin.compress(eight.path, tmp_path / "m", max_size=limit).size_bytes <= limit
+
+
+@pytest.mark.parametrize("name", ["int8", "float16", "sparse"])
+def test_with_nothing_to_do_nothing_is_run(name, floats, tmp_path, monkeypatch):
+    source = pippin.compress(floats, tmp_path / "8").path if name == "int8" else floats
+    monkeypatch.delattr(CallWorkload, "__init__")
+    with pytest.raises(pippin.PippinError, match="nothing to do"):
+        pippin.compress(source, tmp_path / "m", name)
 
 
 def test_equal_requests_give_equal_files(floats, tmp_path):

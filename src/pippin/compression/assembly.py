@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from pippin.compression.activations import ActivationGrid, ActivationGrids
+from pippin.compression.decoding import Decoded
 from pippin.compression.encoded import Encoded
 from pippin.compression.rewriting import Inputs, Inserter, rewritten
 from pippin.package import origins
@@ -35,6 +36,8 @@ class Substitution:
             if not isinstance(operand, Constant):
                 return grid.apply(operand, inserter) if grid else operand
             if (encoded := self.weights.get(operand)) is None:
+                if isinstance(operand, Decoded) and not dense:
+                    return operand.as_it_was(inserter, models[0].target)
                 return operand
             if dense:
                 return encoded.dense
@@ -59,7 +62,7 @@ def constant_bytes(models: Sequence[Model]) -> int:
 
 def quantizers(models: Sequence[Model]) -> int:
     """How many activations are rounded to eight bits."""
-    functions = (each for model in models for each in model.functions.values())
+    functions = (each for model in models for each in model.programs().values())
     return sum(op.type == "quantize" for each in functions for op in each.block.walk())
 
 

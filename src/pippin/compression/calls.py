@@ -1,16 +1,20 @@
-"""Any other model is run on the user's inputs, or on random ones like its examples."""
+"""Any other model is run on the user's inputs, on realistic ones, or on noise like its examples."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import cycle, islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from PIL.Image import registered_extensions
 
 from pippin import runtime
 from pippin.compression.loss import Outputs, SignalLoss, signal_loss
+from pippin.compression.realistic import realistic_inputs
 from pippin.compression.recording import Recorder
+from pippin.compression.tasks import TaskScore, task_score
 from pippin.compression.workload import MOST_ROWS, Workload
 from pippin.errors import PippinError
 from pippin.package.interface import Feature
@@ -30,7 +34,13 @@ _CALIBRATION_SEED, _HELD_OUT_SEED = 0, 1
 
 class Call(NamedTuple):
     entry: str
-    inputs: dict[str, torch.Tensor]
+    inputs: dict[str, Any]
+
+
+class Sample(NamedTuple):
+    """A real call that the user gave to verify on, in any form."""
+
+    item: Any
 
 
 class CallWorkload(Workload):
@@ -39,21 +49,25 @@ class CallWorkload(Workload):
     def __init__(
         self, models: Sequence[Model], given: Iterable[Any] | None, examples: Iterable[Any]
     ) -> None:
+        """`examples` are a `Call` of each entry point, if any is known, and any `Sample`s."""
         super().__init__(models)
         if len(models) > 1:
             raise PippinError("These packages are not one language model. Compress each by itself.")
-        if isinstance(given, str):
-            raise PippinError("This is not a language model, so calibrate it on inputs, not text.")
-        loaded = runtime.from_model(models[0])
-        self._examples = [_call(loaded, example) for example in examples]
+        loaded = self._loaded = runtime.from_model(models[0])
+        entries = dict.fromkeys(map(entry_of, [*loaded.functions, *models[0].functions]))
+        known = ((entry, realistic_inputs(loaded.entry(entry))) for entry in entries)
+        self._realistic = {entry: inputs for entry, inputs in known if inputs}
+        examples = list(examples)
+        self._examples = [_call(loaded, each) for each in examples if isinstance(each, Call)]
         self._given: list[Call] = []
-        self._kept: list[Call] = []
+        self._kept = [_call(loaded, each.item) for each in examples if isinstance(each, Sample)]
+        """Real calls that calibration does not see."""
         self.calibrated_on = ""
         self.measured_on = "the examples and random inputs like them"
         if given is not None:
-            self._split([_call(loaded, item) for item in listed(given)])
-        elif not self._examples:
-            entries = dict.fromkeys(map(entry_of, models[0].functions))
+            self._split([call for item in listed(given) for call in self._read(item)])
+            return
+        if not self._examples:
             self._examples = [_made_up(loaded.entry(entry), entry) for entry in entries]
             self.measured_on, self.headroom = "made-up inputs", None
             # Noise can stand in for a picture or a sound, but ones cannot for tokens.
@@ -64,13 +78,21 @@ class CallWorkload(Workload):
             self.headroom = 2.0
             if any(_varies(value) for call in self._examples for value in call.inputs.values()):
                 self.calibrated_on = "random inputs like the examples"
+        if kinds := self._realistic.values():
+            self.calibrated_on = " and ".join(dict.fromkeys(each.calibrated_on for each in kinds))
+            self.measured_on = " and ".join(dict.fromkeys(each.measured_on for each in kinds))
+            self.headroom = 2.0 if all(each.is_real for each in kinds) else self.headroom
+        if self._kept:
+            self.measured_on = "the samples"
 
     def calibrate(self, recorder: Recorder, rows: int, steps: Steps) -> None:
         calls = self._given or list(islice(self._draws(_CALIBRATION_SEED), _MOST_CALLS))
         recorder.rows_per_call = max(1, MOST_ROWS // len(calls)) if self._given else rows // 4
         results = _run(recorder.models, calls, recorder)
+        # Real inputs differ more from each other than noise does.
+        enough = rows * (2 if self._realistic else 1)
         for done, _ in enumerate(steps.each("Recording activations", results, len(calls)), 1):
-            if not self._given and done >= len(self._examples) and recorder.typical_count >= rows:
+            if not self._given and done >= len(self._examples) and recorder.typical_count >= enough:
                 break
 
     def outputs(
@@ -79,7 +101,34 @@ class CallWorkload(Workload):
         return list(_run(models, self._held_out[: _BRIEF_CALLS if brief else None], observer))
 
     def loss(self, found: Outputs) -> SignalLoss:
-        return signal_loss(self.expected[: len(found)], found)
+        """Probabilities magnify the errors of their scores, and so count only without them."""
+        name = self._loaded.interface.predicted_probabilities
+        calls = self.expected[: len(found)]
+        expected = [{key: x for key, x in each.items() if key != name} or each for each in calls]
+        return signal_loss(expected, found)
+
+    def task_score(self, models: Sequence[Model], found: Outputs) -> TaskScore | None:
+        """Of the first entry point that has real inputs."""
+        calls = self._held_out[: len(self._kept) or None]
+        ours = () if self._given else (name for name, x in self._realistic.items() if x.is_real)
+        entry = calls[0].entry if self._kept else next(iter(ours), None)
+        if not (real := [at for at, call in enumerate(calls) if call.entry == entry]):
+            return None
+        expected, found = ([each[at] for at in real] for each in (self.expected, found))
+        return task_score(self.models[0], [calls[at].inputs for at in real], expected, found)
+
+    def _read(self, item: Any) -> list[Call]:
+        """Text and sound go to the entry point that takes them raw."""
+        is_picture = isinstance(item, Path) and item.suffix.lower() in registered_extensions()
+        for entry, inputs in () if is_picture else self._realistic.items():
+            if (calls := inputs.read(item)) is not None:
+                return [_call(self._loaded, Call(entry, each)) for each in calls]
+        if isinstance(item, str):
+            raise PippinError(
+                "This is not a language model, and it carries no tokenizer, so calibrate it on"
+                " inputs, not text. Give a file as a Path."
+            )
+        return [_call(self._loaded, item)]
 
     def _split(self, calls: list[Call]) -> None:
         if not calls:
@@ -87,18 +136,27 @@ class CallWorkload(Workload):
                 "There are no calibration inputs. Give some, or leave the option out."
             )
         held = min(len(calls) // _HELD_OUT_SHARE or len(calls) > 1, _MOST_CALLS)
-        self._given, self._kept = calls[: len(calls) - held], calls[len(calls) - held :]
-        if held:
-            entries = {call.entry for call in self._kept}
-            self._kept += [call for call in self._examples if call.entry not in entries]
+        samples = " and the samples" * bool(self._kept)
+        self._given = calls[: len(calls) - held]
+        self._kept = calls[len(calls) - held :] + self._kept
         self._examples = self._examples or calls
         self.calibrated_on = f"{len(self._given)} of the inputs given"
-        self.measured_on = f"the {held:d} held out" if held else "random inputs like it"
+        self.measured_on = (
+            f"the {held:d} held out{samples}" if self._kept else "random inputs like it"
+        )
 
     @cached_property
     def _held_out(self) -> list[Call]:
         if self._kept:
-            return self._kept
+            entries = {call.entry for call in self._kept}
+            others = {call.entry: call for call in self._examples if call.entry not in entries}
+            return [*self._kept, *others.values()]
+        if self._realistic and not self._given:
+            made = (
+                Call(name, x) for name, kind in self._realistic.items() for x in kind.held_out()
+            )
+            unknown = (call for call in self._examples if call.entry not in self._realistic)
+            return [*(_call(self._loaded, call) for call in made), *unknown]
         (first,) = _run(self.models, self._examples[:1])
         smallest = min((output.numel() for output in first.values()), default=1)
         count = min(max(math.ceil(_STEADY_VALUES / (smallest or 1)), _FEWEST_CALLS), _MOST_CALLS)
@@ -106,9 +164,16 @@ class CallWorkload(Workload):
         return [*unseen, *islice(self._draws(_HELD_OUT_SEED), max(0, count - len(unseen)))]
 
     def _draws(self, seed: int) -> Iterator[Call]:
+        """Of each entry point by turns, until one has no more."""
         random = torch.Generator().manual_seed(seed)
+        streams = {name: kind.calibration() for name, kind in self._realistic.items()}
         for entry, inputs in cycle(self._examples):
-            yield Call(entry, {name: _like(value, random) for name, value in inputs.items()})
+            if self._given or entry not in streams:
+                yield Call(entry, {name: _like(value, random) for name, value in inputs.items()})
+            elif made := next(streams[entry], None):
+                yield _call(self._loaded, Call(entry, made))
+            else:
+                return
 
 
 def _run(

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import torch
 
-from pippin.verification.metrics import COLLAPSED_KL, kl_divergences
+from pippin.verification.agreement import POOR_KL
+from pippin.verification.metrics import has_collapsed, kl_divergences
 
 Outputs = Sequence[Mapping[str, torch.Tensor]]
 """By name, for each call."""
 
-COLLAPSED_DB = 3.0
+COLLAPSED_DB, _POOR_DB = 3.0, 8.0
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,11 @@ class LanguageLoss:
 
     @property
     def collapsed(self) -> bool:
-        return not self.kl < COLLAPSED_KL
+        return has_collapsed(self.kl, self.top1)
+
+    @property
+    def is_poor(self) -> bool:
+        return self.kl > POOR_KL
 
     def __str__(self) -> str:
         return (
@@ -55,6 +60,10 @@ class SignalLoss:
     @property
     def collapsed(self) -> bool:
         return self.sqnr < COLLAPSED_DB
+
+    @property
+    def is_poor(self) -> bool:
+        return self.sqnr < _POOR_DB
 
     def __str__(self) -> str:
         if not self.values:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from pippin.capture.quantized import Quantization
+from pippin.compression.decoding import Decoded
 from pippin.compression.encoded import Encoded
 from pippin.compression.exact import Exact, exact_encodings, exactly_as
 from pippin.compression.floats import Floats, Sparse
+from pippin.compression.formats import Format
 from pippin.compression.options import Compression
 from pippin.compression.plan import Plan, make_plan, suited
 from pippin.compression.storage import Scratch
@@ -16,6 +18,7 @@ from pippin.compression.weights import Weight
 # With fewer zeros than this in its first rows, a weight is not read further to count them.
 _PRUNED_SHARE = 0.25
 _PROBED_ELEMENTS = 1 << 14
+_WORTHWHILE_SHARE = 0.85
 
 
 def plan_lossless_first(
@@ -30,7 +33,9 @@ def plan_lossless_first(
     plan = make_plan(weights, options, kept)
     found = {weight: encoded for weight, encoded in kept.items() if encoded}
     for weight, format in list(plan.formats.items()):
-        if isinstance(format, Floats):
+        if _is_small_already(weight, format):
+            plan.dense[weight] = "compressed already"
+        elif isinstance(format, Floats):
             found[weight] = (Exact if isinstance(format, Sparse) else Encoded)(
                 weight, format, scratch
             )
@@ -47,6 +52,14 @@ def plan_lossless_first(
         reason = "float in the source, or on no grid that Core ML has"
         plan.dense |= {weight: reason for weight, why in plan.dense.items() if why == "as asked"}
     return plan, found
+
+
+def _is_small_already(weight: Weight, format: Format) -> bool:
+    """Rounding a second time must save enough to be worth its loss, or give 8-bit activations."""
+    if not isinstance(weight.constant, Decoded):
+        return False
+    share = format.nbytes(weight) / weight.constant.stored_bytes
+    return share > (1 / _WORTHWHILE_SHARE if isinstance(format, W8A8) else _WORTHWHILE_SHARE)
 
 
 def _as_in_source(

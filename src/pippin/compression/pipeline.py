@@ -8,6 +8,7 @@ from pippin.checker import faults_of_units
 from pippin.compression.activations import products
 from pippin.compression.assembly import Substitution, constant_bytes, quantizers
 from pippin.compression.budget import fit_within
+from pippin.compression.decoding import Decoded
 from pippin.compression.encoder import Encoder
 from pippin.compression.loss import Outputs, signal_loss
 from pippin.compression.lossless import plan_lossless_first
@@ -57,13 +58,14 @@ class Compressed:
         self._substitution = Substitution(encoder.encoded(plan.formats, steps) | exact, grids)
         self.models = self._substitution.packaged(floats)
         self.report = CompressionReport(
-            float_bytes=constant_bytes(floats),
+            float_bytes=constant_bytes(Substitution({}).packaged(models)),
             bytes=constant_bytes(self.models),
             weights=[self._described(weight, plan.dense.get(weight, "")) for weight in weights],
             calibrated_on=encoder.calibrated_on,
             quantized_activations=len(grids),
             float_activations=sum(len(products(weight)) for weight in wanting) - len(grids),
             source_activations=quantizers(floats),
+            was_compressed=any(isinstance(each.constant, Decoded) for each in weights),
             notes=quantized.notes if quantized else [],
         )
 
@@ -75,8 +77,10 @@ class Compressed:
         """Report how far the compressed weights are from the float ones. A collapse raises."""
         workload = self.workload
         with self._steps.step("Measuring the loss"):
-            self._meant = workload.outputs(self._substitution.meant(workload.models))
+            meant = self._substitution.meant(workload.models)
+            self._meant = workload.outputs(meant)
             loss = workload.loss(self._meant)
+            self.report.task = workload.task_score(meant, self._meant)
         self.report.loss, self.report.measured_on = loss, workload.measured_on
         if loss.collapsed:
             cure = "Use more bits, for all of it or by rules for its sensitive modules"
@@ -104,7 +108,8 @@ class Compressed:
     def _described(self, weight: Weight, reason: str) -> WeightReport:
         constant = weight.constant
         if (encoded := self._substitution.weights.get(constant)) is None:
-            return WeightReport(weight.name, constant.shape, DENSE, constant.nbytes, reason)
+            size = constant.stored_bytes if isinstance(constant, Decoded) else constant.nbytes
+            return WeightReport(weight.name, constant.shape, DENSE, size, reason)
         return WeightReport(
             weight.name,
             constant.shape,

@@ -7,6 +7,12 @@ from dataclasses import dataclass, field
 from rich.filesize import decimal
 
 from pippin.compression.loss import Loss
+from pippin.compression.tasks import TaskScore
+
+_POOR = (
+    "this is noticeably worse than the model was. Use more bits, for all of it or by rules, or give"
+    " max_size to have them spent where they matter"
+)
 
 
 @dataclass(frozen=True)
@@ -39,13 +45,22 @@ class CompressionReport:
     """What has become of a quantized source's other activations."""
     loss: Loss | None = None
     """From the float model."""
+    task: TaskScore | None = None
+    """The same in the task's terms, where there were real inputs to measure it on."""
     measured_on: str = ""
+    was_compressed: bool = False
+    """Whether the loss is from a package that had lost something already."""
     saved_sqnr: float | None = None
     """How well the saved package matches the weights that we meant, in decibels."""
 
     @property
     def is_lossless(self) -> bool:
         return all(each.reason or each.is_exact for each in self.weights)
+
+    @property
+    def is_poor(self) -> bool:
+        """Whether it has lost enough for its users to notice, though it has not collapsed."""
+        return any(each.is_poor for each in (self.task, self.loss) if each)
 
     def lines(self) -> dict[str, str]:
         formats = Counter(weight.format for weight in self.weights if not weight.reason)
@@ -58,13 +73,18 @@ class CompressionReport:
             stored += f"; {which} keep the values that they had"
         rounded = f"activations in 8 bits, as in the source: {self.source_activations}"
         unmeasured = "" if self.is_lossless else "not measured"
+        loss = "; ".join(str(each) for each in (self.task, self.loss) if each)
+        loss += (
+            f", on {self.measured_on}" + ", beyond what it had lost before" * self.was_compressed
+        )
         lines = {
             "Compressed": stored,
             "Quantized": "; ".join([*[rounded] * bool(self.source_activations), *self.notes]),
-            "Left dense": _tally(reasons),
+            "Unchanged" if self.was_compressed else "Left dense": _tally(reasons),
             "Inputs": activations and f"{self.quantized_activations} of {activations} in 8 bits",
             "Calibrated": self.calibrated_on and f"on {self.calibrated_on}",
-            "Loss": f"{self.loss}, on {self.measured_on}" if self.loss else unmeasured,
+            "Loss": loss if self.loss else unmeasured,
+            "POOR": self.is_poor and _POOR,
             "Read back": self._fidelity(),
         }
         return {label: text for label, text in lines.items() if text}

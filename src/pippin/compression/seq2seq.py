@@ -10,6 +10,7 @@ import torch
 
 from pippin.compression.loss import LanguageLoss, Outputs, language_loss
 from pippin.compression.recording import Recorder
+from pippin.compression.tasks import TaskScore, same_texts
 from pippin.compression.workload import Workload
 from pippin.errors import PippinError
 from pippin.generation import Generator, from_models
@@ -17,6 +18,7 @@ from pippin.generation.sampling import Sampler
 from pippin.generation.speech import SpeechGenerator
 from pippin.package.language_model import LOGITS
 from pippin.package.program import Model
+from pippin.package.speech import Audio
 from pippin.progress import Steps
 from pippin.runtime import Observer
 from pippin.verification.prose import HELD_OUT
@@ -70,6 +72,15 @@ class Seq2SeqWorkload(Workload):
         count = len(found)
         wanted, got = ([call[LOGITS] for call in each[:count]] for each in (self.expected, found))
         return language_loss([each.target for each in self._held_out[:count]], wanted, got)
+
+    def task_score(self, models: Sequence[Model], found: Outputs) -> TaskScore | None:
+        if not self._about.text.has_tokenizer:
+            return None
+        model = from_models(models)
+        wanted = [pair.target for pair in self._held_out]
+        got = [_written(model, pair.source, Sampler(False, seed=0)) for pair in self._held_out]
+        texts = (model.text.tokenizer.decode_batch(each) for each in (wanted, got))
+        return same_texts(*texts, is_speech=Audio.read(models[0]) is not None)
 
     @cached_property
     def _held_out(self) -> list[_Pair]:

@@ -40,6 +40,10 @@ _REQUEST = {"role": "user", "content": "Could you write me a few short passages 
 _CALIBRATION_SEED, _HELD_OUT_SEED = 0, 1
 
 
+def calibration_text() -> str:
+    return files(__package__).joinpath("calibration.txt").read_text("utf-8")
+
+
 def as_language_model(models: Sequence[Model]) -> Sequence[Model] | None:
     """The models in a form that generates: ours, or a stateful one after Apple's recipe."""
     first = models[0]
@@ -117,7 +121,7 @@ class TextWorkload(Workload):
 
         Empty if that shows the text to be foreign to it.
         """
-        text = files(__package__).joinpath("calibration.txt").read_text("utf-8")
+        text = calibration_text()
         windows = self._readable(text)
         total = sum(map(len, windows))
         if total * _MOST_CHARACTERS_PER_TOKEN < len(text):

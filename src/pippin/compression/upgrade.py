@@ -50,6 +50,10 @@ def upgraded(model: Model, target: Target) -> Model:
     return model
 
 
+def is_redefined(op_type: str, before: Target, after: Target) -> bool:
+    return any(op_type in kinds for step, kinds in _REDEFINED.items() if before < step <= after)
+
+
 def _inputs_in(target: Target, operation: Operation, inserter: Inserter) -> Inputs:
     kind = operation.type
     if kind in _REDEFINED[target]:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from pippin.compression.loss import Loss, Outputs
 from pippin.compression.recording import Recorder
+from pippin.compression.tasks import TaskScore
 from pippin.package.program import Model
 from pippin.progress import Steps
 from pippin.runtime import Observer
@@ -37,6 +38,10 @@ class Workload(ABC):
     @abstractmethod
     def loss(self, found: Outputs) -> Loss:
         """How far some `outputs` are from the float model's."""
+
+    def task_score(self, models: Sequence[Model], found: Outputs) -> TaskScore | None:
+        """The loss in the task's own terms, from compressed models and all of their `outputs`."""
+        return None
 
     @cached_property
     def expected(self) -> Outputs:

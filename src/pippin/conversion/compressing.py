@@ -1,6 +1,7 @@
 """Saves compressed packages, from a conversion or from a package that exists."""
 
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any
 
 from pippin.checker import check_model
 from pippin.compression import Compressed, Compression, CompressionReport
-from pippin.compression.options import DENSE
+from pippin.compression.decoding import decoded
+from pippin.compression.options import DENSE, byte_count
 from pippin.conversion.draft import Draft, read_with_origins, write_parts
 from pippin.conversion.options import Options
 from pippin.conversion.report import Report, size_on_disk
@@ -19,7 +21,7 @@ from pippin.isolation import isolated
 from pippin.package import hub
 from pippin.package.atomic import output_path, staged
 from pippin.package.language_model import LanguageModel
-from pippin.package.layout import PathLike
+from pippin.package.layout import PathLike, locate
 from pippin.package.program import Model
 from pippin.progress import Steps
 from pippin.verification.agreement import Kind
@@ -61,17 +63,17 @@ def compress(
         raise PippinError("Name a format to compress to, such as int8.")
     source = hub.local(source)
     destination, floats = output_path(path), read_with_origins(source)
+    if options.max_size is None or size_on_disk(locate(source)) > byte_count(options.max_size):
+        floats = decoded(floats)
     with (
         staged(destination, [source]) as folder,
         reporting(report, destination, [source], steps) as evidence,
     ):
         evidence.read = lambda: read_with_origins(folder)
-        models, compression = save_compressed(floats, options, folder, verify, steps, evidence)
-        if compression.bytes == compression.float_bytes and options.max_size is None:
-            raise PippinError(
-                f"{source} has no weight to compress: they are all small, tables, left out by rules"
-                " or compressed already. Start from the float package."
-            )
+        compressed = Compressed(floats, options, steps=steps)
+        if options.max_size is None:
+            _require_change(source, compressed.report)
+        models, compression = _write(compressed, folder, verify, steps, evidence)
         size = size_on_disk(folder)
     findings = [finding for model in models for finding in check_model(model)]
     return Report.of(models, destination, size, started, compression=compression, findings=findings)
@@ -87,7 +89,25 @@ def save_compressed(
     draft: Draft | None = None,
 ) -> tuple[list[Model], CompressionReport]:
     examples, quantized = (draft.examples(), draft.quantized) if draft else ([], None)
-    compressed = evidence.compressed = Compressed(floats, options, examples, quantized, steps)
+    compressed = Compressed(floats, options, examples, quantized, steps)
+    return _write(compressed, folder, verify, steps, evidence)
+
+
+def _require_change(source: PathLike, report: CompressionReport) -> None:
+    """Nothing has been run yet, as there was no weight to calibrate."""
+    if all(weight.reason for weight in report.weights):
+        reasons = Counter(weight.reason for weight in report.weights)
+        why = ", ".join(f"{reason}: {count}" for reason, count in reasons.most_common())
+        raise PippinError(
+            f"There is nothing to do: {source} has no weight to compress like this"
+            f" ({why or 'none is large enough'})." + " Ask for fewer bits." * report.was_compressed
+        )
+
+
+def _write(
+    compressed: Compressed, folder: Path, verify: bool, steps: Steps, evidence: Evidence
+) -> tuple[list[Model], CompressionReport]:
+    evidence.compressed = compressed
     if verify:
         compressed.measure()
     write_parts(compressed.models, folder, steps)

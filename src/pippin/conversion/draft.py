@@ -7,7 +7,7 @@ from typing import Any
 
 from pippin.capture.quantized import Quantization
 from pippin.checker import recommended_units
-from pippin.compression.calls import Call
+from pippin.compression.calls import Call, Sample
 from pippin.conversion.options import Options
 from pippin.errors import PippinError
 from pippin.lowering import Caution, Lowered
@@ -52,8 +52,8 @@ class Draft:
     read: Callable[[Path], list[Model]] = read_with_origins
     needs_verifying: bool = False
     """Whether only a run can show that the package is right, so that it cannot be skipped."""
-    examples: Callable[[], list[Call]] = list
-    """A call of each entry point, for compression to make its inputs like."""
+    examples: Callable[[], list[Call | Sample]] = list
+    """For compression: a call of each entry point to make inputs like, and the user's samples."""
     quantized: Quantization | None = None
     """What is known of a quantized source, whose weights then keep their codes."""
     split: Split | None = None

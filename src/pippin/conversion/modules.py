@@ -30,6 +30,7 @@ from pippin.package.program import Model
 from pippin.package.signature import Signature, Signatures, leaves
 from pippin.runtime import LoadedModel, from_model
 from pippin.runtime.model import entry_of
+from pippin.runtime.samples import listed
 from pippin.verification.agreement import FULL_TOLERANCE, HALF_TOLERANCE
 from pippin.verification.calls import CallMaker, Sizes, example_call, sample_calls
 from pippin.verification.labels import is_distribution
@@ -190,8 +191,9 @@ class Captured:
         ]
         return listed or self._makers[name].corners()
 
-    def _first_calls(self) -> list[compression.Call]:
-        calls = []
+    def _first_calls(self) -> list[Any]:
+        given = () if self.options.samples is None else listed(self.options.samples)
+        calls: list[Any] = [compression.Sample(item) for item in given]
         for name, maker in self._makers.items():
             is_listed = name not in self.rows or maker.usual_sizes in self._sizes(name)
             first = maker.example if is_listed else next(maker.similar_at(self._sizes(name)))

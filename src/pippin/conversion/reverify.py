@@ -17,6 +17,7 @@ from pippin.conversion.options import Options
 from pippin.conversion.reporting import reporting
 from pippin.conversion.sources import local_paths, open_source
 from pippin.errors import Mismatch, PippinError, require_choice
+from pippin.generation import from_models
 from pippin.isolation import isolated
 from pippin.package import hub, layout
 from pippin.package.atomic import staged
@@ -34,14 +35,14 @@ from pippin.recipes.detectors import Detector
 from pippin.runtime import LoadedModel, features, from_model
 from pippin.runtime.model import entry_of
 from pippin.runtime.plan import Ops
-from pippin.verification.agreement import HALF_TOLERANCE, Agreement
+from pippin.verification.agreement import HALF_TOLERANCE, Agreement, LanguageAgreement
 from pippin.verification.calls import CallMaker, Sizes, example_call, sample_calls
-from pippin.verification.metrics import COLLAPSED_ERROR, COLLAPSED_KL
+from pippin.verification.metrics import COLLAPSED_ERROR, COLLAPSED_KL, has_collapsed
 from pippin.verification.native import also_natively, unobserved, verify_natively, why_not_native
 from pippin.verification.recording import RECORDING, Recording, is_recording, record
 from pippin.verification.reference import CallVerifier
 from pippin.verification.runs import all_runs, given_runs
-from pippin.verification.texts import MOST_KL
+from pippin.verification.texts import MOST_KL, TextVerifier
 from pippin.verification.verifier import Verifier
 
 _ADVICE = "If this is the right source, convert it again, with any inputs of your own as samples."
@@ -110,11 +111,22 @@ def verify(
                 verifier = _verifier(path, parts, model, args, kwargs, inputs, options, ops)
                 evidence.verifier = verifier
                 agreement = verifier.verify(parts, _ADVICE)
+                _judge_texts(verifier, parts, agreement, tolerance)
                 if file:
                     record(verifier, file, tolerance, agreement.skipped)
             also_natively(agreement, verifier, by_path, other_units=units or ())
         evidence.agreement = agreement
     return agreement
+
+
+def _judge_texts(
+    verifier: Verifier, parts: Sequence[Model], agreement: Agreement, tolerance: float | None
+) -> None:
+    """Adds a language model's perplexity. With no limit given, its top token must mostly stay."""
+    if isinstance(verifier, TextVerifier) and isinstance(agreement, LanguageAgreement):
+        verifier.add_perplexity(from_models(parts), agreement)
+        if tolerance is None and has_collapsed(agreement.mean_kl, agreement.same_choice):
+            raise Mismatch(f"The package has collapsed, and needs more bits: {agreement}")
 
 
 def _replay(

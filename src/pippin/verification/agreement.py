@@ -7,6 +7,8 @@ HALF_TOLERANCE = 1e-2
 FULL_TOLERANCE = 5e-4
 PEAK_ALLOWANCE = 5
 """One element may be this many times further off than the output as a whole."""
+POOR_KL = 0.4
+"""From here on, a language model keeps its top token only about two times in three."""
 SMALL_MODEL = 1 << 20
 """Up to this many weights, fp32 costs so little that a package is judged more strictly."""
 EMULATED = "with the Neural Engine's reported numerics"
@@ -178,8 +180,21 @@ class LanguageAgreement(Agreement):
     worst_error: float = 0.0
     """The greatest relative error in a token's logits."""
 
+    perplexity: float | None = None
+    """The package's, over all of the user's own texts. Only `verify` measures it."""
+    source_perplexity: float | None = None
+    sample_tokens: int = 0
+
     def headline(self) -> str:
-        return (
+        return "POOR, with " * (self.mean_kl > POOR_KL) + (
             f"mean KL {self.mean_kl:.1e} (limit {self.tolerance:g}) and the same top token for"
             f" {self.same_choice:.0%} of {self.tokens} tokens, against PyTorch in float32"
+        )
+
+    def __str__(self) -> str:
+        if self.perplexity is None:
+            return super().__str__()
+        return (
+            f"{super().__str__()}\nPerplexity on the {self.sample_tokens:,} tokens of the samples:"
+            f" {self.perplexity:.2f}, and {self.source_perplexity:.2f} in {self.against}"
         )

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pippin.verification.agreement import Difference
+from pippin.verification.agreement import POOR_KL, Difference
 
+_FEWEST_SAME_CHOICES = 0.5
 COLLAPSED_KL = 1.5
 COLLAPSED_ERROR = 0.5
 """Compression is meant to lose something. Past these, the outputs are those of another model."""
@@ -152,6 +153,11 @@ def _rms(values: Tensor, pieces: Tensor, counted: Tensor | None = None) -> Tenso
     count = values.new_ones(()).expand(values.shape) if counted is None else counted.float()
     mean_square = _totals((values / unit).square_(), pieces) / _totals(count, pieces).clamp(min=1)
     return (mean_square.sqrt() * unit).float()
+
+
+def has_collapsed(kl: float, same_choice: float) -> bool:
+    """Whether a language model has become another. In a flat distribution the top says little."""
+    return not kl < COLLAPSED_KL or (same_choice < _FEWEST_SAME_CHOICES and kl > POOR_KL)
 
 
 def kl_divergences(actual: Tensor, expected: Tensor) -> Tensor:

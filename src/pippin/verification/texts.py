@@ -4,7 +4,7 @@ import inspect
 import itertools
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -267,10 +267,19 @@ class TextVerifier(Verifier[Text]):
         return {"input_ids": ids}
 
     def _forward(self, trial: Text, chunk: int, routing: SameRouting | None = None) -> Tensor:
+        last = torch.empty(0)
+        for logits in self._in_chunks(trial, chunk, _ROWS, routing):
+            last = torch.cat([last, logits])[-_ROWS:]
+        return last
+
+    def _in_chunks(
+        self, trial: Text, chunk: int, rows: int, routing: SameRouting | None = None
+    ) -> Iterator[Tensor]:
+        """PyTorch's logits for the last `rows` tokens of each chunk."""
         tokens = trial.tokens
         can_skip = "logits_to_keep" in inspect.signature(self._model.forward).parameters
-        options: dict[str, Any] = {"logits_to_keep": _ROWS} if can_skip else {}
-        uses_cache, last = chunk < len(tokens), torch.empty(0)
+        options: dict[str, Any] = {"logits_to_keep": rows} if can_skip else {}
+        uses_cache = chunk < len(tokens)
         for start in range(0, len(tokens), chunk):
             ids = torch.tensor([tokens[start : start + chunk]])
             routed = routing.over(start, start + ids.numel()) if routing else nullcontext()
@@ -279,8 +288,23 @@ class TextVerifier(Verifier[Text]):
                 output = self._model(**inputs, use_cache=uses_cache, return_dict=True, **options)
             if uses_cache:
                 options["past_key_values"] = output.past_key_values
-            last = torch.cat([last, output.logits[0, -_ROWS:]])[-_ROWS:]
-        return last
+            yield output.logits[0, -rows:]
+
+    def add_perplexity(self, package: Generator, agreement: LanguageAgreement) -> None:
+        """Of both models, over every token of the samples but the first of each."""
+        ours = theirs = 0.0
+        for trial in self.trials:
+            tokens = trial.tokens
+            if trial.title == "the samples" and trial.source is None and len(tokens) > 1:
+                chunk = _CHUNK if len(tokens) > _CHUNK and self._can_chunk else len(tokens)
+                ours += _surprise(
+                    map(torch.from_numpy, package.session().feed_in_runs(tokens)), tokens
+                )
+                theirs += _surprise(self._in_chunks(trial, chunk, chunk), tokens)
+                agreement.sample_tokens += len(tokens) - 1
+        if count := agreement.sample_tokens:
+            means = torch.tensor([ours, theirs], dtype=torch.float64) / count
+            agreement.perplexity, agreement.source_perplexity = means.exp().tolist()
 
     @cached_property
     def _can_chunk(self) -> bool:
@@ -308,6 +332,18 @@ class TextVerifier(Verifier[Text]):
     def _trial(self, title: str, tokens: list[int]) -> Text:
         # A weight takes about as long to use on this many tokens as one value takes to compute.
         return Text(title, Kind.GIVEN, self._weights * len(tokens) // 256 + 1, tokens)
+
+
+def _surprise(runs: Iterable[Tensor], tokens: list[int]) -> float:
+    """The nats of each token after the first, summed, from the logits of all in order."""
+    following, total = torch.tensor(tokens[1:]), 0.0
+    for logits in runs:
+        wanted, following = following[: len(logits)], following[len(logits) :]
+        nats = torch.nn.functional.cross_entropy(
+            logits[: len(wanted)].float(), wanted, reduction="sum"
+        )
+        total += nats.item()
+    return total
 
 
 def _add_figures(agreement: LanguageAgreement, actual: Tensor, expected: Tensor, kl: float) -> None:

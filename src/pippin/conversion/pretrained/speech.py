@@ -24,7 +24,6 @@ from pippin.verification.speech import given_clips, passage_clip
 _SHORTEST, _EXAMPLE, _LONGEST = 0.25, 4, 30
 """In seconds."""
 _LISTED = (5, 10)
-_CALIBRATION_CLIPS = 15
 
 
 def is_ctc(model: Any) -> bool:
@@ -59,9 +58,6 @@ def ctc_model(
     if options.verify and (options.samples is not None or not options.compression):
         samples = [quiet] if options.samples is None else calls(options.samples, 0)
         options = replace(options, samples=samples)
-    if request := options.compression:
-        calibration = calls(request.calibration, _CALIBRATION_CLIPS)
-        options = replace(options, compression=replace(request, calibration=calibration))
     size = Dim("samples", min=shortest, max=max(longest, shortest + 1))
     entry = Entry(module, (), example, {AUDIO: {1: size}})
     return {"main": entry}, replace(options, tokenizer=None, sections=sections)
