@@ -18,6 +18,7 @@ def compress(
     method: options.Method = None,
     block_size: options.BlockSize = None,
     group_size: options.GroupSize = None,
+    rotation: options.Rotation = None,
     verify: Annotated[bool, typer.Option(help="Measure the loss, and run the result.")] = True,
     as_json: JsonFlag = False,
     **chosen: Any,
@@ -28,7 +29,7 @@ def compress(
 
     if chosen["compress"] is None and chosen["max_size"] is None:
         chosen["compress"] = "int8"
-    request = options.compression(chosen, rules, method, block_size, group_size)
+    request = options.compression(chosen, rules, method, block_size, group_size, rotation)
     report = conversion.compress(
         package, output, request, verify=verify, report=chosen["report"], progress=True
     )

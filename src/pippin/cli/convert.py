@@ -37,6 +37,7 @@ def convert(
     method: options.Method = None,
     block_size: options.BlockSize = None,
     group_size: options.GroupSize = None,
+    rotation: options.Rotation = None,
     as_json: JsonFlag = False,
     **chosen: Any,
 ) -> None:
@@ -54,7 +55,7 @@ def convert(
     )
     if detector != Detector():
         chosen["detector"] = detector
-    request = options.compression(chosen, rules, method, block_size, group_size)
+    request = options.compression(chosen, rules, method, block_size, group_size, rotation)
     report = conversion.convert(source, path=output, compress=request, progress=True, **chosen)
     emit(report, str(report), as_json)
 

@@ -33,6 +33,10 @@ Method = Annotated[
     Literal["calibrated", "round"] | None,
     typer.Option(help="round is quick, and loses more.  [default: calibrated]"),
 ]
+Rotation = Annotated[
+    Literal["all", "folded", "none"] | None,
+    typer.Option(help="Rewrites to try; folded add no op to a layer.  [default: all]"),
+]
 BlockSize = Annotated[
     int | None, typer.Option(help="Inputs per int4 scale; 0 is per channel.  [default: 32]")
 ]
@@ -79,6 +83,7 @@ def compression(
     method: str | None,
     block_size: int | None,
     group_size: int | None,
+    rotation: str | None,
 ) -> "Compression | None":
     """Takes the options that are about compression out of `chosen`."""
     from pippin.compression import Compression
@@ -95,6 +100,7 @@ def compression(
         method=method,
         block_size=block_size,
         group_size=group_size,
+        rotation=rotation,
         max_size=chosen.pop("max_size"),
         calibration=chosen.pop("calibration"),
     )

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
+import torch
 
 from pippin.compression.recording import (
     Recorder,
     Sample,
     activation_parameter,
-    means,
+    powers,
     typical,
 )
 from pippin.compression.rewriting import Inserter
@@ -35,8 +36,8 @@ class ActivationGrid:
     def fitting(sample: Sample, dtype: DType, headroom: float) -> "ActivationGrid | None":
         """None where outliers stretch the range so far that a typical channel would be lost."""
         scale = (sample.high - sample.low) * headroom / 255
-        noise = scale**2 / 12
-        if scale < LEAST_SCALE or noise * 10 ** (_LEAST_DB / 10) > typical(means([sample], 2)):
+        noise = _noise((sample.high - sample.low) * headroom)
+        if scale < LEAST_SCALE or noise * 10 ** (_LEAST_DB / 10) > typical(powers(sample.rows())):
             return None
         zero_point = np.uint8(round(-sample.low * headroom / scale))
         return ActivationGrid(ArrayConstant(scale, dtype), ArrayConstant(zero_point))
@@ -57,6 +58,16 @@ class ActivationGrid:
 
 ActivationGrids = dict[tuple[Operation, str], ActivationGrid]
 """By op and parameter."""
+
+
+def rounding_noise(pieces: Iterable[torch.Tensor]) -> float:
+    """The power of the error that eight bits would give these values."""
+    extremes = [0.0, *(extreme.item() for piece in pieces for extreme in piece.aminmax())]
+    return _noise(max(extremes) - min(extremes))
+
+
+def _noise(span: float) -> float:
+    return (span / 255) ** 2 / 12
 
 
 def products(weight: Weight) -> list[Use]:

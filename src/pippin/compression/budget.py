@@ -5,7 +5,6 @@ and from one format to another, harm is taken to follow the error in each layer'
 """
 
 import heapq
-import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import count
@@ -30,6 +29,7 @@ from pippin.progress import Steps
 
 _LEAST_HARM, _MOST_HARM = 1e-9, 1e3
 _MOST_GROUPS = 24
+_AMPLE_BITS = 8.5
 _MOST_RETREATS = 200
 _TRIAL_ELEMENTS = 1 << 16
 
@@ -89,6 +89,19 @@ def fit_within(
     plan.dense |= {weight: "fits as it is" for weight in plan.free if weight not in chosen}
 
 
+def likely_formats(options: Compression, plan: Plan, models: Sequence[Model]) -> Formats:
+    """Before they are chosen: a format for each free weight like the one that it will get."""
+    if not plan.free:
+        return {}
+    bits = 8 * byte_count(options.max_size) / sum(weight.constant.size for weight in plan.free)
+    if bits > _AMPLE_BITS and options.format != "w8a8":
+        return {}
+    candidates = _candidates(options, models)
+    # Between four bits and eight there are only palettes.
+    likely = min(candidates, key=lambda each: (abs(each.bits - 4), not isinstance(each, Palette)))
+    return {weight: format for weight in plan.free if (format := suited(likely, weight))}
+
+
 def _candidates(options: Compression, models: Sequence[Model]) -> list[Format]:
     if options.format == "w8a8":
         return [W8A8()]
@@ -143,7 +156,7 @@ def _groups(weights: list[Weight]) -> list[list[Weight]]:
     """Weights with one role in repeated layers, cut by depth as far as the trials allow."""
     roles = defaultdict(list)
     for weight in weights:
-        roles[re.sub(r"\d+", "", weight.name), weight.constant.shape].append(weight)
+        roles[weight.role].append(weight)
     groups = list(roles.values())
     if len(groups) > _MOST_GROUPS:
         groups = [weights]

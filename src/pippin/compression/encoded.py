@@ -79,12 +79,7 @@ class Encoded:
         return self.weight.matrices(self.format.rows_together, elements)
 
     def _fit(self, matrix: torch.Tensor, importance: torch.Tensor | None) -> Grid:
-        if not matrix.sum().isfinite():
-            raise PippinError(
-                f"{self.weight.name} holds infinite or NaN values, which cannot be compressed."
-                f" Leave it out with the rule '{self.weight.name}=none'."
-            )
-        return self.format.fit(self.weight, matrix, importance)
+        return self.format.fit(self.weight, finite(self.weight, matrix), importance)
 
     def _store(self, grid: Grid) -> _StoredGrid:
         return {name: self._scratch.store(table) for name, table in grid.items()}
@@ -110,6 +105,15 @@ class Calibrated(Encoded):
     def _pieces(self) -> Iterator[tuple[torch.Tensor, Grid]]:
         for codes, grid in zip(self._codes, self._grids, strict=True):
             yield codes(), _load(grid)
+
+
+def finite(weight: Weight, matrix: torch.Tensor) -> torch.Tensor:
+    if not matrix.sum().isfinite():
+        raise PippinError(
+            f"{weight.name} holds infinite or NaN values, which cannot be compressed."
+            f" Leave it out with the rule '{weight.name}=none'."
+        )
+    return matrix
 
 
 def _load(stored: _StoredGrid) -> Grid:

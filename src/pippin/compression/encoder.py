@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,16 +10,21 @@ import torch
 from pippin.compression.activations import ActivationGrids, fit_activations, products
 from pippin.compression.calls import CallWorkload
 from pippin.compression.encoded import Calibrated, Encoded
-from pippin.compression.feedback import feedback_for
+from pippin.compression.feedback import Feedback
 from pippin.compression.formats import Format
 from pippin.compression.options import Compression
 from pippin.compression.plan import Plan
-from pippin.compression.recording import Recorder, means
+from pippin.compression.recording import Recorder, powers
+from pippin.compression.rotation.bases import PLAIN, Basis
+from pippin.compression.rotation.changes import Change
+from pippin.compression.rotation.choice import choose, gains_from_rotation
+from pippin.compression.rotation.rewrite import changed
+from pippin.compression.rotation.spaces import Layers
 from pippin.compression.seq2seq import Seq2SeqWorkload
-from pippin.compression.storage import Scratch
+from pippin.compression.storage import Scratch, spooled
 from pippin.compression.texts import TextWorkload, as_language_model
 from pippin.compression.uniform import W8A8
-from pippin.compression.weights import Weight
+from pippin.compression.weights import Weight, find_weights
 from pippin.compression.workload import Workload
 from pippin.errors import PippinError
 from pippin.package.constant import Constant
@@ -43,7 +48,11 @@ class Encoder:
         steps: Steps,
     ) -> None:
         self.models = models
+        """The float models that the weights are of. `rotate` replaces them."""
         self.calibrated_on = ""
+        self.changes: dict[Weight, Change] = {}
+        """How each weight that `rotate` replaced came to be."""
+        self._originals = models
         self._plan = plan
         self._options = options
         self._examples = examples
@@ -52,11 +61,43 @@ class Encoder:
 
     @cached_property
     def workload(self) -> Workload:
-        if (about := LanguageModel.read(self.models[0])) and about.start_tokens:
-            return Seq2SeqWorkload(self.models, self._options.calibration)
-        if as_language_model(self.models):
-            return TextWorkload(self.models, self._options.calibration)
-        return CallWorkload(self.models, self._options.calibration, self._examples)
+        if (about := LanguageModel.read(self._originals[0])) and about.start_tokens:
+            return Seq2SeqWorkload(self._originals, self._options.calibration)
+        if as_language_model(self._originals):
+            return TextWorkload(self._originals, self._options.calibration)
+        return CallWorkload(self._originals, self._options.calibration, self._examples)
+
+    def rotate(self, weights: Sequence[Weight], likely: Formats) -> list[Weight]:
+        """Rewrites the models and the plan where that lowers the loss, and gives the new weights.
+
+        `likely` has formats for the weights that the plan leaves free.
+        """
+        options, plan, formats = self._options, self._plan, {**self._plan.formats, **likely}
+        is_wanted = options.method != "round" and options.rotation != "none"
+        if not (is_wanted and any(map(gains_from_rotation, formats.values()))):
+            return list(weights)
+        layers = Layers(self.models, list(formats))
+        if not (layers.weights and self._recorder.typical_count):
+            return list(weights)
+        changes, spaces = choose(
+            layers, formats, self._recorder, options.rotation == "all", self._steps
+        )
+        if not changes:
+            return list(weights)
+        # Fitting a size runs the models many times.
+        constants = {
+            each.weight.constant: spooled(each.constant, self._scratch) if likely else each.constant
+            for each in changes
+        }
+        self.models = changed(self.models, changes, spaces, constants)
+        found = {weight.constant: weight for weight in find_weights(self.models)}
+        new = {old: found[constants.get(old.constant, old.constant)] for old in weights}
+        self.changes = {new[old]: Change(old) for old in weights}
+        self.changes |= {new[each.weight]: each for each in changes}
+        plan.formats = {new[old]: format for old, format in plan.formats.items()}
+        plan.dense = {new[old]: reason for old, reason in plan.dense.items()}
+        plan.free = [new[old] for old in plan.free]
+        return list(new.values())
 
     def rounded(self, formats: Formats) -> dict[Constant, Encoded]:
         return {each.constant: Encoded(each, formats[each], self._scratch) for each in formats}
@@ -65,23 +106,25 @@ class Encoder:
         """By the method that was asked for."""
         if self._options.method == "round" or not formats:
             return self.rounded(formats)
-        recorder = self._recorder
-        # Query, key and value follow each other, and share their inputs.
-        feedback = lru_cache(maxsize=1)(feedback_for)
-        return {
-            weight.constant: Calibrated(
-                weight,
-                formats[weight],
-                self._scratch,
-                feedback(recorder.samples(weight), weight.columns, weight.is_looked_up),
-            )
-            for weight in (steps or Steps()).each("Compressing weights", formats, len(formats))
-        }
+        encoded: dict[Constant, Encoded] = {}
+        key, feedback = None, None
+        for weight in (steps or Steps()).each("Compressing weights", formats, len(formats)):
+            old, basis = self._origin(weight)
+            samples = self._recorder.samples(old)
+            # Query, key and value follow each other, and share their inputs.
+            if key != (key := (samples, basis, old.is_looked_up, old.columns)):
+                feedback = None
+                if (samples or basis is not PLAIN) and (moments := self._recorder.moments(old)):
+                    feedback = Feedback(basis.second_moments(moments, old.is_looked_up))
+            encoded[weight.constant] = Calibrated(weight, formats[weight], self._scratch, feedback)
+        return encoded
 
     def importance(self, weight: Weight) -> torch.Tensor:
         """What an error costs in each column."""
-        samples = () if self._options.method == "round" else self._recorder.samples(weight)
-        return means(samples, 2) if samples else torch.ones(weight.columns)
+        old, basis = self._origin(weight)
+        if self._options.method == "round" or not self._recorder.samples(old):
+            return torch.ones(weight.columns)
+        return powers(map(basis.inputs, self._recorder.rows(old)))
 
     def activation_grids(self, formats: Formats) -> ActivationGrids:
         weights = [each for each in formats if isinstance(formats[each], W8A8) and products(each)]
@@ -91,10 +134,24 @@ class Encoder:
             raise PippinError(
                 "w8a8 needs the range of each activation. Give inputs to calibrate on."
             )
-        return fit_activations(weights, self._recorder, self.workload.headroom)
+        recorder = self._rotated_recorder if self.changes else self._recorder
+        return fit_activations(weights, recorder, self.workload.headroom)
+
+    def _origin(self, weight: Weight) -> tuple[Weight, Basis]:
+        """The weight whose inputs were recorded, and the basis that they now take."""
+        change = self.changes.get(weight, Change(weight))
+        return change.weight, change.basis
 
     @cached_property
     def _recorder(self) -> Recorder:
+        return self._recorded()
+
+    @cached_property
+    def _rotated_recorder(self) -> Recorder:
+        return self._recorded()
+
+    def _recorded(self) -> Recorder:
+        """Of the models and the plan as they now are."""
         plan = self._plan
         weights = [*plan.formats, *plan.free]
         recorder = Recorder(self.models, weights)

@@ -4,12 +4,10 @@ Columns are rounded one by one, and those still to come absorb the error so far,
 inputs are correlated. That minimises the error of the layer's output rather than of its weights.
 """
 
-from collections.abc import Sequence
-
 import torch
 
 from pippin.compression.formats import Rounder
-from pippin.compression.recording import Moments, Sample, moments_of, typical
+from pippin.compression.recording import Moments, typical
 
 _BATCH = 64
 _LEAST_SHRINKAGE, _MOST_SHRINKAGE = 0.25, 0.9
@@ -23,6 +21,7 @@ class Feedback:
         backwards = moments.diagonal().argsort(stable=True)
         self._order = backwards.flip(0)
         ordered = moments.index_select(0, backwards).index_select(1, backwards)
+        ordered /= ordered.diagonal().mean()
         factor, failed = torch.linalg.cholesky_ex(ordered)
         if failed:  # A rotated outlier can leave too few of float32's digits for the rest.
             ordered.diagonal().mul_(1.001)
@@ -48,11 +47,6 @@ class Feedback:
         return columns.T.contiguous()
 
 
-def feedback_for(samples: Sequence[Sample], columns: int, looked_up: bool) -> Feedback | None:
-    moments = moments_of(samples, columns)
-    return moments and Feedback(shrunk(moments, looked_up))
-
-
 def shrunk(moments: Moments, looked_up: bool) -> torch.Tensor:
     """Second moments that trust the correlations as far as the count of rows allows."""
     powers = moments.second.diagonal()
@@ -65,4 +59,4 @@ def shrunk(moments: Moments, looked_up: bool) -> torch.Tensor:
     mean, trust = moments.mean, 1 if looked_up else _TRUST_IN_MEAN
     result = moments.second.addr(mean, mean, beta=1 - shrinkage, alpha=shrinkage * trust)
     result.diagonal().copy_(powers + floor)
-    return result.div_(floor)
+    return result

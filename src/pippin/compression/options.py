@@ -14,6 +14,7 @@ from pippin.errors import PippinError, require_choice
 from pippin.package.types import Target
 
 Method = Literal["calibrated", "round"]
+Rotation = Literal["all", "folded", "none"]
 
 DENSE = "none"
 FORMATS = (
@@ -46,6 +47,8 @@ class Compression:
     """The most that the package may take: bytes, or text such as "80MB"."""
     calibration: str | Iterable[Any] | None = None
     """Texts for a language model; for another, the arguments of some calls."""
+    rotation: Rotation = "all"
+    """Which rewrites calibration may try. Those that are "folded" add no op to a layer."""
 
     def __post_init__(self) -> None:
         if self.format is None and self.max_size is None and not self.rules:
@@ -56,6 +59,7 @@ class Compression:
             if name not in FORMATS:
                 raise PippinError(f"There is no format {name!r}. Use one of {', '.join(FORMATS)}.")
         require_choice("method", self.method, get_args(Method))
+        require_choice("rotation", self.rotation, get_args(Rotation))
         for option, size in (("block_size", self.block_size), ("group_size", self.group_size)):
             if not isinstance(size, int) or size < 0:
                 raise PippinError(f"{option} must be a whole number from 0, not {size!r}.")

@@ -7,7 +7,7 @@ from pippin.capture.quantized import Quantization
 from pippin.checker import faults_of_units
 from pippin.compression.activations import products
 from pippin.compression.assembly import Substitution, constant_bytes, quantizers
-from pippin.compression.budget import fit_within
+from pippin.compression.budget import fit_within, likely_formats
 from pippin.compression.decoding import Decoded
 from pippin.compression.encoder import Encoder
 from pippin.compression.loss import Outputs, signal_loss
@@ -15,6 +15,7 @@ from pippin.compression.lossless import plan_lossless_first
 from pippin.compression.options import DENSE, Compression
 from pippin.compression.plan import is_for_neural_engine
 from pippin.compression.report import CompressionReport, WeightReport
+from pippin.compression.rotation.changes import tally
 from pippin.compression.uniform import W8A8
 from pippin.compression.upgrade import upgraded
 from pippin.compression.weights import Weight, find_weights
@@ -51,17 +52,19 @@ class Compressed:
         plan, kept = plan_lossless_first(weights, options, quantized, is_for_neural_engine(models))
         exact = {weight.constant: encoded for weight, encoded in kept.items()}
         encoder = self._encoder = Encoder(floats, plan, options, examples, self._steps)
+        weights = encoder.rotate(weights, likely_formats(options, plan, floats))
         if options.max_size is not None:
             fit_within(options, plan, exact, encoder, self._steps)
         grids = encoder.activation_grids(plan.formats)
         wanting = (weight for weight, format in plan.formats.items() if isinstance(format, W8A8))
         self._substitution = Substitution(encoder.encoded(plan.formats, steps) | exact, grids)
-        self.models = self._substitution.packaged(floats)
+        self.models = self._substitution.packaged(encoder.models)
         self.report = CompressionReport(
             float_bytes=constant_bytes(Substitution({}).packaged(models)),
             bytes=constant_bytes(self.models),
             weights=[self._described(weight, plan.dense.get(weight, "")) for weight in weights],
             calibrated_on=encoder.calibrated_on,
+            rotations=tally(encoder.changes.values()),
             quantized_activations=len(grids),
             float_activations=sum(len(products(weight)) for weight in wanting) - len(grids),
             source_activations=quantizers(floats),
@@ -77,7 +80,7 @@ class Compressed:
         """Report how far the compressed weights are from the float ones. A collapse raises."""
         workload = self.workload
         with self._steps.step("Measuring the loss"):
-            meant = self._substitution.meant(workload.models)
+            meant = self._substitution.meant(self._encoder.models)
             self._meant = workload.outputs(meant)
             loss = workload.loss(self._meant)
             self.report.task = workload.task_score(meant, self._meant)

@@ -1,7 +1,7 @@
 """Record what each weight is multiplied by while the float model runs."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -45,6 +45,9 @@ class Sample:
     low: float = 0.0
     high: float = 0.0
 
+    def rows(self) -> Iterator[torch.Tensor]:
+        return (piece().float() for piece in self.pieces)
+
 
 class Recorder:
     """An observer for the runtime, to be used with `models`."""
@@ -76,6 +79,18 @@ class Recorder:
     def samples(self, weight: Weight) -> tuple[Sample, ...]:
         found = (self.sample(use) for use in weight.uses if use.axes == weight.axes)
         return tuple(dict.fromkeys(filter(None, found)))
+
+    def rows(self, weight: Weight) -> Iterator[torch.Tensor]:
+        return (rows for sample in self.samples(weight) for rows in sample.rows())
+
+    def moments(self, weight: Weight) -> Moments | None:
+        """None if they tell nothing, or are too wide to use."""
+        if (columns := weight.columns) > _WIDEST:
+            return None
+        if samples := self.samples(weight):
+            return _moments(samples, columns)
+        # A lookup needs all columns alike.
+        return Moments(torch.zeros(columns), torch.eye(columns), 1) if weight.is_looked_up else None
 
     def __call__(self, operation: Operation, values: tuple[Any, ...]) -> None:
         if operation.type == "identity":
@@ -113,10 +128,7 @@ class Recorder:
         sample.count += len(rows)
 
 
-def moments_of(samples: Sequence[Sample], columns: int) -> Moments | None:
-    """None if they tell nothing, or are too wide to use."""
-    if not samples or columns > _WIDEST:
-        return None
+def _moments(samples: Sequence[Sample], columns: int) -> Moments | None:
     upper, total = torch.zeros(columns, columns), torch.zeros(columns)
     waiting: list[torch.Tensor] = []
     pieces = [piece for sample in samples for piece in sample.pieces]
@@ -136,10 +148,10 @@ def moments_of(samples: Sequence[Sample], columns: int) -> Moments | None:
     return Moments(total / count, second.div_(count), count) if is_sound else None
 
 
-def means(samples: Sequence[Sample], power: int = 1) -> torch.Tensor:
-    """Of each column."""
-    sums = (piece().float().pow(power).sum(0) for sample in samples for piece in sample.pieces)
-    return sum(sums, torch.zeros(())) / sum(sample.count for sample in samples)
+def powers(pieces: Iterable[torch.Tensor]) -> torch.Tensor:
+    """The mean square of each column."""
+    sums, counts = zip(*((rows.square().sum(0), len(rows)) for rows in pieces), strict=True)
+    return torch.stack(sums).sum(0) / sum(counts)
 
 
 def typical(powers: torch.Tensor) -> torch.Tensor:

@@ -36,6 +36,8 @@ class CompressionReport:
     """All constants, after."""
     weights: list[WeightReport]
     calibrated_on: str = ""
+    rotations: dict[str, int] = field(default_factory=dict)
+    """How many weights had each kind of rewrite before they were rounded."""
     quantized_activations: int = 0
     float_activations: int = 0
     """Inputs of w8a8 weights that stay float, for their outliers or for want of a range."""
@@ -81,6 +83,7 @@ class CompressionReport:
             "Compressed": stored,
             "Quantized": "; ".join([*[rounded] * bool(self.source_activations), *self.notes]),
             "Unchanged" if self.was_compressed else "Left dense": _tally(reasons),
+            "Rotated": _tally(Counter(self.rotations)),
             "Inputs": activations and f"{self.quantized_activations} of {activations} in 8 bits",
             "Calibrated": self.calibrated_on and f"on {self.calibrated_on}",
             "Loss": loss if self.loss else unmeasured,

@@ -9,8 +9,8 @@ from pippin.package.program import Block, Function, Model, Operand, Operation, V
 from pippin.package.types import TensorType
 
 Inputs = dict[str, tuple[Operand, ...]]
-Rewrite = Callable[[Operation, "Inserter"], Inputs]
-"""Gives the inputs that an op is to have."""
+Rewrite = Callable[[Operation, "Inserter"], Inputs | Operation]
+"""Gives the inputs that an op is to have, or the op to take its place."""
 
 
 def rewritten(model: Model, rewrite: Rewrite) -> Model:
@@ -35,9 +35,10 @@ class Inserter:
         self._operations, self._inserted = [], self._inserted.new_child()
         for operation in block.operations:
             self._current = operation
-            inputs = self._rewrite(operation, self)
+            new = self._rewrite(operation, self)
+            new = new if isinstance(new, Operation) else replace(operation, inputs=new)
             blocks = [self.copy(nested) for nested in operation.blocks]
-            self._operations.append(replace(operation, inputs=inputs, blocks=blocks))
+            self._operations.append(replace(new, blocks=blocks))
         copied = replace(block, operations=self._operations)
         self._operations, self._inserted = outer
         return copied

@@ -66,6 +66,14 @@ class DerivedConstant(Constant):
         return iter(self._pieces())
 
 
+def spooled(constant: Constant, scratch: Scratch) -> Constant:
+    """Computed once, for a constant that will be read many times."""
+    stored = [scratch.store(torch.from_numpy(piece)) for piece in constant.chunks()]
+    return DerivedConstant(
+        constant.dtype, constant.shape, lambda: (each().numpy() for each in stored), constant.name
+    )
+
+
 def flattened(constant: Constant) -> Constant:
     return DerivedConstant(constant.dtype, (constant.size,), lambda: [constant.array().ravel()])
 

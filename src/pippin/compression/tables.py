@@ -23,6 +23,8 @@ def table_kind(weight: Weight) -> str | None:
         return "mask"
     if not corner.any():
         return None
+    if _is_rotation(corner):
+        return "rotation"
     if low >= 0 and np.count_nonzero(corner) < corner.size / 4:
         return "filter bank"
     if 0 in (low, high) and ((corner == low) | (corner == high)).all():
@@ -33,6 +35,14 @@ def table_kind(weight: Weight) -> str | None:
     if _has_steady_column(corner[:line]) or _has_steady_column(corner[:1, :_LINE].T):
         return "computed table"
     return None
+
+
+def _is_rotation(matrix: np.ndarray) -> bool:
+    """One of those that an earlier compression put before a layer."""
+    size = len(matrix)
+    if matrix.shape != (size, size) or not np.allclose(matrix.sum(1), 1, atol=1e-2):
+        return False
+    return matrix.min() < 0 and np.allclose(matrix @ matrix.T, np.eye(size), atol=1e-2)
 
 
 def _has_steady_column(lines: np.ndarray) -> bool:

@@ -41,6 +41,7 @@ _CALIBRATION_SEED, _HELD_OUT_SEED = 0, 1
 
 
 def calibration_text() -> str:
+    """Short passages of many kinds. None is in the passage that measures the loss."""
     return files(__package__).joinpath("calibration.txt").read_text("utf-8")
 
 

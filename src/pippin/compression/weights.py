@@ -1,6 +1,7 @@
 """Find a model's weights, and see each as a matrix with a row for each output channel."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -57,6 +58,11 @@ class Weight:
             if "." not in name and name.startswith(head := legal(f"{module}.")):
                 return f"{module}.{name.removeprefix(head)}"
         return name
+
+    @property
+    def role(self) -> tuple[str, tuple[int, ...]]:
+        """What it has in common with its likes in repeated layers."""
+        return re.sub(r"\d+", "", self.name), self.constant.shape
 
     @property
     def modules(self) -> list[str]:
