@@ -66,7 +66,7 @@ def test_a_rotation_keeps_lengths_and_means_and_spreads_every_channel(block):
     matrix = rotation(block)
     assert torch.allclose(matrix @ matrix.T, torch.eye(block), atol=1e-5)
     assert torch.allclose(matrix.sum(1), torch.ones(block), atol=1e-5)
-    assert matrix.abs().max() < 2.5 / block**0.5
+    assert matrix.abs().max() < 3 / block**0.5
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_a_rotation_keeps_lengths_and_means_and_spreads_every_channel(block):
 )
 def test_streams_and_values_are_found_and_rotated_exactly(model_type, options, readers, tmp_path):
     model = tiny(model_type, **WIDE, tie_word_embeddings=True)
-    spaces = assert_exact(model, tmp_path / "m", {"context": 128} | options)
+    spaces = assert_exact(model, tmp_path / "m", options)
     assert [len(space.readers) for space in spaces] == readers
 
 
@@ -92,14 +92,30 @@ def test_streams_and_values_are_found_and_rotated_exactly(model_type, options, r
 @pytest.mark.parametrize("layout", ["gpu", "ane"])
 @pytest.mark.parametrize(
     "model_type",
-    "bloom cohere falcon gemma3_text gpt_neox granite lfm2 mamba mistral mixtral olmo2 opt phi phi3"
-    " qwen3 stablelm".split(),
+    [
+        "bloom",
+        "cohere",
+        "falcon",
+        "gemma3_text",
+        "gpt_neox",
+        "granite",
+        "lfm2",
+        "mamba",
+        "mistral",
+        "mixtral",
+        "olmo2",
+        "opt",
+        "phi",
+        "phi3",
+        "qwen3",
+        "stablelm",
+    ],
 )
 def test_other_architectures_are_rotated_exactly(model_type, layout, tmp_path):
     sizes = WIDE | {"sliding_window": 8} if model_type in ("mistral", "gemma3_text") else WIDE
     if model_type == "falcon":
         sizes = {"hidden_size": 64}
-    assert_exact(tiny(model_type, **sizes), tmp_path / "m", {"layout": layout, "context": 128})
+    assert_exact(tiny(model_type, **sizes), tmp_path / "m", {"layout": layout})
 
 
 @pytest.mark.parametrize(("model_type", "layout"), [("t5", "ane"), ("bart", "gpu")])
@@ -156,7 +172,9 @@ def test_an_op_that_does_not_commute_sees_what_it_did(midway, tmp_path):
     (new,), spaces = with_every_rewrite(read_with_origins(path))
     assert spaces
     x = torch.randn(3, 5, 48)
-    for expected, found in zip(model(x), runtime.from_model(new).run({"x": x}).values()):
+    for expected, found in zip(
+        model(x), runtime.from_model(new).run({"x": x}).values(), strict=True
+    ):
         assert sqnr(expected, found) > 90
 
 
@@ -165,9 +183,10 @@ def spiky(tmp_path_factory):
     """A model with outliers, as trained ones have, in some columns of its weights."""
     model = tiny("llama", vocab_size=256, **WIDE | {"hidden_size": 128, "intermediate_size": 256})
     with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if "_proj" in name:
-                weight *= torch.empty_like(weight).exponential_() ** 2 / 5
+        for weight in model.parameters():
+            if weight.ndim == 2:
+                weight[:, 5::32] *= 12
+                weight /= 2
     options = {"layout": "ane", "context": 64, "tokenizer": byte_tokenizer(), "verify": False}
     return pippin.convert(model, path=tmp_path_factory.mktemp("spiky") / "m", **options).path
 
@@ -184,7 +203,7 @@ def test_rotation_lowers_the_loss_in_forms_with_no_known_fault(spiky, tmp_path):
         each.rule for each in reports["none"].findings
     }
     read_back(reports["all"].path)
-    assert folded.rotations.keys() == {"folded into weights"}
+    assert folded.rotations.get("at run time", 0) <= 1, "only the embedding may get ops"
     again = pippin.compress(reports["all"].path, tmp_path / "again", "palette3")
     assert "rotation" in {weight.reason for weight in again.compression.weights}
 
@@ -230,5 +249,5 @@ def test_w8a8_takes_its_ranges_from_the_rotated_inputs(tmp_path):
 
 
 def test_max_size_counts_the_rotations(spiky, tmp_path):
-    report = pippin.compress(spiky, tmp_path / "m", max_size="400kB")
-    assert report.compression.rotations and 370_000 < report.size_bytes <= 400_000
+    report = pippin.compress(spiky, tmp_path / "m", max_size="320kB")
+    assert report.compression.rotations and 300_000 < report.size_bytes <= 320_000

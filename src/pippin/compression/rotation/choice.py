@@ -180,7 +180,7 @@ def _costs(
             prices.append(_price(Basis(space.block), size, total, space.crossings))
         errors.append(trial.errors(bases))
     sums = torch.tensor(errors).sum(0)
-        )
+    costs = (sums / sums[0]).nan_to_num(1).mean(1) * torch.tensor(prices)
     return dict(zip([*ways, None], costs.tolist(), strict=False))
 
 
@@ -211,7 +211,7 @@ def _gains_from_even_rows(changes: Sequence[Change], formats: Mapping[Weight, Fo
         scales = scales_of(rows.norm(dim=1))[:, None]
         uneven = (_rounding_error(weight, format, rows) / scales).square().sum()
         even = _rounding_error(weight, format, rows / scales).square().sum()
-        print("rows", weight.name, ratios)
+        ratios.append((even / uneven).nan_to_num(1).item())
     return statistics.mean(ratios) * (1 + _OP_COST) * 4 ** (16 / weight.columns) < 1
 
 
@@ -239,7 +239,3 @@ def _grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[lis
     for item in items:
         groups[key(item)].append(item)
     return list(groups.values())
-
-
-import os
-
