@@ -21,7 +21,7 @@ from pippin.package.speech import Audio
 from pippin.runtime import LoadedModel
 from pippin.runtime.audio import lengths_taken, padded
 from pippin.verification.prose import passage
-from pippin.verification.speech import speech_clips, spoken_passage
+from pippin.verification.speech import given_clips, spoken_passage
 from pippin.verification.texts import read_text
 
 Inputs = dict[str, Any]
@@ -139,7 +139,7 @@ class _Speech(Realistic):
             return None
         if isinstance(item, Path) and item.suffix in _ARRAY_FILES:
             return None
-        return list(map(self._padded, speech_clips(self._rate, self._longest, [item])))
+        return list(map(self._padded, given_clips([item], self._rate, self._longest)))
 
     def _clips(self, half: int) -> list[np.ndarray]:
         samples = np.array_split(spoken_passage(self._rate), 2)[half]

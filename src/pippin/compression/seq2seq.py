@@ -18,7 +18,6 @@ from pippin.generation.sampling import Sampler
 from pippin.generation.speech import SpeechGenerator
 from pippin.package.language_model import LOGITS
 from pippin.package.program import Model
-from pippin.package.speech import Audio
 from pippin.progress import Steps
 from pippin.runtime import Observer
 from pippin.verification.prose import HELD_OUT
@@ -79,8 +78,8 @@ class Seq2SeqWorkload(Workload):
         model = from_models(models)
         wanted = [pair.target for pair in self._held_out]
         got = [_written(model, pair.source, Sampler(False, seed=0)) for pair in self._held_out]
-        texts = (model.text.tokenizer.decode_batch(each) for each in (wanted, got))
-        return same_texts(*texts, is_speech=Audio.read(models[0]) is not None)
+        decode = model.text.tokenizer.decode_batch
+        return same_texts(decode(wanted), decode(got), isinstance(model, SpeechGenerator))
 
     @cached_property
     def _held_out(self) -> list[_Pair]:

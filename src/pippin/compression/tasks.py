@@ -54,7 +54,7 @@ def task_score(
     if interface.predicted_probabilities:
         return _same_label(wanted, got, "inputs")
     if ctc := Ctc.read(model):
-        return same_texts(*([_spelled(x, ctc) for x in each] for each in (wanted, got)))
+        return same_texts([_spelled(x, ctc) for x in wanted], [_spelled(x, ctc) for x in got])
     if TokenLabels.read(model):
         masks = [
             inputs[at].get("attention_mask", wanted[n][..., 0] * 0 + 1)
@@ -70,7 +70,7 @@ def task_score(
 def _by_shape(name: str, wanted: list[Tensor], got: list[Tensor]) -> TaskScore | None:
     is_scores, first = any(word in name for word in _SCORES), wanted[0]
     if first.ndim == 4 and is_scores and first.shape[1] > 1:
-        return _same_label(*([x.movedim(1, -1) for x in each] for each in (wanted, got)), "pixels")
+        return _same_label(wanted, got, "pixels", axis=1)
     if first.ndim != 2 or len({each.shape[1] for each in wanted}) > 1:
         return None
     before, after = (torch.cat(each)[:_MOST_RANKED] for each in (wanted, got))
@@ -88,9 +88,11 @@ def _by_shape(name: str, wanted: list[Tensor], got: list[Tensor]) -> TaskScore |
     return TaskScore(same.measure, same.value, same.text.replace("label", "largest entry"), False)
 
 
-def _same_label(wanted: Iterable[Tensor], got: Iterable[Tensor], unit: str) -> TaskScore:
+def _same_label(
+    wanted: Iterable[Tensor], got: Iterable[Tensor], unit: str, axis: int = -1
+) -> TaskScore:
     pairs = zip(wanted, got, strict=True)
-    same = torch.cat([(x.argmax(-1) == y.argmax(-1)).flatten() for x, y in pairs])
+    same = torch.cat([(x.argmax(axis) == y.argmax(axis)).flatten() for x, y in pairs])
     share = same.double().mean().item()
     text = f"the same label for {int(same.sum()):,} of {len(same):,} {unit}"
     return TaskScore("same_label", share, text, share < _FEWEST_SAME_LABELS)

@@ -26,7 +26,7 @@ from pippin.capture.trace.recorder import Untraceable
 _RANGES = {torch.quint8: (0, 255), torch.qint8: (-128, 127), torch.qint32: (-(2**31), 2**31 - 1)}
 _GRID = "quantized_to"
 _TORCHAO_LAYERS = (functional.linear, functional.conv2d)
-_RECURRENT = {torch.quantized_lstm: torch.lstm, torch.quantized_gru: torch.gru}
+_RECURRENT: dict[Any, Any] = {torch.quantized_lstm: torch.lstm, torch.quantized_gru: torch.gru}
 # Each takes the arguments of the kernel of its name, but for the result's scale and zero point.
 _KERNELS: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("add", "add_scalar"), operator.add),
