@@ -6,9 +6,8 @@ from torch import nn
 
 import pippin
 from pippin.package.reader import read_spec
-from pippin.runtime.suppression import detections
 from tests.support.apple import read_back
-from tests.support.detection import assert_same_objects, picture, suppressed
+from tests.support.detection import assert_same_objects, found_in, picture, suppressed
 
 LABELS = ["cat", "dog", "bird"]
 
@@ -36,13 +35,6 @@ def corners(boxes):
 
 def in_pixels(boxes, x):
     return boxes * torch.tensor([x.shape[-1], x.shape[-2]] * 2)
-
-
-def found_in(path, image, **thresholds):
-    model = pippin.load(path)
-    return detections(
-        model.package.stages[1].suppression, model.run({"image": image, **thresholds})
-    )
 
 
 def wanted_in(model, x, iou=0.45, confidence=0.25):

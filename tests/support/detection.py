@@ -3,6 +3,8 @@
 import PIL.Image
 import torch
 
+import pippin
+from pippin.runtime.suppression import detections
 from pippin.verification import samples
 
 
@@ -10,6 +12,13 @@ def picture(seed, height=32, width=48):
     """An image, and its pixels from 0 to 1."""
     pixels = samples.picture((1, 3, height, width), torch.Generator().manual_seed(seed))
     return PIL.Image.fromarray(pixels[0].permute(1, 2, 0).byte().numpy()), pixels / 255
+
+
+def found_in(path, image, **thresholds):
+    model = pippin.load(path)
+    return detections(
+        model.package.stages[1].suppression, model.run({"image": image, **thresholds})
+    )
 
 
 def overlap(a, b):
