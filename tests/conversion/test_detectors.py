@@ -83,6 +83,21 @@ def test_the_pipeline_is_as_vision_takes_it(converted):
     np.testing.assert_array_equal(scores.sum(1), scores.max(1))
 
 
+def test_it_is_compressed_as_it_is_converted_or_later(path, tmp_path):
+    model, options = Grid(), {"labels": LABELS, "detector": True, "inputs": {"x": "photo"}}
+    model.conv = nn.Sequential(nn.Conv2d(3, 64, 8, 8), nn.Conv2d(64, 7, 1)).eval()
+    samples = [picture(seed)[1] for seed in range(3)]
+    whole = pippin.convert(model, samples[0], path=path, **options)
+    options |= {"compress": "int8", "samples": samples, "calibration": samples}
+    for report in (
+        pippin.convert(model, samples[0], path=tmp_path / "a.mlpackage", **options),
+        pippin.compress(path, tmp_path / "b.mlpackage"),
+    ):
+        read_back(report.path)
+        assert report.size_bytes < 0.8 * whole.size_bytes
+        assert report.compression.loss.sqnr > 20
+
+
 FORMS = {
     "corners in pixels": (
         lambda scores, boxes, x: {"boxes": in_pixels(corners(boxes), x)[0], "scores": scores[0]},

@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 
 import pippin
+from pippin.apple import coremltools
 from tests.support.apple import read_back
 from tests.support.detection import assert_same_objects, found_in, picture
 from tests.wild.registry import with_statistics
@@ -89,6 +90,27 @@ def test_an_ultralytics_checkpoint_in_portrait_and_landscape(path, cli):
     for size in (64, 96), (96, 64):
         image, x = picture(2, *size)
         assert_same_best(path, image, predicted(model, x), clips=True)
+
+
+def test_a_pipeline_that_ultralytics_assembled(path, cli):
+    from ultralytics.utils.export.coreml import IOSDetectModel, pipeline_coreml
+
+    model, (image, x) = yolo("yolov8n"), picture(2, HEIGHT, WIDTH)
+    options = {"inputs": {"x": "image"}, "images": {"x": pippin.Image()}, "precision": "float32"}
+    pippin.convert(IOSDetectModel(model.model, x).eval(), x, path=path, **options)
+    network, theirs = (
+        coremltools.models.MLModel(str(path), skip_model_load=True),
+        path.with_stem("theirs"),
+    )
+    about = {"names": model.names}
+    pipeline_coreml(network, (), about, iou=0.7, weights_dir=network.weights_dir).save(str(theirs))
+
+    assert cli("inspect", theirs).status == cli("check", theirs).status == 0
+    assert_same_best(theirs, image, predicted(model, x), clips=True)
+    done = cli("compress", theirs, "-o", path, "--method", "round")
+    assert done.status == 0, done.err
+    image.save(photo := path.with_name("photo.png"))
+    assert cli("run", path, photo, "--confidence-threshold", 1e-4, "--json").json["objects"]
 
 
 @pytest.mark.parametrize(("name", "outputs"), [("yolo11n-seg", 2), ("yolo11n-cls", 3)])

@@ -28,12 +28,13 @@ def read_call(
     ):
         model = loaded.entry(entry)
         takes = model.interface.inputs
+        needed = {feature.name for feature in takes if not feature.may_be_omitted}
         try:
             if isinstance(item, Path):
                 named = files.read_inputs([str(item)], takes)
             elif not isinstance(item, Mapping):
                 named = model.inputs(*(item if isinstance(item, tuple | list) else [item]))
-            elif item.keys() == {feature.name for feature in takes}:
+            elif needed <= item.keys() <= {feature.name for feature in takes}:
                 named = dict(item)
             else:
                 named = model.inputs(**item)
