@@ -2,8 +2,9 @@
 
     python -m benchmarks.compression FOLDER SOURCE [CASE ...]
 
-A case is `pippin:FORMAT`, `round:FORMAT`, `inputs:FORMAT` (calibrated on real inputs), `fit:SIZE`
-or `coremltools:FORMAT`. coremltools compresses Pippin's float package, so that only the weights
+A case is `pippin:FORMAT`, `round:FORMAT`, `inputs:FORMAT` (calibrated on real inputs), `fit:SIZE`,
+`ane:FORMAT` (in that layout), `folded:FORMAT` or `none:FORMAT` (with that `rotation`), or
+`coremltools:FORMAT`. coremltools compresses Pippin's float package, so that only the weights
 differ. Packages stay in FOLDER, and coremltools' are made only once. Each runs on the portable
 runtime, and is compared with PyTorch in float32 on inputs that no case calibrates on. Times are
 from checkpoint to package, without verification.
@@ -12,7 +13,6 @@ from checkpoint to package, without verification.
 import json
 import sys
 import time
-from importlib.resources import files
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -26,17 +26,18 @@ from pippin.apple import coremltools
 from pippin.compression.loss import language_loss, signal_loss
 from pippin.compression.tables import table_kind
 from pippin.compression.weights import find_weights
-from pippin.conversion.report import folder_size
+from pippin.conversion.report import size_on_disk
 from pippin.package.reader import read
+from pippin.verification.prose import passage
 
 CASES = [
     f"{maker}:{format}"
     for format in ("int4", "palette4", "int8")
     for maker in ("coremltools", "round", "pippin")
 ]
-PASSAGE = files("pippin.compression").joinpath("passage.txt").read_text("utf-8")
-TEXT = PASSAGE + " ".join(topics["execmodel"].split())
+TEXT = passage() + " ".join(topics["execmodel"].split())
 WINDOW, WINDOWS = 128, 12
+PROSE, PROSE_TOKENS = ("execmodel", "import"), 512
 
 
 def windows(source, text):
@@ -58,15 +59,29 @@ class LanguageSubject:
     example = calibration = None
 
     def __init__(self, source):
-        self.texts = windows(source, TEXT)
-        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-        self.expected = [model(text[None]).logits[0] for text in self.texts]
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        chapters = (" ".join(topics[name].split()) for name in PROSE)
+        self.texts = {
+            "mixed": windows(source, TEXT).tolist(),
+            "prose": [tokenizer(each).input_ids[:PROSE_TOKENS] for each in chapters],
+        }
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        self.expected = {kind: list(map(self.logits, each)) for kind, each in self.texts.items()}
+
+    def logits(self, tokens):
+        return self.model(torch.tensor([tokens])).logits[0]
 
     def loss(self, path):
         package = pippin.load_lm(path, backend="portable")
-        found = [torch.from_numpy(package.logits(text)) for text in self.texts]
-        loss = language_loss(self.texts.tolist(), self.expected, found)
-        return {"kl": round(loss.kl, 4), "top1": round(loss.top1, 3)}
+        return self.divergences(lambda tokens: torch.from_numpy(package.logits(tokens)))
+
+    def divergences(self, logits_of):
+        return {
+            f"kl_{kind}": round(
+                language_loss(texts, self.expected[kind], map(logits_of, texts)).kl, 4
+            )
+            for kind, texts in self.texts.items()
+        }
 
 
 class SignalSubject:
@@ -127,18 +142,23 @@ def run(case, source, subject, folder):
     if maker != "coremltools":
         options = {
             "pippin": {"format": format},
+            "ane": {"format": format},
+            "folded": {"format": format, "rotation": "folded"},
+            "none": {"format": format, "rotation": "none"},
             "round": {"format": format, "method": "round"},
             "inputs": {"format": format, "calibration": subject.calibration},
             "fit": {"max_size": format},
         }[maker]
         start = time.perf_counter(), time.process_time()
-        request = pippin.Compression(**options)
-        pippin.convert(source, kwargs=subject.example, path=path, compress=request, verify=False)
+        chosen = {"compress": pippin.Compression(**options), "verify": False}
+        if maker == "ane":
+            chosen["layout"] = "ane"
+        figures["ops"] = pippin.convert(source, kwargs=subject.example, path=path, **chosen).ops
         figures["seconds"] = round(time.perf_counter() - start[0], 1)
         figures["cpu_seconds"] = round(time.process_time() - start[1], 1)
     elif not path.exists():
         compress_with_coremltools(source, subject.example, format, path)
-    return figures | {"mb": round(folder_size(path) / 1e6, 2)} | subject.loss(path)
+    return figures | {"mb": round(size_on_disk(path) / 1e6, 2)} | subject.loss(path)
 
 
 @torch.no_grad()

@@ -53,12 +53,14 @@ class Compressed:
         exact = {weight.constant: encoded for weight, encoded in kept.items()}
         encoder = self._encoder = Encoder(floats, plan, options, examples, self._steps)
         weights = encoder.rotate(weights, likely_formats(options, plan, floats))
+        self.floats = encoder.models
+        """The models just before their weights were rounded, and so after any rotation."""
         if options.max_size is not None:
             fit_within(options, plan, exact, encoder, self._steps)
         grids = encoder.activation_grids(plan.formats)
         wanting = (weight for weight, format in plan.formats.items() if isinstance(format, W8A8))
         self._substitution = Substitution(encoder.encoded(plan.formats, steps) | exact, grids)
-        self.models = self._substitution.packaged(encoder.models)
+        self.models = self._substitution.packaged(self.floats)
         self.report = CompressionReport(
             float_bytes=constant_bytes(Substitution({}).packaged(models)),
             bytes=constant_bytes(self.models),
@@ -80,7 +82,7 @@ class Compressed:
         """Report how far the compressed weights are from the float ones. A collapse raises."""
         workload = self.workload
         with self._steps.step("Measuring the loss"):
-            meant = self._substitution.meant(self._encoder.models)
+            meant = self._substitution.meant(self.floats)
             self._meant = workload.outputs(meant)
             loss = workload.loss(self._meant)
             self.report.task = workload.task_score(meant, self._meant)

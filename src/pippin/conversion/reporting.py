@@ -106,7 +106,7 @@ def _beside_source(
 def _beside_floats(compressed: Compressed, models: Sequence[Model]) -> Measurements:
     workload, recorder = compressed.workload, PeakRecorder(models)
     errors = op_errors(
-        lambda observer: workload.outputs(workload.models, brief=True, observer=observer),
+        lambda observer: workload.outputs(compressed.floats, brief=True, observer=observer),
         lambda observer: workload.outputs(models, brief=True, observer=recorder.beside(observer)),
     )
     against = "the package before compression"

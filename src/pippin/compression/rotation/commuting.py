@@ -11,7 +11,7 @@ _SUMS = ("reduce_mean", "reduce_sum")
 _LENGTHS = ("reduce_sum_square", "reduce_l2_norm")
 
 
-class Passage(NamedTuple):
+class Commutation(NamedTuple):
     """Rotating these operands of an op rotates its results, or else leaves them as they are."""
 
     parameters: tuple[str, ...]
@@ -28,8 +28,8 @@ def width(operand: Operand) -> int:
     return 0
 
 
-def passage(op: Operation, flow: Flow) -> Passage | None:
-    found = _passage(op, flow)
+def commutation(op: Operation, flow: Flow) -> Commutation | None:
+    found = _commutation(op, flow)
     if not found:
         return None
     values = [operand for name in found.parameters for operand in op.inputs[name]]
@@ -45,44 +45,44 @@ def is_over_last_axis(op: Operation) -> bool:
     return op.literal("axes") in ([-1], [_rank(op.operand("x")) - 1])
 
 
-def _passage(op: Operation, flow: Flow) -> Passage | None:
+def _commutation(op: Operation, flow: Flow) -> Commutation | None:
     if not op.outputs or not all(isinstance(x.type, TensorType) for x in op.outputs):
         return None
     last = len(op.outputs[0].tensor.shape) - 1
     match op.type:
         case kind if kind in (*RESHAPES, "cast", "split", "tile"):
-            return Passage(("x",))
+            return Commutation(("x",))
         case "transpose" if op.literal("perm", [0])[-1] in (-1, last):
-            return Passage(("x",))
+            return Commutation(("x",))
         case "concat" if not op.literal("interleave", False):
-            return Passage(("values",))
+            return Commutation(("values",))
         case "slice_by_index" if _steps_through_last_axis(op):
             if width(op.operand("x")) == width(op.outputs[0]) or _flag(op, "begin_mask", -1):
-                return Passage(("x",))
+                return Commutation(("x",))
             begin = op.literal("begin")
-            return begin and Passage(("x",), offset=begin[-1])
+            return begin and Commutation(("x",), offset=begin[-1])
         case "slice_update" if _spans(op, op.operand("update")):
-            return Passage(("x", "update"))
+            return Commutation(("x", "update"))
         case "mul" | "square" if len(set(op.operands())) == 1:
             (square,) = op.outputs
             is_summed = (x.type in _SUMS and is_over_last_axis(x) for x in flow.users[square])
             if all(is_summed) and square not in flow.returned:
-                return Passage(tuple(op.inputs), rotates=False)
+                return Commutation(tuple(op.inputs), rotates=False)
         case "add" | "sub" | "mul" | "real_div":
             # The rotation keeps a row of equal values as it is.
             varying = tuple(name for name in ("x", "y") if not _is_level(op.operand(name)))
             allowed = {"mul": [("x",), ("y",)], "real_div": [("x",)]}.get(op.type)
-            return Passage(varying) if varying and (not allowed or varying in allowed) else None
+            return Commutation(varying) if varying and (not allowed or varying in allowed) else None
         case kind if kind in _LENGTHS and is_over_last_axis(op):
-            return Passage(("x",), rotates=False)
+            return Commutation(("x",), rotates=False)
         case "layer_norm" if is_over_last_axis(op) and op.inputs.keys().isdisjoint(
             ("gamma", "beta")
         ):
-            return Passage(("x",))
+            return Commutation(("x",))
         case "scaled_dot_product_attention":
-            return Passage(("value",))
+            return Commutation(("value",))
         case "matmul" if op.literal("transpose_y") is False and _rank(op.operand("y")) > 1:
-            return Passage(("y",))
+            return Commutation(("y",))
     return None
 
 

@@ -15,10 +15,10 @@ import torch
 
 from pippin.compression.rotation.bases import Basis, block_for
 from pippin.compression.rotation.commuting import (
-    Passage,
+    Commutation,
     cache_rows,
+    commutation,
     is_over_last_axis,
-    passage,
     width,
 )
 from pippin.compression.weights import Use, Weight
@@ -126,13 +126,13 @@ class _Finder:
         for _, flow in functions:
             for op in flow.ops:
                 if weight := self._layers.get(op):
-                    self._join(op, Passage(("x",), rotates=False), (weight, "columns"))
+                    self._join(op, Commutation(("x",), rotates=False), (weight, "columns"))
                     if weight in self._writers:
-                        self._join(op, Passage(()), (weight, "rows"))
+                        self._join(op, Commutation(()), (weight, "rows"))
                 elif op in rows:
                     is_write = op.type == "slice_update"
-                    self._join(op, Passage(("update",) * is_write, not is_write), rows[op])
-                elif found := passage(op, flow) or self._folded(op, flow):
+                    self._join(op, Commutation(("update",) * is_write, not is_write), rows[op])
+                elif found := commutation(op, flow) or self._folded(op, flow):
                     self._join(op, found)
 
     def spaces(self) -> list[Space]:
@@ -185,7 +185,7 @@ class _Finder:
         space.block, space.crossings = block, (len(entries) + len(exits)) / len(inputs)
         return space
 
-    def _join(self, op: Operation, found: Passage, *others: Hashable) -> None:
+    def _join(self, op: Operation, found: Commutation, *others: Hashable) -> None:
         operands = [x for name in found.parameters for x in op.inputs[name]]
         results = op.outputs if found.rotates else []
         self._sets.union(*operands, *results, *others)
@@ -194,7 +194,7 @@ class _Finder:
         if found.offset:
             self._offsets[op.outputs[0]] = found.offset
 
-    def _folded(self, op: Operation, flow: Flow) -> Passage | None:
+    def _folded(self, op: Operation, flow: Flow) -> Commutation | None:
         """A norm's weight and bias let a rotation by, if they can move into all that read them."""
         if op.type == "layer_norm" and is_over_last_axis(op):
             source, terms = "x", [op.inputs.get(name, [None])[0] for name in ("gamma", "beta")]
@@ -211,14 +211,14 @@ class _Finder:
             return None
         self._norms[op] = affine = Affine(*map(_bytes, terms))
         self._behind |= dict.fromkeys(filter(None, readers), affine)
-        return Passage((source,))
+        return Commutation((source,))
 
     def _readers(self, value: Variable, flow: Flow) -> Iterator[Operation | None]:
         """The ops that its rows reach unchanged, and None if they leave the function."""
         if value in flow.returned:
             yield None
         for op in flow.users[value]:
-            is_view = op.type in (*VIEWS, "cast") and passage(op, flow)
+            is_view = op.type in (*VIEWS, "cast") and commutation(op, flow)
             if is_view and all(width(each) == width(value) for each in op.outputs):
                 yield from (reader for each in op.outputs for reader in self._readers(each, flow))
             else:
