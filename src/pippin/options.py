@@ -58,10 +58,15 @@ def _parse_names(given: list[str]) -> dict[str, str]:
     return {old.strip(): (new or old).strip() for old, _, new in pairs}
 
 
-def _parse_metadata(given: list[str]) -> dict[str, str]:
-    if wrong := [item for item in given if "=" not in item]:
-        raise PippinError(f"--metadata takes KEY=VALUE, and was given {wrong[0]!r}.")
-    return dict(item.split("=", 1) for item in given)
+def _pairs_flag(name: str, form: str, *aliases: str) -> Flag:
+    def parse(given: list[str]) -> dict[str, str]:
+        if wrong := [item for item in given if "=" not in item]:
+            raise PippinError(f"{name} takes {form}, and was given {wrong[0]!r}.")
+        if len(pairs := dict(item.split("=", 1) for item in given)) < len(given):
+            raise PippinError(f"{name} was given one {form.partition('=')[0]} twice.")
+        return pairs
+
+    return Flag(list[str], form, parse, aliases)
 
 
 def _parse_images(given: list[str]) -> dict[str, dict[str, Any]]:
@@ -164,6 +169,12 @@ class ConvertOptions:
         Flag(str),
         python="Or a tokenizer.",
     )
+    adapters: Mapping[str, Any] | None = option(
+        None,
+        "The folders or Hub ids of peft adapters to keep over one copy of the weights, by name.",
+        _pairs_flag("--adapter", "NAME=SOURCE", "--adapter"),
+        python="Or `PeftModel`s.",
+    )
     inputs: Mapping[str, str] | None = option(
         None, "New names for inputs.", Flag(list[str], "OLD=NEW", _parse_names)
     )
@@ -193,7 +204,7 @@ class ConvertOptions:
     )
     preview: Preview | None = option(None, "What Xcode previews the model as.")
     metadata: Mapping[str, Any] | None = option(
-        None, "More metadata, which an app can read.", Flag(list[str], "KEY=VALUE", _parse_metadata)
+        None, "More metadata, which an app can read.", _pairs_flag("--metadata", "KEY=VALUE")
     )
     author: str = option("", "Shown in Xcode.")
     license: str = option("", "Shown in Xcode.")

@@ -171,3 +171,21 @@ def test_logits_that_overflowed_are_not_sampled(source, tmp_path):
     lm = converted(broken, tmp_path, precision="float32", verify=False)
     with pytest.raises(pippin.PippinError, match="not finite"):
         next(lm.stream([5, 6]).token_ids())
+
+
+@pytest.mark.parametrize("layout", ["gpu", "ane"])
+def test_an_encoder_decoder_searches_as_its_checkpoint_asks(layout, tmp_path):
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "max_position_embeddings": 32, "vocab_size": 64, "init_std": 0.4}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 32}
+    model = tf.BartForConditionalGeneration(tf.BartConfig(**sizes)).eval()
+    model.final_logits_bias[0, 2] = 3
+    model.generation_config.update(num_beams=4, length_penalty=2.0, early_stopping=True)
+    model.generation_config.update(min_length=6, max_length=14, forced_bos_token_id=0)
+    model.generation_config.update(no_repeat_ngram_size=3, encoder_no_repeat_ngram_size=2)
+    lm = converted(model, tmp_path, layout=layout, sizes={"source": [16]}, verify=False)
+    for seed in range(3):
+        source = random_tokens(9, 64, seed)
+        expected = model.generate(torch.tensor([source]))[0, 1:-1].tolist()
+        assert list(lm.stream(source).token_ids()) == expected

@@ -42,6 +42,18 @@ def tiny(model_type="llama", **settings):
     return model
 
 
+def adapted(model, config=None, seed=0):
+    """The model, changed in place, with an adapter whose weights all matter."""
+    import peft
+
+    torch.manual_seed(seed)
+    model = peft.get_peft_model(model, config or peft.LoraConfig(target_modules="all-linear"))
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += torch.randn_like(weight) / 8
+    return model.eval()
+
+
 def edit_json(file, **changes):
     file.write_text(json.dumps((json.loads(file.read_text()) if file.exists() else {}) | changes))
 

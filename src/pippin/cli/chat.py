@@ -24,12 +24,13 @@ def chat(
     stop: generate.Stop = None,
     tools: generate.Tools = None,
     thinking: generate.Thinking = None,
+    adapter: generate.Adapter = None,
     backend: generate.Backend = "auto",
 ) -> None:
     """Chat with a language model's package, a line a turn. /clear starts over and /exit ends."""
     from pippin.generation import load_generator
 
-    model = load_generator(package, backend=backend)
+    model = load_generator(package, adapter=adapter, backend=backend)
     conversation = model.chat(system, **generate.template_arguments(tools, thinking))
     if max_new_tokens is None:
         max_new_tokens = model.settings.max_new_tokens or _USUAL_LENGTH

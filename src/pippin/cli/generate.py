@@ -43,6 +43,7 @@ Tools = Annotated[
     ),
 ]
 Thinking = Annotated[bool | None, typer.Option(help="Sets the chat template's enable_thinking.")]
+Adapter = Annotated[str | None, typer.Option(help="One of the package's adapters, by name.")]
 Backend = Annotated[str, typer.Option(help="auto, portable or coreml.")]
 
 _USUAL_LENGTH = 256
@@ -71,6 +72,7 @@ def generate(
     stop: Stop = None,
     tools: Tools = None,
     thinking: Thinking = None,
+    adapter: Adapter = None,
     backend: Backend = "auto",
     as_json: JsonFlag = False,
 ) -> None:
@@ -81,7 +83,7 @@ def generate(
         raise typer.BadParameter(
             "--system, --tools and --thinking need the chat template, so leave out --no-chat."
         )
-    model = load_generator(package, backend=backend)
+    model = load_generator(package, adapter=adapter, backend=backend)
     uses_chat = system or (model.text.has_chat_template if chat is None else chat)
     has_limit = model.settings.max_new_tokens or (model.settings.max_length and not uses_chat)
     usual: Length = "auto" if has_limit else _USUAL_LENGTH

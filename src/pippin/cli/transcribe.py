@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from pippin.cli.generate import Backend
+from pippin.cli.generate import Adapter, Backend
 from pippin.cli.output import emit
 
 
@@ -21,6 +21,7 @@ def transcribe(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with timestamps.")] = False,
     srt: Annotated[bool, typer.Option("--srt", help="Print subtitles.")] = False,
+    adapter: Adapter = None,
     backend: Backend = "auto",
 ) -> None:
     """Write down what is said in a recording."""
@@ -28,7 +29,7 @@ def transcribe(
         raise typer.BadParameter("Give --json or --srt, and not both.")
     from pippin.generation.loading import load_transcriber
 
-    transcript = load_transcriber(package, backend=backend).transcribe(
+    transcript = load_transcriber(package, adapter=adapter, backend=backend).transcribe(
         audio, language=language, task=task, timestamps=as_json or srt, progress=True
     )
     emit(transcript, transcript.srt().removesuffix("\n") if srt else transcript.text, as_json)

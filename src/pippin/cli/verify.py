@@ -10,7 +10,7 @@ from pippin.cli.output import JsonFlag, emit
 from pippin.errors import Mismatch
 
 
-@options.flags("samples", "tolerance", "report", "trust_remote_code", "allow_pickle")
+@options.flags("samples", "tolerance", "adapters", "report", "trust_remote_code", "allow_pickle")
 def verify(
     package: Annotated[Path, typer.Argument(help="An .mlpackage, or its Hub id.")],
     source: Annotated[

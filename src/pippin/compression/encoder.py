@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from pippin.compression.activations import ActivationGrids, fit_activations, products
+from pippin.compression.adapters import AdapterWorkload
 from pippin.compression.calls import CallWorkload
 from pippin.compression.encoded import Calibrated, Encoded
 from pippin.compression.feedback import Feedback
@@ -27,6 +28,7 @@ from pippin.compression.uniform import W8A8
 from pippin.compression.weights import Weight, find_weights
 from pippin.compression.workload import Workload
 from pippin.errors import PippinError
+from pippin.package.adapters import adapter_names
 from pippin.package.constant import Constant
 from pippin.package.language_model import LanguageModel
 from pippin.package.program import Model
@@ -61,11 +63,16 @@ class Encoder:
 
     @cached_property
     def workload(self) -> Workload:
-        if (about := LanguageModel.read(self._originals[0])) and about.start_tokens:
-            return Seq2SeqWorkload(self._originals, self._options.calibration)
-        if as_language_model(self._originals):
-            return TextWorkload(self._originals, self._options.calibration)
-        return CallWorkload(self._originals, self._options.calibration, self._examples)
+        if adapter_names(self._originals[0]):
+            return AdapterWorkload(self._originals, self._workload_for)
+        return self._workload_for(self._originals)
+
+    def _workload_for(self, models: Sequence[Model]) -> Workload:
+        if (about := LanguageModel.read(models[0])) and about.start_tokens:
+            return Seq2SeqWorkload(models, self._options.calibration)
+        if as_language_model(models):
+            return TextWorkload(models, self._options.calibration)
+        return CallWorkload(models, self._options.calibration, self._examples)
 
     def rotate(self, weights: Sequence[Weight], likely: Formats) -> list[Weight]:
         """Rewrites the models and the plan where that lowers the loss, and gives the new weights.

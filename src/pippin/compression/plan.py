@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from pippin.compression.adapters import adapter_kind
 from pippin.compression.formats import Format
 from pippin.compression.options import Compression
 from pippin.compression.tables import table_kind
@@ -43,7 +44,9 @@ def make_plan(
             continue
         rule = next((each for each in options.rules if _matches(each, weight)), None)
         format = options.resolve(options.format if rule is None else options.rules[rule])
-        if not (rule and _singles_out(rule, weight)) and (kind := table_kind(weight)):
+        if not (rule and _singles_out(rule, weight)) and (
+            kind := adapter_kind(weight) or table_kind(weight)
+        ):
             plan.dense[weight] = kind
         elif rule is None and options.max_size is not None:
             plan.free.append(weight)

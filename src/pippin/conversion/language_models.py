@@ -1,17 +1,20 @@
 """Converts models that write text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from pippin.capture.quantized import plain, quantization_of
+from pippin.conversion.adapters import adapted_sources, name_as_in_base
 from pippin.conversion.draft import Draft
 from pippin.conversion.options import INTERFACE_OPTIONS, Options
 from pippin.conversion.sizes import combinations
 from pippin.errors import Mismatch, PippinError
 from pippin.generation import from_models
 from pippin.generation.speech import SpeechGenerator
+from pippin.layouts.adapters import add_adapters
 from pippin.layouts.build import build, require_possible
 from pippin.lowering import Caution
 from pippin.package.program import Model
@@ -37,17 +40,24 @@ def language_draft(source: Source, options: Options) -> Draft:
         raise PippinError("The Neural Engine computes only in float16. Use the gpu layout.")
     layout, context = options.layout or "gpu", source.context(options.context)
     require_possible(layout, context, options.target, options.parts)
-    bundle = _bundle(source, context, options)
-    parts = build(
-        bundle,
-        layout,
+    adapted = adapted_sources(source, options)
+    built = partial(
+        build,
+        layout=layout,
         target=options.target,
-        parts=options.parts,
         weight_bits=options.compression.most_bits if options.compression else 16,
+        has_company=bool(adapted),
     )
+    parts = built(_bundle(source, context, options), parts=options.parts)
+    if adapted:
+        bundles = ((name, _bundle(each, context, options)) for name, each in adapted.items())
+        add_adapters(
+            parts, {name: built(name_as_in_base(x), parts=len(parts)) for name, x in bundles}
+        )
+    tolerance = options.tolerance or MOST_KL
     return Draft(
         parts,
-        lambda models: text_verifier(source, models, options.tolerance or MOST_KL, options.samples),
+        lambda models: text_verifier(source, models, tolerance, options.samples, adapted),
         Caution.CERTAIN if options.layout == "ane" else Caution.UNPROVEN,
         quantized=quantization_of(source.model),
     )
@@ -66,13 +76,29 @@ def _bundle(source: Source, context: int, options: Options) -> Bundle:
 
 
 def text_verifier(
-    source: Source, models: Sequence[Model], tolerance: float, samples: Any = None
+    source: Source,
+    models: Sequence[Model],
+    tolerance: float,
+    samples: Any = None,
+    adapted: Mapping[str, Source] = {},
 ) -> TextVerifier:
+    verifier = _base_verifier(source, models, tolerance, samples)
+    verifier.add_adapters({name: _reference(each) for name, each in adapted.items()})
+    return verifier
+
+
+def _reference(source: Source) -> nn.Module:
     weights = {
         weight: nn.Parameter(plain(weight.detach()).cpu(), False)
         for weight in source.model.parameters()
     }
-    reference, package = private_copy(source.model, weights, "eager", "eager"), from_models(models)
+    return private_copy(source.model, weights, "eager", "eager")
+
+
+def _base_verifier(
+    source: Source, models: Sequence[Model], tolerance: float, samples: Any
+) -> TextVerifier:
+    reference, package = _reference(source), from_models(models)
     if bool(package.start_tokens) != source.has_encoder:
         raise Mismatch("Only one of the package and the source is an encoder-decoder.")
     if isinstance(package, SpeechGenerator):

@@ -20,6 +20,7 @@ from pippin.errors import Mismatch, PippinError, require_choice
 from pippin.generation import from_models
 from pippin.isolation import isolated
 from pippin.package import hub, layout
+from pippin.package.adapters import adapter_names, with_adapter
 from pippin.package.atomic import staged
 from pippin.package.labels import TokenLabels
 from pippin.package.language_model import LanguageModel
@@ -59,6 +60,7 @@ def verify(
     samples: Any = None,
     tolerance: float | None = None,
     detector: Detector | None = None,
+    adapters: Mapping[str, Any] | None = None,
     save: PathLike | None = None,
     report: PathLike | None = None,
     compute_units: Sequence[ComputeUnits] | None = None,
@@ -79,6 +81,7 @@ def verify(
         tolerance: The relative error allowed, or for a language model the mean KL. By default as
             in `convert`; with compressed weights 0.5 or 1.5, so that only a collapse fails.
         detector: For a detector of your own, the one that it was converted with.
+        adapters: The sources of the package's adapters, by name, as `convert` takes them.
         save: A file in which to record what was tried, with the source's answers.
         report: An HTML file in which to chart each layer. A mismatch writes it too.
         compute_units: On a Mac, those to report on beside the recommended ones.
@@ -88,6 +91,7 @@ def verify(
     by_path = dict(zip(layout.packages_at(path), parts, strict=True))
     options = Options(
         samples=samples,
+        adapters=adapters,
         tolerance=tolerance,
         detector=detector,
         trust_remote_code=trust_remote_code,
@@ -112,6 +116,7 @@ def verify(
                 evidence.verifier = verifier
                 agreement = verifier.verify(parts, _ADVICE)
                 _judge_texts(verifier, parts, agreement, tolerance)
+                agreement.skipped += _untried(parts[0], adapters or {})
                 if file:
                     record(verifier, file, tolerance, agreement.skipped)
             also_natively(agreement, verifier, by_path, other_units=units or ())
@@ -127,6 +132,11 @@ def _judge_texts(
         verifier.add_perplexity(from_models(parts), agreement)
         if tolerance is None and has_collapsed(agreement.mean_kl, agreement.same_choice):
             raise Mismatch(f"The package has collapsed, and needs more bits: {agreement}")
+
+
+def _untried(model: Model, adapters: Mapping[str, Any]) -> list[str]:
+    names = [name for name in adapter_names(model) if name not in adapters]
+    return [f"the adapters {', '.join(names)} (give them as adapters=)"] if names else []
 
 
 def _replay(
@@ -193,11 +203,19 @@ def _verifier(
     if is_language_package and (isinstance(source, dict) or inputs):
         raise PippinError(f"{path} is a language model. Give its source alone, with no inputs.")
     if not isinstance(source, dict):
+        from pippin.conversion.adapters import adapted_sources
         from pippin.conversion.language_models import text_verifier
         from pippin.sources.generation import require_same_generation
+        from pippin.sources.tokenizer import require_same_tokenizer
 
         require_same_generation(parts[0], source.generation_settings, source.stop_tokens)
-        return text_verifier(source, parts, limit, samples)
+        for name in options.adapters if isinstance(options.adapters, Mapping) else ():
+            with_adapter(parts[0], name)
+        with quietly():
+            adapted = adapted_sources(source, options)
+        for name, each in adapted.items():
+            require_same_tokenizer(with_adapter(parts[0], name).attachments, each.attachments())
+        return text_verifier(source, parts, limit, samples, adapted)
 
     package = from_model(parts[0], ops=ops)
     _require_same_labels(package, options)

@@ -73,9 +73,18 @@ def open_source(
             options = replace(
                 options, dynamic_shapes=options.dynamic_shapes or built.dynamic_shapes
             )
+    if options.adapters and getattr(source, "peft_config", None):
+        raise PippinError(
+            "This model holds an adapter already, as peft changes a model in place. With adapters=,"
+            " give the base model's Hub id or folder, or load it again."
+        )
     opened, options = _opened(network_of(source), args, kwargs, options)
     if not isinstance(opened, dict):
         return opened, options
+    options.forbid(
+        ["adapters"],
+        "only a model that writes text keeps several. Convert each adapter as the source, merged",
+    )
     if len(opened) > 1:
         options.forbid(("shapes", "detector"), "that is for a model with one entry point")
         return opened, options

@@ -1,6 +1,7 @@
 """Opens a language model's package, or its folder of parts."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 from pippin import runtime
@@ -11,6 +12,7 @@ from pippin.generation.generator import Generator
 from pippin.generation.speech import SpeechGenerator
 from pippin.generation.text import Text
 from pippin.package import hub
+from pippin.package.adapters import with_adapter
 from pippin.package.generation import GenerationSettings
 from pippin.package.language_model import LanguageModel
 from pippin.package.layout import PathLike, packages_at
@@ -18,12 +20,14 @@ from pippin.package.program import Model
 from pippin.package.speech import Audio, Ctc
 
 
-def load_lm(path: PathLike, **options: Any) -> Generator | CtcModel:
+def load_lm(path: PathLike, adapter: str | None = None, **options: Any) -> Generator | CtcModel:
     """Load a language or speech model that `pippin.convert` wrote, by its path or Hub id.
 
+    `adapter` names one of the package's adapters. With none, it is the base model.
     `options` are those of `pippin.load`, such as `backend` and `compute_units`.
     """
     parts = [runtime.load(package, **options) for package in packages_at(hub.local(path))]
+    parts = _adapted(parts, adapter)
     if about := Ctc.read(parts[0].package):
         return CtcModel(parts[0], about)
     return _assemble(parts, str(path))
@@ -52,6 +56,20 @@ def from_models(
     """
     parts = [runtime.from_model(model, **options) for model in models]
     return _assemble(parts, "This model", observer)
+
+
+def adapted(model: Generator, adapter: str | None) -> Generator:
+    """A base model with one of its package's adapters, over the weights that it has loaded."""
+    if adapter is None:
+        return model
+    return _assemble(_adapted(model.driver.parts, adapter), "This model", model.observer)
+
+
+def _adapted(parts: Sequence[runtime.LoadedModel], name: str | None) -> list[runtime.LoadedModel]:
+    views = list(map(copy, parts))
+    for view in views if name is not None else ():
+        view.package = with_adapter(view.package, name)
+    return views
 
 
 def _assemble(

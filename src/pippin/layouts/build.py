@@ -45,12 +45,16 @@ def build(
     target: Target = Target.IOS18,
     parts: int | None = None,
     weight_bits: float = 16,
+    has_company: bool = False,
 ) -> list[LoweredModel]:
     """One model, or for a large one in the `ane` layout its parts in order.
 
     `weight_bits` is what a weight will take once compressed, which decides how many parts fit.
+    `has_company` says that other functions will join these in the package.
     """
-    chosen = LAYOUTS[layout].among_functions() if bundle.encoders else LAYOUTS[layout]
+    chosen = (
+        LAYOUTS[layout].among_functions() if bundle.encoders or has_company else LAYOUTS[layout]
+    )
     for component, rewrite in itertools.product(bundle.components, chosen.passes):
         rewrite(component)
     cuts = [

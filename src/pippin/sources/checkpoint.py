@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from copy import copy
 from functools import cached_property
 from http import HTTPStatus
 from itertools import compress
@@ -28,9 +29,10 @@ from pippin.errors import PippinError
 from pippin.package import hub
 from pippin.package.layout import PathLike, expand
 from pippin.quiet import quietly
-from pippin.sources.adapters import with_adapters_merged
+from pippin.sources.adapters import CONFIG_FILE as _ADAPTER
+from pippin.sources.adapters import Adapter, with_adapters_merged
 from pippin.sources.encodings import copy_without_marks, has_marks
-from pippin.sources.mapping import JoinOnDisk, copies_on_disk, map_file
+from pippin.sources.mapping import JoinOnDisk, map_file
 from pippin.sources.missing import mark_missing
 from pippin.sources.notices import notify
 
@@ -40,13 +42,11 @@ _WEIGHT_FILES = [
     name + end for name in (_SAFE_WEIGHTS, _PICKLED_WEIGHTS) for end in ("", ".index.json")
 ]
 _FROM_MODEL = {"_from_model_config": True}
-_ADAPTER = "adapter_config.json"
+# The files by which an adapter brings a tokenizer or processor of its own.
+_TOKENIZER_FILES = ("tokenizer_config.json",)
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # What a source with no config.json is, by a file that it has instead, and the cure.
 _OTHER_KINDS = {
-    _ADAPTER: (
-        "a peft adapter, without the model that it adapts. In Python, load both with"
-        " peft.PeftModel.from_pretrained(base, adapter), and pass that to pippin.convert"
-    ),
     "model_index.json": (
         "a diffusers pipeline, which is several models. In Python, load it with diffusers, and"
         " pass each part, such as its unet, to pippin.convert with an example call"
@@ -69,11 +69,21 @@ class Checkpoint:
         allow_pickle: bool = False,
     ) -> None:
         """The source must have one of the files in `holding`."""
+        self._allow_pickle, self._trusts = allow_pickle, trust_remote_code
+        self.adapter_files: Checkpoint | None = None
+        """Set if the source is an adapter alone. This is then the checkpoint that it adapts."""
+        is_model = "config.json" in holding
+        self._open(source, [*holding, _ADAPTER] if is_model else holding)
+        if is_model and self._is_adapter_alone():
+            self._become_base()
+
+    def _open(self, source: PathLike, holding: Sequence[str], revision: str | None = None) -> None:
         folder = expand(source)
         self.hub_id = None if folder.exists() else os.fspath(source)
         self.source = self.hub_id or str(folder)
-        self._allow_pickle = allow_pickle
-        self._options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+        self._options: dict[str, Any] = {"trust_remote_code": self._trusts}
+        if self.hub_id and revision:
+            self._options["revision"] = revision
         found = next(filter(None, map(self.file, holding)), None)
         if found is None:
             for name, kind in _OTHER_KINDS.items():
@@ -93,10 +103,16 @@ class Checkpoint:
                 f"{self.source} is a model of diffusers. In Python, load it with that, and pass it"
                 " to pippin.convert with an example call."
             )
-        return self.load(transformers.AutoConfig)
+        config = self.load(transformers.AutoConfig)
+        if self.adapter_files and self._adapter:
+            self._adapter.give_head(config, self.adapter_files.settings("config.json"))
+        return config
 
     def file(self, name: str) -> Path | None:
         """The local path of one of the checkpoint's files, if it has that file."""
+        is_of_base = name.startswith(("config.json", "model.", "model-", "pytorch_model"))
+        if self.adapter_files and not is_of_base and (own := self.adapter_files.file(name)):
+            return own
         if not self.hub_id:
             path = Path(self.source, name)
             if path.is_symlink() and not path.exists():
@@ -138,12 +154,16 @@ class Checkpoint:
 
     def load(self, loader: Any) -> Any:
         """A configuration, tokenizer or processor, through its class's `from_pretrained`."""
+        if self.adapter_files and loader is not transformers.AutoConfig:
+            signs = _TOKENIZER_FILES if "Tokenizer" in loader.__name__ else _PROCESSOR_FILES
+            if self.adapter_files.fetch(signs):
+                return self.adapter_files.load(loader)
         with self._loading(f"the {loader.__name__.removeprefix('Auto').lower()}"):
             if self.hub_id or not has_marks(Path(self.source)):
                 return loader.from_pretrained(self.source, **self._options)
-            with tempfile.TemporaryDirectory(prefix="pippin-") as copy:
-                copy_without_marks(Path(self.source), Path(copy))
-                loaded = loader.from_pretrained(copy, **self._options)
+            with tempfile.TemporaryDirectory(prefix="pippin-") as plain:
+                copy_without_marks(Path(self.source), Path(plain))
+                loaded = loader.from_pretrained(plain, **self._options)
             if hasattr(loaded, "name_or_path"):
                 loaded.name_or_path = self.source
             return loaded
@@ -161,7 +181,7 @@ class Checkpoint:
                 f"{self.source} holds weights that are already quantized. Convert the model"
                 " that it was made from, and let Pippin compress that."
             )
-        adapter = self._adapter()
+        adapter = self._adapter
         with self._loading():
             config = self.config
             if hasattr(model_class, "from_config"):
@@ -179,12 +199,13 @@ class Checkpoint:
                     ignore_mismatched_sizes=True,
                     output_loading_info=True,
                 )
-        missing = set(report["missing_keys"])
+        supplied = adapter.replaced.keys() if adapter else set()
+        missing = set(report["missing_keys"]) - supplied
         for name, weight in model.named_parameters():
             if may_lack_weights and name in missing:
                 missing.remove(name)
                 mark_missing(weight, f"{self.source} lacks the weight {name}")
-        unfit = {*missing, *(key for key, *_ in report["mismatched_keys"])}
+        unfit = {*missing, *(key for key, *_ in report["mismatched_keys"])} - supplied
         if absent := sorted(unfit):
             raise PippinError(
                 f"{self.source} does not fit {model_class.__name__}: {len(absent)} weights, such"
@@ -196,7 +217,8 @@ class Checkpoint:
                 f" as {ignored[0]}. Like transformers, the package does without them."
             )
         if adapter:
-            model = self._adapted(model, adapter)
+            with self._loading("the adapter"):
+                model = with_adapters_merged(adapter.applied_to(model))
         model.name_or_path = model.config.name_or_path = self.source
         if model.can_generate():
             # Older checkpoints keep these settings in config.json.
@@ -206,48 +228,60 @@ class Checkpoint:
                 model.generation_config = transformers.GenerationConfig.from_dict(settings)
         return model.requires_grad_(False)
 
-    def _adapter(self) -> Path | None:
-        """The folder of the adapter that `from_pretrained` would apply, if there is one."""
-        if not (config := self.file(_ADAPTER)):
-            return None
+    def read_adapter(self) -> Adapter:
+        """The peft adapter among its own files."""
         if not transformers.utils.is_peft_available():
             raise PippinError(
                 f"{self.source} has an adapter ({_ADAPTER}), and applying it needs peft. Run"
                 " `pip install 'pippin[adapters]'`."
             )
-        base = self.settings(_ADAPTER).get("base_model_name_or_path")
-        # transformers applies a Hub repository's adapter to the base that it names.
-        if self.hub_id not in (None, base) or not any(map(self.file, _WEIGHT_FILES)):
-            raise PippinError(f"{self.source} is {_OTHER_KINDS[_ADAPTER]}.")
-        if not self.file("adapter_model.safetensors") and not (
-            self._allow_pickle and self.file("adapter_model.bin")
-        ):
-            raise _needs_pickle(self.source, "adapter_model.safetensors", "adapter_model.bin")
-        return config.parent
+        from peft import PeftConfig
 
-    def _adapted(self, model: Any, folder: Path) -> Any:
-        # An adapter is rounded to the type of the weights that it joins.
-        weights = [weight for weight in model.parameters() if weight.is_floating_point()]
-        for weight, wide in zip(weights, copies_on_disk(weights), strict=True):
-            weight.data = wide
+        settings = self.settings(_ADAPTER)
         with self._loading("the adapter"):
-            report = model.load_adapter(str(folder))
-            if unfit := sorted({*report.missing_keys, *report.unexpected_keys}):
-                raise PippinError(
-                    f"The adapter in {self.source} does not fit the model: {unfit[0]} is in only"
-                    " one of them. Put it with the model that it was trained on."
-                )
-            return with_adapters_merged(model)
+            weights = dict(self._weights("adapter_model.safetensors", "adapter_model.bin"))
+            config = PeftConfig.from_peft_type(**settings)
+        return Adapter(f"The adapter in {self.source}", config, weights)
 
-    def _weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        if shards := self._shards(_SAFE_WEIGHTS):
+    @cached_property
+    def _adapter(self) -> Adapter | None:
+        """The one that `from_pretrained` would apply."""
+        holder = self.adapter_files or self
+        return holder.read_adapter() if holder.file(_ADAPTER) else None
+
+    def _is_adapter_alone(self) -> bool:
+        if not self.file(_ADAPTER):
+            return False
+        # transformers applies a Hub repository's adapter to the base that it names.
+        base = self.settings(_ADAPTER).get("base_model_name_or_path")
+        return self.hub_id not in (None, base) or not any(map(self.file, _WEIGHT_FILES))
+
+    def _become_base(self) -> None:
+        """Opens the model that this adapter names, and keeps the adapter's own files in front."""
+        own, settings = copy(self), self.settings(_ADAPTER)
+        cure = (
+            "Correct base_model_name_or_path in its adapter_config.json, or load both with"
+            " peft.PeftModel.from_pretrained(base, adapter) and convert that."
+        )
+        if not (base := settings.get("base_model_name_or_path")) or not isinstance(base, str):
+            raise PippinError(f"{own.source} is a peft adapter that names no model. {cure}")
+        try:
+            self._open(base, ["config.json"], settings.get("revision"))
+        except PippinError as error:
+            raise type(error)(f"{own.source} is an adapter for {base}. {error} {cure}") from None
+        self.adapter_files = own
+
+    def _weights(
+        self, safe: str = _SAFE_WEIGHTS, pickled: str = _PICKLED_WEIGHTS
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        if shards := self._shards(safe):
             for shard in shards:
                 yield from _map_safetensors(shard)
-        elif self._allow_pickle and (shards := self._shards(_PICKLED_WEIGHTS)):
+        elif self._allow_pickle and (shards := self._shards(pickled)):
             for shard in shards:
                 yield from torch.load(shard, map_location="cpu", weights_only=True).items()
         else:
-            raise _needs_pickle(self.source, _SAFE_WEIGHTS, _PICKLED_WEIGHTS)
+            raise _needs_pickle(self.source, safe, pickled)
 
     def _shards(self, name: str) -> list[Path]:
         if whole := self.file(name):

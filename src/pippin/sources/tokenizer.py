@@ -54,7 +54,7 @@ def own_tokenizer(checkpoint: Checkpoint, model: Any = None) -> Any:
     tokenizer = checkpoint.load(transformers.AutoTokenizer)
     if not isinstance(longest := tokenizer.model_max_length, int | float):
         raise PippinError(f"model_max_length of {checkpoint.source} is {longest!r}, not a number.")
-    if model is not None:
+    if model is not None and not checkpoint.adapter_files:
         now, config = _vocabulary_size(model.config), checkpoint.settings("config.json")
         stored = (config.get("text_config") or config).get("vocab_size", now)
         if now not in (stored, len(tokenizer)):

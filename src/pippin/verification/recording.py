@@ -63,6 +63,7 @@ class _Text(pydantic.BaseModel):
     logits: str
     reach: pydantic.NonNegativeInt = 0
     source: Keys | None = None
+    adapter: str | None = None
 
 
 class _Index(pydantic.BaseModel):
@@ -108,7 +109,7 @@ def record(verifier: Verifier, path: Path, tolerance: float | None, skipped: lis
     for trial in without_emulation(verifier.trials):
         about: dict[str, Any] = {"title": trial.title, "kind": trial.kind}
         if isinstance(trial, Text):
-            about |= {"tokens": trial.tokens, "reach": trial.reach}
+            about |= {"tokens": trial.tokens, "reach": trial.reach, "adapter": trial.adapter}
             about["source"] = trial.source and keys(trial.source)
             index.texts.append(_Text(**about, logits=key(trial.expected)))
         elif isinstance(trial, Run) and isinstance(verifier, CallVerifier):
@@ -190,7 +191,16 @@ class _RecordedRun(Run):
 def _restored_text(text: _Text, tensors: Mapping[str, Tensor]) -> Text:
     source = {name: tensors[key] for name, key in text.source.items()} if text.source else None
     expected = tensors[text.logits]
-    return Text(text.title, text.kind, 1, text.tokens, expected, reach=text.reach, source=source)
+    return Text(
+        text.title,
+        text.kind,
+        1,
+        text.tokens,
+        expected,
+        reach=text.reach,
+        source=source,
+        adapter=text.adapter,
+    )
 
 
 def _restored(run: _Run, tensors: Mapping[str, Tensor]) -> _RecordedRun:

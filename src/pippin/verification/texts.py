@@ -4,7 +4,7 @@ import inspect
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pippin.errors import Mismatch, PippinError
 from pippin.generation import Generator, from_models
+from pippin.generation.loading import adapted
 from pippin.package.constant import CHUNK_ELEMENTS, Constant
 from pippin.package.program import Operation
 from pippin.quiet import quietly
@@ -85,6 +86,7 @@ class Text(Trial):
     """The fewest positions that attention covers, where there is a ladder of contexts."""
     source: dict[str, Tensor] | None = None
     """The inputs of an encoder-decoder's encoder."""
+    adapter: str | None = None
 
 
 class TextVerifier(Verifier[Text]):
@@ -105,6 +107,25 @@ class TextVerifier(Verifier[Text]):
         )
         self.trials = self._first_trials(package, samples)
         self._longest = self.trials[-1].tokens
+
+    def add_adapters(self, models: Mapping[str, Any]) -> None:
+        """Has each trial run with each adapter too. `models` are the source with each."""
+        self._adapted = models
+        self.trials = [
+            replace(
+                trial,
+                title=f"{trial.title} with the adapter {name}",
+                adapter=name,
+                inputs_key=object(),
+            )
+            if name
+            else trial
+            for trial in self.trials
+            for name in (None, *models)
+        ]
+
+    def _source_of(self, trial: Text) -> Any:
+        return self._adapted[trial.adapter] if trial.adapter else self._model
 
     def _first_trials(self, package: Generator, samples: Sequence[list[int]]) -> list[Text]:
         config = self._model.config.get_text_config()
@@ -150,7 +171,9 @@ class TextVerifier(Verifier[Text]):
             if observer:
                 observer(operation, values)
 
-        session = package.session(observe, source=trial.source, reach=trial.reach)
+        session = adapted(package, trial.adapter).session(
+            observe, source=trial.source, reach=trial.reach
+        )
         last, fed = torch.empty(0), 0
         for start, stop in itertools.pairwise(sorted({*cuts, prompt})):
             for logits in session.feed_in_runs(tokens[start:stop], last_only=stop <= prompt):
@@ -161,7 +184,11 @@ class TextVerifier(Verifier[Text]):
 
     def _measure(self, trial: Text, package: Any, answers: Tensor, agreement: Any) -> None:
         if trial.expected is None:
-            twins = (each.expected for each in self.trials if each.tokens is trial.tokens)
+            twins = (
+                each.expected
+                for each in self.trials
+                if each.tokens is trial.tokens and each.adapter == trial.adapter
+            )
             known = [logits for logits in twins if logits is not None]
             with quick_layers():
                 trial.expected = known[0] if known else self._logits(trial)
@@ -199,7 +226,9 @@ class TextVerifier(Verifier[Text]):
             and not trial.is_emulated
             and self.tolerance * _WORRYING < found.error <= self.tolerance <= MOST_KL
         ):
-            self.trials.append(replace(self._of_length(self._context), source=trial.source))
+            self.trials.append(
+                replace(self._of_length(self._context), source=trial.source, adapter=trial.adapter)
+            )
             self._longest = []
 
     def _explain(self, trial: Text, package: Generator, worst: Difference) -> str:
@@ -221,13 +250,14 @@ class TextVerifier(Verifier[Text]):
         return f"They first part in {module or type(self._model).__name__}."
 
     def _module_errors(self, trial: Text, package: Generator, step: int) -> dict[str, float]:
+        package = adapted(package, trial.adapter)
         # Only as many as go in one call, so that tensors have PyTorch's shapes.
         block = replace(
             trial, tokens=trial.tokens[: min(package.driver.contracts[0].block, _BLOCK)]
         )
         with quick_layers():
             return module_errors(
-                self._model,
+                self._source_of(trial),
                 lambda: self._logits(block),
                 lambda observer: package.session(observer, source=trial.source).feed(block.tokens),
             )
@@ -285,7 +315,9 @@ class TextVerifier(Verifier[Text]):
             routed = routing.over(start, start + ids.numel()) if routing else nullcontext()
             with routed, torch.no_grad(), quietly(), InFloat32():
                 inputs = self._model_inputs(trial, ids)
-                output = self._model(**inputs, use_cache=uses_cache, return_dict=True, **options)
+                output = self._source_of(trial)(
+                    **inputs, use_cache=uses_cache, return_dict=True, **options
+                )
             if uses_cache:
                 options["past_key_values"] = output.past_key_values
             yield output.logits[0, -rows:]
