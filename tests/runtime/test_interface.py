@@ -243,3 +243,15 @@ def test_intermediates_and_the_first_overflow():
         model.intermediates({"x": [3]}, names=["square"])
     with pytest.raises(ZeroDivisionError):
         model.run({"x": [3]}, observer=lambda *_: 1 / 0)
+
+
+def test_a_long_function_keeps_few_names():
+    sketch = Sketch()
+    x = sketch.input("fp16[2]")
+    for _ in range(300):
+        x = sketch.add(
+            "fp16[2]", x=x, y=sketch.relu("fp16[2]", x=sketch.mul("fp16[2]", x=x, y=0.0))
+        )
+    model = from_model(sketch.returning(x))
+    assert model(torch.tensor([1.0, 2.0])).tolist() == [1, 2]
+    assert model._engine.graph("main").code.__code__.co_nlocals < 10

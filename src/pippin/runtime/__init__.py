@@ -58,8 +58,8 @@ def load(
         function: An entry point or function of a multifunction package.
         compute_units: What Core ML may use. By default, what the package asks for.
         device: The PyTorch device of the portable runtime.
-        keep_bytes: How much of the compressed weights the portable runtime keeps decoded. The rest
-            are decoded at each use.
+        keep_bytes: How much the portable runtime keeps decoded, of the compressed weights that it
+            cannot use packed. The rest are decoded at each use.
         ops: For a partitioned package, the function to call for each custom op, by name.
         round_fp16: If false, the portable runtime holds fp16 values in fp32, as a device may.
         emulate: "ane" gives the portable runtime the Neural Engine's reported numerics.

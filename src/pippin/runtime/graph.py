@@ -20,6 +20,7 @@ from pippin.runtime import ops
 from pippin.runtime.lifetimes import last_uses, plan_updates
 from pippin.runtime.neural_engine import emulated
 from pippin.runtime.ops.registry import Form, Kernel, Parameter
+from pippin.runtime.packed import USES, Packed
 from pippin.runtime.tensors import (
     MAX_LOOP_TRIPS,
     broadcast_within_limit,
@@ -82,7 +83,9 @@ class _Writer:
         self.operations: list[Operation | None] = []
         self.objects: dict[str, Any] = {}
         self.names: dict[Variable, str] = {}
+        self.spare_names: list[str] = []
         self.weights: dict[Variable, Weight] = {}
+        self.packed: dict[Operand, Packed] = {}
         self.settlers: dict[Type, str] = {}
 
     def block(self, block: Block, inputs: list[Variable], first: list[str], depth: int) -> str:
@@ -94,7 +97,8 @@ class _Writer:
                 self.operation(operation, depth + 1)
             except _KERNEL_ERRORS as error:
                 raise _failure(operation, error) from None
-            if dead := [self.names[each] for each in finished if each in self.names]:
+            if dead := [self.names.pop(each) for each in finished if each in self.names]:
+                self.spare_names += dead
                 self.line(depth + 1, f"del {', '.join(dead)}")
         outputs = _tuple(self.operand(output, Form.TENSOR) for output in block.outputs)
         self.line(depth + 1, f"return {outputs}")
@@ -151,13 +155,17 @@ class _Writer:
         for index, output in enumerate(operation.outputs):
             decode = _decoder(operation, kernel, weights, index, self.store)
             self.weights[output] = self.store.decoded((key, index), output.tensor, decode)
+            if packed := self.store.packed((key, output.type), operation):
+                self.packed[output] = packed
 
     def argument(self, operation: Operation, parameter: Parameter) -> str:
         operands = operation.inputs.get(parameter.name)
-        if not operands:
+        if not operands or (parameter.name == "bias" and _adds_nothing(operation)):
             return self.hold(parameter.default)
         if parameter.variadic:
             return _tuple(self.operand(operand, parameter.form) for operand in operands)
+        if operands[0] in self.packed and (operation.type, parameter.name) in USES:
+            return self.hold(self.packed[operands[0]])
         return self.operand(operands[0], parameter.form)
 
     def operand(self, operand: Operand, form: Form) -> str:
@@ -192,7 +200,11 @@ class _Writer:
         return self.settlers[declared]
 
     def define(self, variable: Variable) -> str:
-        return self.names.setdefault(variable, f"v{len(self.names)}")
+        """Names are reused, since calls from a frame of thousands can be ten times as slow."""
+        if variable not in self.names:
+            spare = self.spare_names
+            self.names[variable] = spare.pop() if spare else f"v{len(self.names)}"
+        return self.names[variable]
 
     def hold(self, value: Any) -> str:
         name = f"c{len(self.objects)}"
@@ -202,6 +214,15 @@ class _Writer:
     def line(self, depth: int, text: str, operation: Operation | None = None) -> None:
         self.lines.append(" " * depth + text)
         self.operations.append(operation)
+
+
+def _adds_nothing(operation: Operation) -> bool:
+    """Whether it is a `linear` with the zeros that stand for no bias."""
+    if operation.type != "linear" or not isinstance(bias := operation.operand("bias"), Constant):
+        return False
+    return (
+        bias.shape == tensor_type(operation.operand("weight")).shape[:1] and not bias.array().any()
+    )
 
 
 def _may_outgrow_operands(operation: Operation) -> bool:

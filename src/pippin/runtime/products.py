@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from pippin.runtime.packed import Packed
 from pippin.runtime.tensors import within_limit
 
 _MOST_FP16_ROWS = 2
+_MOST_PACKED_ROWS = 6
 _PIECE_ELEMENTS = 1 << 20
 _LEAST_ONEDNN_WORK = 1 << 20
 _LEAST_ALONE = 1 << 23
@@ -23,11 +25,13 @@ _LEAST_ALONE = 1 << 23
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 
 
-def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def project(x: Tensor, weight: Tensor | Packed, bias: Tensor | None) -> Tensor:
     """x @ weight.T + bias."""
     rows = math.prod(x.shape[:-1])
     if rows > _MOST_FP16_ROWS:
         within_limit([rows, len(weight)])
+    if isinstance(weight, Packed):
+        return _project_packed(x, rows, weight, bias)
     if not x.is_floating_point():
         return linear(x.double(), weight.double(), None if bias is None else bias.double())
     alike = x.dtype is weight.dtype and (bias is None or bias.dtype is x.dtype)
@@ -43,6 +47,19 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     for start in range(0, len(weight), step):
         piece = slice(start, start + step)
         result[..., piece] = _in_fp32(wide, weight[piece], None if bias is None else bias[piece])
+    return result
+
+
+def _project_packed(x: Tensor, rows: int, weight: Packed, bias: Tensor | None) -> Tensor:
+    if not (rows and x.is_floating_point()):
+        return project(x, weight.decoded().flatten(1), bias)
+    if rows <= _MOST_PACKED_ROWS:
+        result = weight.times(x)
+        return result if bias is None else result.add_(bias)
+    wide, result, start = x.float(), x.new_empty((*x.shape[:-1], len(weight))), 0
+    for matrix in weight.decoded_pieces():
+        piece = slice(start, start := start + len(matrix))
+        result[..., piece] = _in_fp32(wide, matrix, None if bias is None else bias[piece])
     return result
 
 

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from pippin.package.constant import Constant
+from pippin.package.program import Operation
 from pippin.package.types import DType, TensorType
-from pippin.runtime.tensors import from_array, widened
+from pippin.runtime.packed import Packed
+from pippin.runtime.tensors import from_array, held_as, widened
 
 SMALL_ELEMENTS = 1 << 14
 
@@ -28,6 +30,7 @@ class Store:
         self._room = keep_bytes
         self._lock = threading.Lock()
         self._weights: dict[Hashable, Weight] = {}
+        self._packed: dict[Hashable, Packed | None] = {}
 
     def computed_as(self, dtype: DType) -> DType:
         return DType.FP32 if dtype is DType.FP16 and not self.round_fp16 else dtype
@@ -48,9 +51,16 @@ class Store:
         """A result of a `constexpr_*` op. Functions that decode the same data give one key."""
         return self._weights.setdefault(key, Weight(self, type, lambda: (decode(), False)))
 
+    def packed(self, key: Hashable, operation: Operation) -> Packed | None:
+        """The result of such an op in a form that needs no decoding, if it has one."""
+        if key not in self._packed and self.device.type == "cpu":
+            dtype = held_as(self.computed_as(operation.outputs[0].tensor.dtype))
+            self._packed[key] = Packed.of(operation, dtype)
+        return self._packed.get(key)
+
     def forget(self) -> None:
         """Frees the copies now. Weights sit in cycles, which Python collects only rarely."""
-        for weight in self._weights.values():
+        for weight in (*self._weights.values(), *filter(None, self._packed.values())):
             weight.forget()
 
     def reserve(self, nbytes: int) -> bool:

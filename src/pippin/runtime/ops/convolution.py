@@ -10,6 +10,7 @@ from torch import Tensor
 from pippin.runtime.ops.activations import per_channel
 from pippin.runtime.ops.registry import Wide, choose, op
 from pippin.runtime.ops.shapes import pad_last_axes
+from pippin.runtime.packed import Packed
 from pippin.runtime.products import project
 from pippin.runtime.tensors import within_limit
 
@@ -43,7 +44,7 @@ def _padding(
 @op()
 def conv(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | Packed,
     strides: list[int],
     pad: list[int],
     dilations: list[int],
@@ -53,7 +54,10 @@ def conv(
 ) -> Tensor:
     amounts = _padding(x, _spans(weight.shape[2:], dilations), strides, pad_type, pad)
     if groups == math.prod(weight.shape[2:]) == max(strides) == 1 and not any(amounts):
-        return project(x.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
+        matrix = weight if isinstance(weight, Packed) else weight.flatten(1)
+        return project(x.movedim(1, -1), matrix, bias).movedim(-1, 1)
+    if isinstance(weight, Packed):
+        weight = weight.decoded()
     if amounts[::2] != amounts[1::2]:
         x, amounts = pad_last_axes(x, amounts), [0] * len(amounts)
     sizes = zip(x.shape[2:], amounts[::2], strides, strict=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pippin.package.types import Target
 from pippin.runtime.ops.registry import Wide, choose, op
+from pippin.runtime.packed import Packed
 from pippin.runtime.tensors import extremes, within_limit
 
 _REDUCTIONS = {
@@ -83,7 +84,7 @@ def _scatter_rows(data: Tensor, places: Tensor, updates: Tensor, axis: int, mode
 def _register(since: Target, wrap: bool) -> None:
     @op(since=since)
     def gather(
-        x: Tensor,
+        x: Tensor | Packed,
         indices: Wide,
         axis: int = 0,
         batch_dims: int = 0,
@@ -92,6 +93,11 @@ def _register(since: Target, wrap: bool) -> None:
         if validate_indices is None and not wrap:
             raise ValueError("required parameter 'validate_indices' is missing")
         places = in_range(indices, x.shape[axis], wrap)
+        if isinstance(x, Packed):
+            if axis % x.ndim == batch_dims == 0:
+                within_limit([*places.shape, *x.shape[1:]])
+                return x.rows(places)
+            x = x.decoded()
         return _take(x, places, axis % x.ndim, batch_dims)
 
     @op(since=since)

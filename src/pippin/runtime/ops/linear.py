@@ -6,12 +6,13 @@ from torch import Tensor
 
 from pippin.package.types import Target
 from pippin.runtime.ops.registry import Wide, op
+from pippin.runtime.packed import Packed
 from pippin.runtime.products import multiply_batches, project
 from pippin.runtime.tensors import broadcast_within_limit
 
 
 @op()
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor | Packed, bias: Tensor | None = None) -> Tensor:
     return project(x, weight, bias)
 
 
