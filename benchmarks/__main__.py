@@ -1,6 +1,6 @@
 """Runs each benchmark beside its peer, and prints the tables of docs/performance.md.
 
-    python -m benchmarks --peer FOLDER [--work FOLDER] [SECTION ...]
+    python -m benchmarks --peer FOLDER [--work FOLDER] [--cpu] [SECTION ...]
 
 `make bench` installs the newest coremltools into the peer folder and runs them all.
 """
@@ -27,20 +27,25 @@ PLAIN_INT4 = {"compress": {"format": "int4", "method": "round"}}
 CALIBRATED_INT4 = {"compress": {"format": "int4"}}
 
 
+def childrens_cpu_time():
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 class Bench:
-    def __init__(self, peer, work):
-        self.peer, self.work = peer, work
+    def __init__(self, peer, work, clock):
+        self.peer, self.work, self.clock = peer, work, clock
 
     def run(self, *arguments, as_peer=False):
         """A fresh process: its whole time, and its lines of JSON."""
         environment = os.environ | ({"PYTHONPATH": str(self.peer)} if as_peer else {})
         command = [sys.executable, "-m", *map(str, arguments)]
-        start = time.perf_counter()
+        start = self.clock()
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
         lines = [json.loads(line) for line in done.stdout.splitlines() if line[:2] == '{"']
-        return time.perf_counter() - start, lines
+        return self.clock() - start, lines
 
     def convert(self, *leading, path, trailing=(), as_peer=False):
         shutil.rmtree(self.work / path, ignore_errors=True)
@@ -51,6 +56,11 @@ class Bench:
         how = {"path": path, "trailing": [json.dumps(options)]}
         return self.convert("benchmarks.convert", "pippin", source, **how)
 
+    def command(self, source):
+        """The time of `pippin convert`, with its defaults."""
+        shutil.rmtree(path := self.work / "command.mlpackage", ignore_errors=True)
+        return self.run("pippin", "convert", source, "-o", path)[0]
+
     def peer_llm(self, source, *flags):
         how = {"path": "peer.mlpackage", "trailing": flags, "as_peer": True}
         return self.convert("benchmarks.peer_llm", source, **how)
@@ -60,7 +70,7 @@ class Bench:
         routes = [
             self.convert("benchmarks.convert", way, source, **how) for way in ("trace", "export")
         ]
-        return min(routes, key=lambda figures: figures["seconds"])
+        return min(routes, key=lambda figures: figures["whole"])
 
     def checkpoint(self, name):
         # A child's peak memory starts at its parent's, so this process must stay small.
@@ -79,53 +89,51 @@ def table(*headings):
 
 
 def conversion_table():
-    table("Conversion", "Pippin", "coremltools", "Times as fast", "Whole process", "Peak GB", "Ops")
+    table("Conversion", "Whole process", "Times as fast", "Without imports", "Peak GB", "Ops")
 
 
 def conversion_row(title, ours, peer=None):
     def pair(key, form):
-        return " / ".join(form.format(each[key]) for each in (ours, peer) if each)
+        return " / ".join(form.format(each[key]) for each in (ours, peer) if each and key in each)
 
-    beside = (
-        (f"{peer['seconds']:.1f} s", f"{peer['seconds'] / ours['seconds']:.1f}")
-        if peer
-        else ("", "")
-    )
-    others = pair("whole", "{:.0f} s"), pair("peak_gb", "{:.1f}"), pair("ops", "{:,}")
-    row(title, f"{ours['seconds']:.1f} s", *beside, *others)
+    ratio = f"{peer['whole'] / ours['whole']:.1f}" if peer else ""
+    forms = {"seconds": "{:.1f} s", "peak_gb": "{:.1f}", "ops": "{:,}"}
+    others = (pair(key, form) if key in ours else "" for key, form in forms.items())
+    row(title, pair("whole", "{:.1f} s"), ratio, *others)
+
+
+def default_rows(bench, title, source, peer):
+    conversion_row(title, bench.ours(source, verify=True), peer)
+    conversion_row(f"{title}, by the command", {"whole": bench.command(source)}, peer)
+    conversion_row(f"{title}, unverified", bench.ours(source), peer)
 
 
 def small_models(bench):
     conversion_table()
-    peer = bench.peer_llm(SMOL)
-    conversion_row("SmolLM2-135M", bench.ours(SMOL), peer)
-    conversion_row("SmolLM2-135M, verified", bench.ours(SMOL, verify=True), peer)
+    default_rows(bench, "SmolLM2-135M", SMOL, bench.peer_llm(SMOL))
     for layout in ("swift", "ane"):
-        conversion_row(f"SmolLM2-135M, `{layout}` layout", bench.ours(SMOL, layout=layout))
-    conversion_row(
-        "SmolLM2-135M, `ane` layout, verified", bench.ours(SMOL, layout="ane", verify=True)
-    )
+        figures = bench.ours(SMOL, layout=layout, verify=True)
+        conversion_row(f"SmolLM2-135M, `{layout}` layout", figures)
     for source in ENCODERS:
-        name, peer = source.partition("/")[2], bench.peer_routes(source)
-        conversion_row(name, bench.ours(source), peer)
-        conversion_row(f"{name}, verified", bench.ours(source, verify=True), peer)
+        default_rows(bench, source.partition("/")[2], source, bench.peer_routes(source))
+    conversion_row("`istft` of 4,096 points", bench.convert("benchmarks.istft", path="i.mlpackage"))
 
 
 def compression(bench):
     conversion_table()
     peer = bench.peer_llm(SMOL, "--int4")
-    conversion_row("SmolLM2-135M, int4, rounded", bench.ours(SMOL, **PLAIN_INT4), peer)
-    conversion_row("SmolLM2-135M, int4, calibrated", bench.ours(SMOL, **CALIBRATED_INT4), peer)
+    conversion_row("SmolLM2-135M, int4, rounded, unverified", bench.ours(SMOL, **PLAIN_INT4), peer)
+    conversion_row(
+        "SmolLM2-135M, int4, calibrated, unverified", bench.ours(SMOL, **CALIBRATED_INT4), peer
+    )
 
 
 def large_models(bench):
     conversion_table()
     llama = bench.checkpoint("llama-1b")
-    peer = bench.peer_llm(llama)
-    conversion_row("Llama 3.2 1B's shape", bench.ours(llama), peer)
-    conversion_row("Llama 3.2 1B's shape, verified", bench.ours(llama, verify=True), peer)
+    default_rows(bench, "Llama 3.2 1B's shape", llama, bench.peer_llm(llama))
     mistral = bench.ours(bench.checkpoint("mistral-7b"), "7b.mlpackage", **PLAIN_INT4)
-    conversion_row("Mistral 7B's shape, int4, rounded", mistral)
+    conversion_row("Mistral 7B's shape, int4, rounded, unverified", mistral)
 
 
 def traffic(bench):
@@ -172,6 +180,16 @@ def running(bench):
         row(f"{source}, a reply", *(f"{times[who]:.2f} s" for who in ("pippin", "transformers")))
 
 
+def memory(bench):
+    table("Running", "Package", "Peak memory beyond imports", "Times the package")
+    sources = {"SmolLM2-135M": SMOL, "Llama 3.2 1B's shape": bench.checkpoint("llama-1b")}
+    for title, source in sources.items():
+        bench.ours(source, "int4.mlpackage", **PLAIN_INT4)
+        _, (figures,) = bench.run("benchmarks.memory", bench.work / "int4.mlpackage")
+        size, peak = figures.values()
+        row(f"{title}, int4", f"{size:,.0f} MB", f"{peak:,.0f} MB", f"{peak / size:.2f}")
+
+
 def commands(bench):
     bench.ours(bench.checkpoint("llama-1b"), "1b.mlpackage")
     smol, large = bench.work / "smol.mlpackage", bench.work / "1b.mlpackage"
@@ -208,7 +226,16 @@ def scaling(bench):
 
 SECTIONS = {
     each.__name__: each
-    for each in (small_models, compression, large_models, traffic, running, commands, scaling)
+    for each in (
+        small_models,
+        compression,
+        large_models,
+        traffic,
+        running,
+        memory,
+        commands,
+        scaling,
+    )
 }
 
 if __name__ == "__main__":
@@ -216,8 +243,10 @@ if __name__ == "__main__":
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
     parser.add_argument("--peer", type=Path, required=True, help="holds the peer's coremltools")
     parser.add_argument("--work", type=Path, help="keeps the checkpoints; needs 30 GB")
+    parser.add_argument("--cpu", action="store_true", help="time processes by their CPU time")
     given = parser.parse_args()
+    clock = childrens_cpu_time if given.cpu else time.perf_counter
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(given.peer.resolve(), given.work or Path(scratch))
+        bench = Bench(given.peer.resolve(), given.work or Path(scratch), clock)
         for section in given.sections or SECTIONS:
             SECTIONS[section](bench)

@@ -8,6 +8,11 @@ import time
 from contextlib import contextmanager
 
 
+def peak_bytes():
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
 @contextmanager
 def measured():
     """Prints one line of JSON: the figures, with whatever the caller adds to the yielded dict."""
@@ -31,7 +36,6 @@ def measured():
         yield figures
     finally:
         importlib._bootstrap._find_and_load = load
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     figures["seconds"] = round(time.perf_counter() - start - importing, 2)
-    figures["peak_gb"] = round(peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024), 2)
+    figures["peak_gb"] = round(peak_bytes() / 1e9, 2)
     print(json.dumps(figures))
