@@ -78,11 +78,6 @@ class Compressed:
     def workload(self) -> Workload:
         return self._encoder.workload
 
-    @property
-    def floats(self) -> Sequence[Model]:
-        """The float models with the same inner values as `models`: after any rotation."""
-        return self._encoder.models
-
     def measure(self) -> None:
         """Report how far the compressed weights are from the float ones. A collapse raises."""
         workload = self.workload
