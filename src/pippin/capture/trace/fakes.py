@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
+from types import MethodType
 from typing import Any
 
 import torch
@@ -29,12 +30,11 @@ def new_size(env: ShapeEnv, name: str, lower: int, upper: int, hint: int) -> Any
     return env.create_symintnode(symbol, hint=hint, source=source)
 
 
-class _FakeMode(FakeTensorMode):
-    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # PyTorch finds this shape by a loop over the window, which for `istft` takes many seconds.
-        if func is torch.ops.aten.unfold_backward.default and not kwargs:
-            func, args = torch.ops.aten.new_empty.default, args[:2]
-        return super().dispatch(func, types, args, kwargs or {})
+def _dispatch(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    # PyTorch finds this shape by a loop over the window, which for `istft` takes many seconds.
+    if func is torch.ops.aten.unfold_backward.default and not kwargs:
+        func, args = torch.ops.aten.new_empty.default, args[:2]
+    return FakeTensorMode.dispatch(mode, func, types, args, kwargs or {})
 
 
 class Fakes:
@@ -44,7 +44,11 @@ class Fakes:
         """`sizes` are values to trace with, in place of the example's. An axis of 1 is fixed."""
         self._source, self._widens, self.shape_env = source, widens, shape_env
         with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
-            self.mode = _FakeMode(shape_env=self.shape_env, allow_non_fake_inputs=True, export=True)
+            self.mode = FakeTensorMode(
+                shape_env=self.shape_env, allow_non_fake_inputs=True, export=True
+            )
+        # Not by a subclass, since `cond` and its kind look up a mode's exact type.
+        vars(self.mode)["dispatch"] = MethodType(_dispatch, self.mode)
         self._sizes: dict[str, Any] = {}
         self.symbols = {}
         for name, flexible in source.dims.flexible.items():
