@@ -16,6 +16,7 @@ from __future__ import annotations
 import argparse, dataclasses, torch
 from torch import nn
 from neighbour_of_net import CLASSES
+from .neighbour_of_net import CLASSES
 
 argparse.ArgumentParser().parse_args()
 
@@ -60,9 +61,9 @@ def broken():
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
-    (tmp_path / "code").mkdir()
-    (tmp_path / "code/net.py").write_text(NET)
-    (tmp_path / "code/neighbour_of_net.py").write_text("CLASSES = 2")
+    (tmp_path / "nets").mkdir()
+    (tmp_path / "nets/net.py").write_text(NET)
+    (tmp_path / "nets/neighbour_of_net.py").write_text("CLASSES = 2")
     (tmp_path / "labels.txt").write_bytes("\ufeffcat\r\nfüchsin\r\n\r\n".encode())
     halves = np.zeros((64, 96, 3), np.uint8)
     halves[:, 48:] = 200
@@ -71,7 +72,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def convert(cli, name, flags):
-    done = cli("convert", f"code/net.py:{name}", "-o", "m.mlpackage", *flags.split())
+    done = cli("convert", f"nets/net.py:{name}", "-o", "m.mlpackage", *flags.split())
     assert done.status == 0, done.err
     return pippin.load("m.mlpackage")
 
@@ -89,7 +90,7 @@ def test_a_function_becomes_a_classifier_of_portraits_and_landscapes(cli):
     np.testing.assert_allclose(outputs["logits"], expected.detach(), atol=1e-2)
     assert list(outputs["classLabel_probs"]) == ["cat", "füchsin"]
     assert model.user_defined_metadata["a"] == "b=c"
-    assert cli("verify", "m.mlpackage", "code/net.py:build").status == 0
+    assert cli("verify", "m.mlpackage", "nets/net.py:build").status == 0
 
 
 def test_a_function_may_give_its_example(cli):
@@ -104,17 +105,17 @@ def test_shapes_have_names_types_and_ranges(cli):
 @pytest.mark.parametrize(
     ("source", "flags", "message"),
     [
-        ("code/net.py", "", "as in code/net.py:build"),
-        ("code/net.py:biuld", "", "It defines"),
-        ("code/net.py:broken", "", "at line 44 (TypeError"),
-        ("code/other.py:build", "", "does not exist"),
+        ("nets/net.py", "", "as in nets/net.py:build"),
+        ("nets/net.py:biuld", "", "It defines"),
+        ("nets/net.py:broken", "", "at line 45 (TypeError"),
+        ("nets/other.py:build", "", "does not exist"),
         ("other.pt", "", "does not exist"),
-        ("code/net.py:build", "", "--shape"),
-        ("code/net.py:build", "--shape 1,3,a", "A shape is like"),
-        ("code/net.py:build", "--shape y=1,3", "and not 'y'"),
-        ("code/net.py:build", "--shape 1,3,8,8 --shape 3,8,8", "one rank"),
-        ("code/net.py:build", "--shape 1,3,8,8 --image input:mean=1", "mean and std"),
-        ("code/net.py:build", "--shape 1,3,8,8 --labels none.txt", "none.txt"),
+        ("nets/net.py:build", "", "--shape"),
+        ("nets/net.py:build", "--shape 1,3,a", "A shape is like"),
+        ("nets/net.py:build", "--shape y=1,3", "and not 'y'"),
+        ("nets/net.py:build", "--shape 1,3,8,8 --shape 3,8,8", "one rank"),
+        ("nets/net.py:build", "--shape 1,3,8,8 --image input:mean=1", "mean and std"),
+        ("nets/net.py:build", "--shape 1,3,8,8 --labels none.txt", "none.txt"),
     ],
 )
 def test_mistakes_get_one_line(cli, source, flags, message):
@@ -137,6 +138,7 @@ def test_a_pickled_module_is_loaded_only_on_request(cli):
 def test_boxes_are_listed_and_drawn_on_the_whole_picture(cli):
     flags = "--shape 1,3,32,48 --labels labels.txt --box-format xyxy --boxes-in-pixels"
     convert(cli, "Boxes", f"{flags} --confidence-threshold 0.5")
+    assert cli("verify", "m.mlpackage", "nets/net.py:Boxes", *flags.split()[-3:]).status == 0
     (found,) = cli("run", "m.mlpackage", "halves.png", "-o", "out.png", "--json").json["objects"]
     assert (found["label"], found["box"]) == ("cat", [16, 16, 48, 48])
     drawn = np.asarray(PIL.Image.open("out.png"))

@@ -98,7 +98,14 @@ def test_it_is_compressed_as_it_is_converted_or_later(path, tmp_path):
         assert report.compression.loss.sqnr > 20
 
 
+def sure_objects(scores, boxes, x):
+    best, labels = scores[0].max(1)
+    sure = best > 0.25
+    return [{"boxes": corners(boxes[0])[sure], "scores": best[sure], "labels": labels[sure]}]
+
+
 FORMS = {
+    "a list of objects": (sure_objects, {"box_format": "xyxy"}),
     "corners in pixels": (
         lambda scores, boxes, x: {"boxes": in_pixels(corners(boxes), x)[0], "scores": scores[0]},
         {"box_format": "xyxy", "in_pixels": True},

@@ -29,7 +29,8 @@ def pipeline(path, model=split, example=ROWS, rows=(0, -1), per_class=True):
     stage.description.input.extend(network.description.output)
     whole.description.input.extend(network.description.input)
     for name in ("iouThreshold", "confidenceThreshold"):
-        for each in (stage, whole):
+        # A stage may declare its thresholds, and need not.
+        for each in (stage, whole) if name == "iouThreshold" else [whole]:
             each.description.input.add(name=name, type={"doubleType": {}})
     for name, width in (("confidence", 2), ("coordinates", 4)):
         ranges = [{"lowerBound": low, "upperBound": high} for low, high in (rows, (width, width))]

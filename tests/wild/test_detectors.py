@@ -97,7 +97,9 @@ def test_a_pipeline_that_ultralytics_assembled(path, cli):
 
     model, (image, x) = yolo("yolov8n"), picture(2, HEIGHT, WIDTH)
     options = {"inputs": {"x": "image"}, "images": {"x": pippin.Image()}, "precision": "float32"}
+    model.model.model[-1].export = True
     pippin.convert(IOSDetectModel(model.model, x).eval(), x, path=path, **options)
+    model.model.model[-1].export = False
     network, theirs = (
         coremltools.models.MLModel(str(path), skip_model_load=True),
         path.with_stem("theirs"),

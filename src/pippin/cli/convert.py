@@ -9,7 +9,6 @@ import typer
 from pippin.cli import options, startup
 from pippin.cli.output import JsonFlag, emit
 from pippin.errors import PippinError
-from pippin.options import BoxFormat
 
 
 @options.flags()
@@ -24,13 +23,8 @@ def convert(
         ),
     ] = None,
     *,
-    box_format: Annotated[
-        BoxFormat | None,
-        typer.Option(help="A detector's boxes: centre and size, corners, or corner and size."),
-    ] = None,
-    boxes_in_pixels: Annotated[
-        bool | None, typer.Option("--boxes-in-pixels", help="They are not fractions of the image.")
-    ] = None,
+    box_format: options.Boxes = None,
+    boxes_in_pixels: options.InPixels = None,
     iou_threshold: options.IouThreshold = None,
     confidence_threshold: options.ConfidenceThreshold = None,
     rules: options.Rules = None,
@@ -45,16 +39,10 @@ def convert(
     startup.import_coremltools_alone()
     output = output or _new_path(source)
     from pippin import conversion
-    from pippin.recipes.detectors import Detector
 
-    detector = Detector(
-        box_format=box_format,
-        in_pixels=boxes_in_pixels,
-        iou_threshold=iou_threshold,
-        confidence_threshold=confidence_threshold,
-    )
-    if detector != Detector():
-        chosen["detector"] = detector
+    thresholds = {"iou_threshold": iou_threshold, "confidence_threshold": confidence_threshold}
+    described = options.detector(box_format=box_format, in_pixels=boxes_in_pixels, **thresholds)
+    chosen["detector"] = described or chosen["detector"]
     request = options.compression(chosen, rules, method, block_size, group_size, rotation)
     report = conversion.convert(source, path=output, compress=request, progress=True, **chosen)
     emit(report, str(report), as_json)

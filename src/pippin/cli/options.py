@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, cast, get_origin
 import typer
 
 from pippin.errors import PippinError
-from pippin.options import OPTIONS, Function, signature_with
+from pippin.options import OPTIONS, BoxFormat, Function, signature_with
 
 if TYPE_CHECKING:
     from pippin.compression import Compression
+    from pippin.recipes.detectors import Detector
 
 Source = Annotated[
     str,
@@ -22,6 +23,13 @@ Source = Annotated[
 Rules = Annotated[
     list[str] | None,
     typer.Option("--rule", metavar="MODULE=FORMAT", help="Another format, or none, for a module."),
+]
+Boxes = Annotated[
+    BoxFormat | None,
+    typer.Option(help="Your detector's boxes: centre and size, corners, or corner and size."),
+]
+InPixels = Annotated[
+    bool | None, typer.Option("--boxes-in-pixels", help="They are not fractions of the image.")
 ]
 IouThreshold = Annotated[
     float | None, typer.Option(help="A detector drops a box that overlaps a better one by more.")
@@ -75,6 +83,13 @@ def _annotation(option: Field[Any]) -> Any:
     shown = option.default != ""
     info = typer.Option(name, *flag.aliases, help=help, metavar=flag.metavar, show_default=shown)
     return Annotated[flag.type or option.type, info]
+
+
+def detector(**settings: Any) -> "Detector | None":
+    """One with these settings, unless none was given."""
+    from pippin.recipes.detectors import Detector
+
+    return Detector(**settings) if any(each is not None for each in settings.values()) else None
 
 
 def compression(

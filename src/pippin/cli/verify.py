@@ -35,6 +35,8 @@ def verify(
             " Repeatable. With a recording, each by default.",
         ),
     ] = None,
+    box_format: options.Boxes = None,
+    boxes_in_pixels: options.InPixels = None,
     as_json: JsonFlag = False,
     **chosen: Any,
 ) -> None:
@@ -48,6 +50,7 @@ def verify(
     )
     try:
         chosen |= {"save": save, "compute_units": compute_units}
+        chosen["detector"] = options.detector(box_format=box_format, in_pixels=boxes_in_pixels)
         agreement = conversion.verify(package, source, inputs=given, **chosen)
     except Mismatch as mismatch:
         native = getattr(mismatch, "runs", [])

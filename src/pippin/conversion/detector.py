@@ -5,7 +5,7 @@ from dataclasses import replace
 from pippin.capture.entries import Entry
 from pippin.conversion.classifier import class_names
 from pippin.conversion.edits import Chain
-from pippin.conversion.examples import made_up_picture, with_shapes
+from pippin.conversion.examples import picture_for, with_shapes
 from pippin.conversion.images import IMAGENET, Image
 from pippin.conversion.options import Options
 from pippin.errors import PippinError
@@ -47,7 +47,7 @@ def as_detector(entry: Entry, options: Options) -> tuple[Entry, Options]:
         chosen = chosen.over(known.detector)
         # An image processor adds this mask, which hides nothing.
         kwargs = {k: x for k, x in kwargs.items() if not (k == "pixel_mask" and x.all())}
-        args = args if args or kwargs else (made_up_picture((1, 3, *known.size), image),)
+        args = args if args or kwargs else (picture_for(known.model, known.size, image),)
         entry = replace(entry, model=known.model, args=args, kwargs=kwargs)
     entry, options = with_shapes(entry, options, image)
     example = only_image(*entry.example())

@@ -40,6 +40,11 @@ def made_up_picture(shape: Sequence[int], image: Image) -> Tensor:
     return resized((pixels * scale + bias)[(0,) * (4 - len(shape))], shape)
 
 
+def picture_for(model: nn.Module, size: Sequence[int], image: Image) -> Tensor:
+    """A batch of one, of the type and on the device of the model's weights."""
+    return made_up_picture((1, 3, *size), image).to(next(model.parameters()))
+
+
 def with_shapes(
     entry: Entry, options: Options, image: Image | None = None
 ) -> tuple[Entry, Options]:
@@ -52,7 +57,7 @@ def with_shapes(
     if isinstance(entry.model, ExportedProgram):
         raise PippinError("Leave out shapes: an exported program has its own.")
     args, kwargs = entry.example()
-    given: dict[Key, Any] = {**dict(enumerate(args)), **kwargs}
+    given: dict[Key, Any] = dict([*enumerate(args), *kwargs.items()])
     parameters = _parameters(entry.model)
     places = {name: at for at, name in enumerate(parameters) if at < len(args)}
     required = [name for name, each in parameters.items() if each.default is each.empty]
@@ -125,7 +130,7 @@ def _example(old: Any, shape: _Shape, image: Image | None) -> Tensor:
         raise PippinError(f"An input of shape {sizes} is too large to convert with.")
     dtype = shape.dtype or getattr(old, "dtype", torch.float32)
     if image and 2 <= len(sizes) <= 4:
-        return made_up_picture(sizes, image.of(dtype)).to(dtype)
+        return made_up_picture(sizes, image.of(dtype)).to(getattr(old, "device", "cpu"), dtype)
     if isinstance(old, Tensor) and old.ndim == len(sizes):
         return resized(old, sizes).to(dtype, copy=True)
     if dtype.is_floating_point or dtype.is_complex:

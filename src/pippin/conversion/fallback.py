@@ -68,6 +68,7 @@ def _parts(capture: Capture, options: Options) -> int:
 
 def _partitioned_draft(captured: Captured) -> Draft:
     options = captured.options
+    options.forbid(("detector",), "a partitioned package cannot be a stage of a pipeline")
     options.forbid(("images", "labels"), "a partitioned package takes and gives only arrays")
     if options.target < Target.IOS18:
         raise PippinError(

@@ -40,7 +40,8 @@ def add_suppression(model: Model, suppression: Suppression) -> None:
             (suppression.kept_boxes, 4, "Centre x and y, width and height, as parts of the image"),
         )
     ]
-    stage = interface_only(model.target, Interface([*own.outputs, *thresholds], outputs))
+    # As in the pipelines that ship, the stage reads its thresholds without declaring them.
+    stage = interface_only(model.target, Interface(list(own.outputs), outputs))
     model.stages = [network, Model(model.target, stage, suppression=suppression)]
     model.functions = interface_only(model.target, Interface([*own.inputs, *thresholds], outputs))
 

@@ -179,7 +179,7 @@ def _torchvision(model: Any) -> KnownDetector | None:
 
 
 def _foreground(logits: Tensor) -> Tensor:
-    return logits.softmax(-1) * (torch.arange(logits.shape[-1]) > 0)
+    return logits.softmax(-1) * (torch.arange(logits.shape[-1], device=logits.device) > 0)
 
 
 def _notify_left_out(what: str) -> None:

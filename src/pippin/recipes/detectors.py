@@ -37,7 +37,8 @@ class Detector:
         labels: The name of each class.
         decode: From the model's result to its scores, from 0 to 1 and of shape (N, classes), and
             its boxes, of shape (N, 4) or (N, classes, 4). They may have a batch axis of one. It
-            is not needed if they are the model's outputs, apart or joined as YOLO joins them.
+            is not needed if they are the model's outputs, apart or joined as YOLO joins them, or
+            for a dict of boxes, scores and labels.
         box_format: Centre and size (the default), two corners, or the top left corner and size.
         in_pixels: Whether boxes are in pixels, and not in fractions of the image.
         iou_threshold: A box that overlaps a better one by more is dropped. By default 0.45.
@@ -96,13 +97,16 @@ def detector_entry(entry: Entry, detector: Detector) -> DetectorEntry:
 
     with unchanged(module), torch.no_grad():
         try:
-            scores, boxes = _decoded(model(*nesting.cloned(args), **kwargs), detector)
+            result = model(*nesting.cloned(args), **kwargs)
+            scores, boxes = _decoded(result, detector)
         except PippinError:
             raise
         except Exception as error:  # The user's code may fail in any way.
             reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             raise PippinError(f"PyTorch itself fails on the example ({reason}).") from error
     _require_readable(scores, boxes, detector, max(image.shape[-2:]))
+    if not detector.decode and (objects := _objects_in(result)):
+        _require_described(objects["labels"], detector)
     rows, classes = scores.shape
     has_box_per_class = len(boxes) != rows
 
@@ -165,6 +169,9 @@ def _decoded(result: Any, detector: Detector) -> tuple[Tensor, Tensor]:
 
 def _by_shape(result: Any, detector: Detector) -> tuple[Tensor, Tensor]:
     classes = len(detector.labels or ())
+    if found := _objects_in(result):
+        numbers = torch.arange(classes, device=found["labels"].device)
+        return (found["labels"][..., None] == numbers) * found["scores"][..., None], found["boxes"]
     tensors = [x for x in nesting.leaves(result) if isinstance(x, Tensor) and x.ndim >= 2]
     scores, boxes = ([x for x in tensors if x.shape[-1] == width] for width in (classes, 4))
     if classes == 4 and isinstance(result, Mapping):
@@ -179,6 +186,14 @@ def _by_shape(result: Any, detector: Detector) -> tuple[Tensor, Tensor]:
         f"Pippin cannot tell which of the model's outputs, {[tuple(x.shape) for x in tensors]}, are"
         f" scores for {classes} labels, and which are boxes. {_DECODE}"
     )
+
+
+def _objects_in(result: Any) -> Mapping[str, Tensor] | None:
+    """A box, a score and a class for each object, as torchvision's detectors give them."""
+    held = nesting.children(result) or {}
+    if held.keys() >= {"boxes", "scores", "labels"}:
+        return held if held["scores"].ndim == held["labels"].ndim else None
+    return next(filter(None, map(_objects_in, held.values())), None)
 
 
 def _misshapen(scores: Tensor, boxes: Tensor) -> PippinError:
@@ -209,6 +224,19 @@ def _require_readable(scores: Tensor, boxes: Tensor, detector: Detector, side: i
         )
 
 
+def _require_described(classes: Tensor, detector: Detector) -> None:
+    """The example may have no object, and then shows nothing of how boxes are written."""
+    if detector.box_format is None:
+        raise PippinError(
+            "Say how the model writes its boxes. torchvision's are pippin.Detector(labels,"
+            ' box_format="xyxy", in_pixels=True) (--box-format xyxy --boxes-in-pixels).'
+        )
+    if (classes >= (count := len(detector.labels or ()))).any():
+        raise PippinError(
+            f"There are {count} labels, from 0, and the model gives class {classes.max()}."
+        )
+
+
 def _as_centres(boxes: Tensor, detector: Detector, height: int, width: int) -> Tensor:
     if detector.in_pixels:
         ones = boxes.new_ones(1)
@@ -232,7 +260,7 @@ def _candidates(
         rows = spare
     elif top_k:
         rows = min(rows, top_k)
-    places = torch.arange(rows)
+    places = torch.arange(rows, device=scores.device)
     if is_cut := not isinstance(scores.shape[0], int) or rows < len(scores):
         places = scores.amax(1).topk(rows).indices
         scores = scores.index_select(0, places)
@@ -243,5 +271,5 @@ def _candidates(
         best, labels = (each[:, 0] for each in scores.topk(1))
     if is_cut or top_k or has_box_per_class:
         boxes = boxes.index_select(0, places * classes + labels if has_box_per_class else places)
-    is_own = labels[:, None] == torch.arange(padded_classes(classes))
+    is_own = labels[:, None] == torch.arange(padded_classes(classes), device=scores.device)
     return {SCORES: is_own.float() * best[:, None], BOXES: boxes}

@@ -79,12 +79,14 @@ class PortableEngine:
         self, values: Mapping[str, Any], state: State | None, observer: Observer | None
     ) -> dict[str, Any]:
         name = self._model.default_function
+        if stage := self._model.suppression:
+            # It need declare neither its shapes nor the thresholds that it takes.
+            return suppress(stage, self._model.functions[name].interface, values)
         wanted = self._model.functions[name].interface.inputs
         given = {each.name: values[each.name] for each in wanted if each.name in values}
         inputs = features.to_tensors(given, wanted)
         shapes = {key: tuple(tensor.shape) for key, tensor in inputs.items()}
-        # A suppression stage need not declare its shapes.
-        if not self._model.suppression and (problem := features.misfit(shapes, wanted)):
+        if problem := features.misfit(shapes, wanted):
             raise PippinError(f"A stage of the pipeline cannot run. {problem}")
         return self.run(name, inputs, state, observer)
 

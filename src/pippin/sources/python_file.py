@@ -24,12 +24,14 @@ def build_from(path: Path, name: str) -> Any:
         raise PippinError(f"{path} does not exist.")
     if not name:
         raise PippinError(f"Name the function of {path} that builds the model, as in {path}:build.")
-    # As when Python runs it, the file can import its neighbours, and sees no arguments of ours.
-    folder, arguments = str(path.resolve().parent), sys.argv
-    sys.path.insert(0, folder)
-    sys.argv = [str(path)]
+    folder = top = path.resolve().parent
+    while top != top.parent and (top.parent / "__init__.py").is_file():
+        top = top.parent
+    # The file can import its neighbours, its package and what is here. It sees none of our flags.
+    before = sys.path, sys.argv
+    sys.path, sys.argv = [str(folder), *sys.path, str(Path.cwd()), str(top.parent)], [str(path)]
     try:
-        names = vars(_imported(path))
+        names = vars(_imported(path, ".".join(folder.relative_to(top.parent).parts)))
         if name not in names:
             own = [
                 key for key, x in names.items() if getattr(x, "__module__", "") == names["__name__"]
@@ -46,13 +48,12 @@ def build_from(path: Path, name: str) -> Any:
         reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         raise PippinError(f"{path}:{name} fails{where} ({reason}).") from error
     finally:
-        sys.argv = arguments
-        sys.path.remove(folder)
+        sys.path, sys.argv = before
 
 
-def _imported(path: Path) -> Any:
+def _imported(path: Path, package: str) -> Any:
     """Runs it afresh each time, under a name that hides no other module."""
-    spec: Any = spec_from_file_location(f"_pippin_{path.stem}", path.resolve())
+    spec: Any = spec_from_file_location(f"{package}._pippin_{path.stem}", path.resolve())
     module = sys.modules[spec.name] = module_from_spec(spec)
     exec(compile(path.read_bytes(), spec.origin, "exec"), vars(module))
     return module
