@@ -18,7 +18,7 @@ from pippin.errors import PippinError
 
 Precision = Literal["auto", "float16", "float32"]
 TargetName = Literal["ios17", "ios18", "ios26"]
-Layout = Literal["gpu", "swift", "ane"]
+Layout = Literal["gpu", "swift", "ane", "whisperkit", "whisper.cpp"]
 SizeChoices = Mapping[str, Sequence[int]] | Sequence[Mapping[str, int]]
 Labels = Sequence[str] | Sequence[int] | Mapping[int, str]
 Preview = Literal["segmentation", "depth"]
@@ -155,7 +155,9 @@ class ConvertOptions:
         Flag(list[Path], "FILE"),
     )
     layout: Layout | None = option(
-        None, "For any model, ane; for a language model also gpu (its default) or swift."
+        None,
+        "For any model, ane; for a language model also gpu (its default) or swift; for Whisper"
+        " also whisperkit or whisper.cpp.",
     )
     context: int | None = option(
         None, "The most tokens that its cache holds. By default 2048, or the model's own limit."

@@ -15,6 +15,7 @@ from pippin.conversion.sources import draft_for, local_paths
 from pippin.errors import Refusal, Refused
 from pippin.isolation import isolated
 from pippin.options import takes_options
+from pippin.package import whisperkit
 from pippin.package.atomic import output_path, staged
 from pippin.package.layout import PathLike
 from pippin.package.reader import read_parts
@@ -53,10 +54,14 @@ def convert(
     options = Options.of(**chosen, for_executorch=Path(path).suffix == ".pte")
     if options.for_executorch:
         import_module("pippin.executorch")  # It says how to install the extra, if need be.
-    destination = output_path(path, ".pte" if options.for_executorch else ".mlpackage")
+    if options.layout == whisperkit.LAYOUT:
+        destination, kind = whisperkit.folder_path(path), whisperkit.FOLDER
+    else:
+        destination = output_path(path, ".pte" if options.for_executorch else ".mlpackage")
+        kind = None
     sources = local_paths(model)
     with (
-        staged(destination, sources) as file,
+        staged(destination, sources, kind) as file,
         reporting(options.report, destination, sources, steps) as evidence,
     ):
         with steps.step("Capturing and lowering"):

@@ -18,7 +18,7 @@ from pippin.conversion.reporting import Evidence, reporting
 from pippin.conversion.saving import Saved, save
 from pippin.errors import PippinError
 from pippin.isolation import isolated
-from pippin.package import hub
+from pippin.package import hub, whisperkit
 from pippin.package.atomic import output_path, staged
 from pippin.package.language_model import LanguageModel
 from pippin.package.layout import PathLike, locate
@@ -62,11 +62,13 @@ def compress(
     if options is None:
         raise PippinError("Name a format to compress to, such as int8.")
     source = hub.local(source)
-    destination, floats = output_path(path), read_with_origins(source)
+    floats = read_with_origins(source)
+    kind = whisperkit.FOLDER if whisperkit.is_whisperkit(floats[0]) else None
+    destination = whisperkit.folder_path(path) if kind else output_path(path)
     if options.max_size is None or size_on_disk(locate(source)) > byte_count(options.max_size):
         floats = decoded(floats)
     with (
-        staged(destination, [source]) as folder,
+        staged(destination, [source], kind) as folder,
         reporting(report, destination, [source], steps) as evidence,
     ):
         evidence.read = lambda: read_with_origins(folder)

@@ -13,7 +13,7 @@ from pippin.errors import PippinError
 from pippin.lowering import Caution, Lowered
 from pippin.lowering.lowered import LoweredModel
 from pippin.lowering.sharing import share_constants
-from pippin.package import layout, origins
+from pippin.package import layout, origins, whisperkit
 from pippin.package.layout import PathLike
 from pippin.package.metadata import ComputeUnits, Loading
 from pippin.package.program import Model
@@ -26,10 +26,14 @@ from pippin.verification.verifier import Verifier
 
 
 def write_parts(models: Sequence[Model], folder: Path, steps: Steps) -> None:
+    is_whisperkit = len(models) > 1 and whisperkit.is_whisperkit(models[0])
+    part_path = whisperkit.part_path if is_whisperkit else layout.part_path
     for number, model in enumerate(models, 1):
         origins.attach(model)
         with steps.step("Writing weights") as advance:
-            write(model, folder if len(models) == 1 else layout.part_path(folder, number), advance)
+            write(model, folder if len(models) == 1 else part_path(folder, number), advance)
+    if is_whisperkit:
+        whisperkit.write_tokenizer(folder, models[0].attachments)
 
 
 def read_with_origins(folder: PathLike) -> list[Model]:

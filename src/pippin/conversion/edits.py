@@ -1,5 +1,6 @@
 """Small additions to a finished function."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -45,3 +46,28 @@ class Chain:
         self._start.name, self.last.name = self.last.name, name
         self._function.block.outputs[index] = self.last
         self._function.block.operations += self.operations
+
+
+def declare_types(function: Function, types: Mapping[str, DType]) -> None:
+    """Gives these inputs and outputs the types that an app insists on, by casts."""
+    block, interface = function.block, function.interface
+    for at, inner in enumerate(function.inputs):
+        if types.get(inner.name, dtype := inner.tensor.dtype) is not dtype:
+            outer = Variable(inner.name, replace(inner.tensor, dtype=types[inner.name]))
+            chain = Chain(function, outer)
+            chain.cast(dtype)
+            inner.name, chain.operations[0].outputs = chain.last.name, [inner]
+            function.inputs[at] = outer
+            block.operations[:0] = chain.operations
+    for at, result in enumerate(block.outputs):
+        if isinstance(result, Variable) and result.name in types:
+            chain = Chain(function, result)
+            chain.cast(types[result.name])
+            result.name, chain.last.name = chain.last.name, result.name
+            block.outputs[at] = chain.last
+            block.operations += chain.operations
+    inputs, outputs = (
+        [replace(each, dtype=types.get(each.name, each.dtype)) for each in features]
+        for features in (interface.inputs, interface.outputs)
+    )
+    function.interface = replace(interface, inputs=inputs, outputs=outputs)

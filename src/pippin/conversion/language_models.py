@@ -24,9 +24,10 @@ from pippin.recipes.causal import private_copy
 from pippin.recipes.encoder_inputs import encoder_inputs
 from pippin.recipes.source import Source
 from pippin.recipes.speech import add_front_end, extractor_of
+from pippin.recipes.whisperkit import alignment_heads
 from pippin.verification.seq2seq import Seq2SeqVerifier
 from pippin.verification.texts import MOST_KL, TextVerifier, sample_texts
-from pippin.verification.transcripts import SpeechVerifier
+from pippin.verification.transcripts import AlignmentVerifier, SpeechVerifier
 
 
 def language_draft(source: Source, options: Options) -> Draft:
@@ -102,7 +103,10 @@ def _base_verifier(
     if bool(package.start_tokens) != source.has_encoder:
         raise Mismatch("Only one of the package and the source is an encoder-decoder.")
     if isinstance(package, SpeechGenerator):
-        return SpeechVerifier(reference, extractor_of(source), package, tolerance, samples)
+        arguments = reference, extractor_of(source), package, tolerance, samples
+        if package.layout == "whisperkit" and (heads := alignment_heads(reference)):
+            return AlignmentVerifier(heads, *arguments)
+        return SpeechVerifier(*arguments)
     if source.has_encoder:
         return Seq2SeqVerifier(reference, package, tolerance, samples)
     return TextVerifier(reference, package, tolerance, sample_texts(samples, package))

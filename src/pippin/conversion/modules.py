@@ -16,6 +16,7 @@ from pippin.conversion import sizes as named_sizes
 from pippin.conversion.classifier import add_classifier, is_bounded_as_probabilities
 from pippin.conversion.detector import INPUT, add_detector, detector_image
 from pippin.conversion.draft import Draft, one_package, recommend_units
+from pippin.conversion.edits import declare_types
 from pippin.conversion.images import add_images, mark_images, require_visible
 from pippin.conversion.interface import edit_interfaces
 from pippin.conversion.options import LANGUAGE_OPTIONS, Options
@@ -128,6 +129,8 @@ class Captured:
             labels, preview = self.options.labels, self.options.preview
             for name, function in model.functions.items():
                 add_images(function, self.options.images or {})
+                if self.options.feature_types:
+                    declare_types(function, self.options.feature_types)
                 if labels is not None and not preview and segments(function):
                     preview = "segmentation"
                 if labels is not None and not preview:

@@ -10,9 +10,9 @@ from typing import Any, get_args
 from pippin.compression import Compression
 from pippin.conversion.images import as_image
 from pippin.errors import PippinError, require_choice
-from pippin.options import OPTIONS, ConvertOptions, Precision, Preview
+from pippin.options import OPTIONS, ConvertOptions, Layout, Precision, Preview
 from pippin.package.metadata import KEY, Section
-from pippin.package.types import Target, parse_target
+from pippin.package.types import DType, Target, parse_target
 from pippin.recipes.detectors import Detector
 
 LANGUAGE_OPTIONS = ("layout", "context", "parts", "tokenizer")
@@ -29,6 +29,7 @@ class Options(ConvertOptions):
     for_executorch: bool = False
     attachments: Mapping[str, bytes] | None = None
     sections: Sequence[Section] = ()
+    feature_types: Mapping[str, DType] | None = None
 
     @staticmethod
     def of(for_executorch: bool = False, **chosen: Any) -> "Options":
@@ -50,6 +51,8 @@ class Options(ConvertOptions):
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, get_args(Precision))
+        if self.layout is not None:
+            require_choice("layout", self.layout, get_args(Layout))
         if self.preview is not None:
             require_choice("preview", self.preview, get_args(Preview))
         if not isinstance(self.detector, bool | Detector | None):
@@ -62,7 +65,7 @@ class Options(ConvertOptions):
             raise PippinError(f"tolerance must be a number above 0, not {self.tolerance!r}.")
         if not self.verify:
             self.forbid(("samples", "tolerance"), "nothing is run with verify=False")
-        if self.compression and self.layout == "ane":
+        if self.compression and self.layout in ("ane", "whisperkit"):
             self.compression.require_neural_engine_formats()
         if self.compression and self.target < (needed := self.compression.first_target):
             raise PippinError(

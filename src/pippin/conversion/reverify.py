@@ -29,6 +29,7 @@ from pippin.package.metadata import ComputeUnits
 from pippin.package.pipelines import final_suppression
 from pippin.package.program import Model
 from pippin.package.signature import Leaf, Signature, Signatures, leaves
+from pippin.package.speech import WhisperCpp
 from pippin.package.suppression import Suppression
 from pippin.progress import Steps
 from pippin.quiet import quietly
@@ -189,6 +190,8 @@ def _verifier(
 
         if not is_the_checkpoints(parts[0].attachments):
             options = replace(options, tokenizer=False)
+    if WhisperCpp.read(parts[0]):
+        options = replace(options, layout="whisper.cpp")
     if stage := final_suppression(parts[0]):
         options = replace(options, detector=_detector(parts[0], stage, options.detector))
     if not _is_own_call(args, kwargs, None) and _has_no_sizes(model, parts[0]):
@@ -232,7 +235,8 @@ def _verifier(
             _adopt_names(captures[name], signature)
         _require_same_scaling(signature, options)
         examples.append(example_call(name, entry.runnable(), signature, entry.example()))
-    given = sample_calls(samples, package, examples)
+    # Opening the source has made recordings into calls.
+    given = sample_calls(None if samples is None else options.samples, package, examples)
     has_state = any(each.interface.states for each in package.package.functions.values())
     if is_own_call:
         own = examples if inputs is None else sample_calls([dict(inputs)], package, examples)

@@ -47,6 +47,10 @@ def draft_for(source: Any, args: Any, kwargs: Any, options: Options) -> tuple[Dr
 
             return hand_built_draft(source, options), options
         opened, options = open_source(source, args, kwargs, options)
+        if options.layout == "whisperkit" and not isinstance(opened, dict):
+            from pippin.conversion.whisperkit import whisperkit_draft
+
+            return whisperkit_draft(opened, options), options
         if options.for_executorch:
             from pippin.conversion.pte import pte_draft
 
@@ -79,6 +83,16 @@ def open_source(
             " give the base model's Hub id or folder, or load it again."
         )
     opened, options = _opened(network_of(source), args, kwargs, options)
+    if options.layout in ("whisperkit", "whisper.cpp"):
+        from pippin.conversion.pretrained.whisper_cpp import whisper_cpp_encoder
+
+        if isinstance(opened, dict) or options.for_executorch or not opened.is_whisper:
+            raise PippinError(
+                f"The {options.layout} layout is for Whisper, given whole and with no example, and"
+                " writes no .pte file. Convert a checkpoint such as openai/whisper-tiny."
+            )
+        if options.layout == "whisper.cpp":
+            return whisper_cpp_encoder(opened, options)
     if not isinstance(opened, dict):
         return opened, options
     options.forbid(

@@ -11,6 +11,7 @@ from pippin.generation.drivers import Driver
 from pippin.generation.generator import Generator
 from pippin.generation.speech import SpeechGenerator
 from pippin.generation.text import Text
+from pippin.generation.whisperkit import WhisperKitDriver
 from pippin.package import hub
 from pippin.package.adapters import with_adapter
 from pippin.package.generation import GenerationSettings
@@ -92,4 +93,5 @@ def _assemble(
     text = Text(parts[0].package.attachments, about.special_tokens)
     settings = GenerationSettings.read(parts[0].package) or GenerationSettings()
     kind = SpeechGenerator if Audio.read(parts[0].package) else Generator
-    return kind(Driver(parts, contracts, about.context), about, text, settings, observer)
+    driver = WhisperKitDriver if about.layout == "whisperkit" else Driver
+    return kind(driver(parts, contracts, about.context), about, text, settings, observer)

@@ -14,8 +14,9 @@ from pippin.generation.transcript import Span, Transcript, filled
 from pippin.generation.whisper import WhisperLoop, prompt_for, with_language
 from pippin.package.metadata import damaged
 from pippin.package.speech import AUDIO, FEATURES, LENGTH, MASK, Audio, Whisper
+from pippin.package.whisperkit import MEL
 from pippin.runtime import LoadedModel
-from pippin.runtime.audio import Recording, Sound, padded, read_audio
+from pippin.runtime.audio import Recording, Sound, read_audio
 
 # With no timestamps to go by, a window ends in the quietest tenth of a second of its last third.
 _PAUSE_SECONDS, _SEARCHED = 0.1, 1 / 3
@@ -41,7 +42,8 @@ class SpeechGenerator(Generator):
 
     @cached_property
     def _front_end(self) -> LoadedModel:
-        return self.driver.parts[0].entry(FEATURES)
+        parts = self.driver.parts
+        return parts[MEL] if self.layout == "whisperkit" else parts[0].entry(FEATURES)
 
     def generate(self, prompt: Any = None, max_new_tokens: Length = "auto", **options: Any) -> str:
         """The text of `transcribe`, given `audio=`."""
@@ -99,7 +101,8 @@ class SpeechGenerator(Generator):
             raise PippinError(
                 f"The encoder hears at most {self.window:,} samples. Use `transcribe` for more."
             )
-        given = {AUDIO: padded(samples, [range(self.window, self.window + 1)])}
+        shape = self._front_end.interface.inputs[0].shape
+        given = {AUDIO: np.pad(samples, (0, self.window - len(samples))).reshape(shape)}
         if self.whisper:
             return self._front_end.run(given)
         outputs = self._front_end.run(given | {LENGTH: np.array([len(samples)], np.int32)})

@@ -181,7 +181,7 @@ class WhisperLoop:
         As in transformers, the floor follows the peak of the whole recording, and a window past the
         last frame is filled with zeros. The frames wait on disk, so that memory does not grow.
         """
-        (_, bands, frames), peak = self.feature.shape, -np.inf
+        (_, bands, *_, frames), peak = self.feature.shape, -np.inf
         with tempfile.TemporaryFile() as file:
             for piece in self._pieces(recording) if is_long else [self._frames(recording.read(0))]:
                 peak = piece.max(initial=peak)
@@ -191,7 +191,7 @@ class WhisperLoop:
                 file.seek(first * bands * 4)
                 rows = np.frombuffer(file.read(frames * bands * 4), np.float32).reshape(-1, bands)
                 rows = np.pad(rows.clip(min=peak - _RANGE), ((0, frames - len(rows)), (0, 0)))
-                return rows.T[None]
+                return rows.T.reshape(self.feature.shape)
 
             yield read
 
@@ -208,4 +208,5 @@ class WhisperLoop:
 
     def _frames(self, samples: np.ndarray) -> np.ndarray:
         """Of shape (frames, bands)."""
-        return self.model.source_inputs(samples)[self.feature.name][0].T.float().numpy(force=True)
+        features = self.model.source_inputs(samples)[self.feature.name]
+        return features.flatten(0, -2).T.float().numpy(force=True)

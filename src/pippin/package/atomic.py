@@ -139,7 +139,7 @@ def _require_replaceable(destination: Path, kind: FileKind | None) -> None:
             if kind:
                 other = None if kind.recognizes(destination) else destination
             else:
-                other = next(_not_of_a_model(destination), None)
+                other = next(not_of_a_model(destination), None)
             # Otherwise another writer replaced it while it was being read.
             if destination.stat().st_ino == identity:
                 break
@@ -168,7 +168,7 @@ def _manifest(package: Path) -> bytes:
         return file.read(limits.MANIFEST_BYTES)
 
 
-def _not_of_a_model(path: Path) -> Iterator[Path]:
+def not_of_a_model(path: Path) -> Iterator[Path]:
     """What a path holds besides one package, or the numbered parts of one model."""
     if _is_package(path):
         yield from _not_of_the_package(path)

@@ -37,6 +37,12 @@ class Ctc(Section):
     """How many samples lie between frames."""
 
 
+class WhisperCpp(Section):
+    """The package is only Whisper's encoder, as whisper.cpp calls it."""
+
+    key = "whisper_cpp"
+
+
 class Timestamps(pydantic.BaseModel):
     off: NonNegativeInt
     """The token that asks for none. Those after it are the times, from 0."""

@@ -120,6 +120,10 @@ class Source:
         return wanted
 
     @property
+    def is_whisper(self) -> bool:
+        return self.has_encoder and self.model.config.model_type == "whisper"
+
+    @property
     def has_encoder(self) -> bool:
         return encoder_decoder_class(self.model) is not None
 

@@ -23,10 +23,6 @@ _NOT_APPLIED = (
 )
 
 
-def is_whisper(model: Any) -> bool:
-    return isinstance(model, transformers.WhisperForConditionalGeneration)
-
-
 def extractor_of(source: Source) -> Any:
     """The checkpoint's feature extractor. Whisper's follows from its configuration too."""
     try:
@@ -35,7 +31,7 @@ def extractor_of(source: Source) -> Any:
         raise PippinError("This model has no checkpoint, and so no feature extractor.")
     except PippinError:
         config = source.model.config
-        if not is_whisper(source.model) or config.max_source_positions % 50:
+        if not source.is_whisper or config.max_source_positions % 50:
             raise
     return transformers.WhisperFeatureExtractor(
         config.num_mel_bins, chunk_length=config.max_source_positions // 50
@@ -62,7 +58,7 @@ def add_front_end(bundle: Bundle, source: Source) -> None:
         return
     bundle.front_ends[FEATURES] = captured
     bundle.sections.append(Audio(sample_rate=module.rate))
-    if is_whisper(source.model):
+    if source.is_whisper:
         bundle.sections.append(whisper_section(source, module))
 
 

@@ -1,9 +1,12 @@
 """CTC models, which take samples at a flexible length."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.export import Dim
 
 from pippin.capture.entries import Entry
@@ -48,19 +51,29 @@ def ctc_model(
     lengths = _listed_lengths(options, shortest) or [range(shortest, _LONGEST * rate + 1)]
     usual, longest = min(max(_EXAMPLE * rate, lengths[0][0]), lengths[0][-1]), lengths[-1][-1]
 
-    def calls(given: Any, count: int) -> list[dict[str, torch.Tensor]]:
-        """All that the user gave, or else so many of our own."""
-        own = (passage_clip(rate, usual, number)[1] for number in range(count))
-        chosen = own if given is None else given_clips(given, rate, longest)
-        return [{AUDIO: torch.tensor(padded(clip, lengths))} for clip in chosen]
+    def call(samples: np.ndarray) -> dict[str, Tensor]:
+        return {AUDIO: torch.tensor(padded(samples, lengths))}
 
-    example, quiet = calls(None, 2)
+    (example,) = speech_calls(call, None, rate, usual, range(1))
     if options.verify and (options.samples is not None or not options.compression):
-        samples = [quiet] if options.samples is None else calls(options.samples, 0)
+        length = usual if options.samples is None else longest
+        samples = speech_calls(call, options.samples, rate, length, range(1, 2))
         options = replace(options, samples=samples)
     size = Dim("samples", min=shortest, max=max(longest, shortest + 1))
     entry = Entry(module, (), example, {AUDIO: {1: size}})
     return {"main": entry}, replace(options, tokenizer=None, sections=sections)
+
+
+def speech_calls(
+    call: Callable[[np.ndarray], dict[str, Tensor]],
+    given: Any,
+    rate: int,
+    length: int,
+    numbers: range,
+) -> list[dict[str, Tensor]]:
+    """Calls on the user's recordings, or with none, on these clips of Pippin's own speech."""
+    own = (passage_clip(rate, length, number)[1] for number in numbers)
+    return list(map(call, own if given is None else given_clips(given, rate, length)))
 
 
 def _listed_lengths(options: Options, shortest: int) -> list[range]:
