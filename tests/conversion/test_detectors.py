@@ -170,6 +170,14 @@ def test_verify_tells_the_source_from_another(converted, tmp_path):
             pippin.verify(path, other)
 
 
+def test_ties_for_the_last_place_are_no_mismatch(path):
+    model = Grid()
+    model.conv.weight.data[:3] *= 1e-4
+    detector = pippin.Detector(LABELS, top_k=5)
+    report = pippin.convert(model, picture(0)[1], path=path, detector=detector, precision="float16")
+    assert report.verification.matches
+
+
 def tiny_detr(kind):
     backbone = transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[16], depths=[1], out_indices=[1]

@@ -18,7 +18,9 @@ Outputs = Mapping[str, Tensor]
 # This many of the best candidates are compared, and as many from among the rest.
 _SAMPLED = 100
 # A score too low to be seen still shows how one that is seen would drift.
-_LOG_SCALE, _LEAST_SCORE = 10, 1e-6
+_LOG_SCALE = 10
+# The Neural Engine flushes what is much smaller.
+_LEAST_SCORE = 1e-4
 # A box's error is relative to its longer side, plus this share of the image.
 _LEAST_SIDE = 0.25
 # A ranking inside the model may swap its worst candidates for others.
@@ -85,8 +87,11 @@ def detection_difference(
     given = _Objects(rows.sum(1), rows.argmax(1), actual[stage.kept_boxes].float())
     reference = _Reference(stage, expected)
     found = given.sampled()
-    wanted = reference.best().sampled(float(given.scores.min()) if len(rows) else 0)
+    cutoff = given.scores.min() if len(rows) else torch.tensor(0.0)
+    wanted = reference.best().sampled(float(cutoff))
     extra, missing = reference.distances(found), _distances(wanted, given)
+    # One that ties with the last candidate may have lost its place.
+    missing = missing.minimum(_score_gaps(wanted.scores, cutoff))
     difference = _difference(stage, found, extra, wanted, missing)
     if difference.drift <= limit:
         return difference
@@ -123,8 +128,13 @@ def _distances(objects: _Objects, others: _Objects) -> Tensor:
     return torch.tensor([_distance(*pair, others.scores, others.boxes) for pair in pairs])
 
 
-def _distance(score: Tensor, box: Tensor, scores: Tensor, boxes: Tensor) -> float:
+def _score_gaps(scores: Tensor, score: Tensor) -> Tensor:
     ratios = (scores.clamp(min=_LEAST_SCORE) / score.clamp(min=_LEAST_SCORE)).log()
-    gaps = (scores - score).abs().maximum(ratios.abs() / _LOG_SCALE)
-    gaps = gaps.maximum((boxes - box).abs().amax(1) / (box[2:].abs().max() + _LEAST_SIDE))
+    return (scores - score).abs().maximum(ratios.abs() / _LOG_SCALE)
+
+
+def _distance(score: Tensor, box: Tensor, scores: Tensor, boxes: Tensor) -> float:
+    gaps = _score_gaps(scores, score).maximum(
+        (boxes - box).abs().amax(1) / (box[2:].abs().max() + _LEAST_SIDE)
+    )
     return float(F.pad(gaps.nan_to_num(math.inf, math.inf), (0, 1), value=math.inf).min())
