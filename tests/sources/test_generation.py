@@ -140,6 +140,20 @@ def test_lengths(lm, settings, given, count):
     assert len(tokens) == (count or lm.context - len(PROMPT))
 
 
+@pytest.mark.parametrize(
+    ("stored", "top_k"),
+    [
+        ({"temperature": -1.0, "typical_p": 0.0, "top_k": 7}, 7),
+        ({"do_sample": True, "top_k": -1}, 0),
+        ({"do_sample": True, "top_p": 0.0}, 1),
+    ],
+)
+def test_odd_sampling_settings_that_checkpoints_have(stored, top_k):
+    model = tiny()
+    vars(model.generation_config).update(stored)
+    assert generation_settings(model).top_k == top_k
+
+
 def test_a_setting_that_makes_no_sense():
     model = tiny()
     model.generation_config.repetition_penalty = -1

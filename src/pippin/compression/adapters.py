@@ -49,7 +49,7 @@ class AdapterWorkload(Workload):
                 _views(models, name), brief or not is_base, observer if is_base else None
             )
             self._counts[name] = len(own)
-            found += own
+            found = [*found, *own]
         return found
 
     def loss(self, found: Outputs) -> Loss:

@@ -7,7 +7,7 @@ from pippin.errors import PippinError
 from pippin.lowering.lowered import LoweredModel
 from pippin.lowering.sharing import share_constants
 from pippin.package.adapters import AdapterInfo, Adapters
-from pippin.package.language_model import LanguageModel
+from pippin.package.language_model import EncoderInfo, FunctionInfo, LanguageModel
 from pippin.package.names import legal
 
 
@@ -40,7 +40,8 @@ def add_adapters(
 def _add(package: LoweredModel, own: LoweredModel, prefix: str) -> AdapterInfo:
     about = LanguageModel.read(own.shell)
     assert about and about.contract
-    for info in (*about.contract.functions, *about.contract.encoders):
+    infos: list[FunctionInfo | EncoderInfo] = [*about.contract.functions, *about.contract.encoders]
+    for info in infos:
         function, info.name = own.functions[info.name], prefix + info.name
         if package.functions.setdefault(info.name, function) is not function:
             raise PippinError(f"Two functions would be called {info.name}. Rename the adapter.")

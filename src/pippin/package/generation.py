@@ -27,12 +27,12 @@ class GenerationSettings(Section):
     stop_strings: str | list[str] = []
     """Unlike the option `stop`, these stay in the text."""
 
-    num_beams: int = Field(1, ge=1, le=_MOST_BEAMS)
+    num_beams: int = Field(default=1, ge=1, le=_MOST_BEAMS)
     length_penalty: FiniteFloat = 1
     early_stopping: bool | Literal["never"] = False
 
     do_sample: bool = False
-    temperature: float = Field(1, ge=0, allow_inf_nan=False)
+    temperature: float = Field(default=1, ge=0, allow_inf_nan=False)
     top_k: NonNegativeInt = 50
     top_p: _Share = 1
     top_h: _Share | None = None

@@ -92,7 +92,7 @@ class Adapter:
         try:
             self._resize_embeddings(model)
             wrapped = peft.get_peft_model(model, config)
-            report = peft.set_peft_model_state_dict(wrapped, weights)
+            report: Any = peft.set_peft_model_state_dict(wrapped, weights)
         except (ValueError, TypeError, KeyError, RuntimeError) as error:
             raise self._unfit(" ".join(str(error).split())[:300].rstrip(".")) from error
         own = [key for key in report.missing_keys if wrapped.base_model.prefix in key]

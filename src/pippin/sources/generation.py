@@ -22,6 +22,10 @@ _NOT_APPLIED = {
     **dict.fromkeys(["watermarking_config", "dola_layers", "constraints", "force_words_ids"]),
     "max_time": None,
 }
+_SAMPLING = (
+    *("temperature", "top_k", "top_p", "top_h"),
+    *("min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"),
+)
 _FIRST_FORMAT_WITH_ALL = 3
 
 
@@ -33,6 +37,10 @@ def generation_settings(model: Any) -> GenerationSettings:
         chosen["sequence_bias"] = list(biases.items())
     if chosen.get("top_k") == -1:  # Checkpoints made for vLLM say so for all tokens.
         chosen["top_k"] = 0
+    if chosen.get("top_p") == 0:  # transformers keeps one token.
+        chosen |= {"top_p": 1, "top_k": 1}
+    if not chosen.get("do_sample"):  # transformers then never looks at these.
+        chosen = {name: v for name, v in chosen.items() if name not in _SAMPLING or _fits(name, v)}
     if left_out := [name for name, idle in _NOT_APPLIED.items() if chosen.get(name, idle) != idle]:
         listed = ", ".join(f"{name}={chosen[name]}" for name in left_out)
         notify(f"The package does not apply this model's {listed}.")
@@ -40,6 +48,14 @@ def generation_settings(model: Any) -> GenerationSettings:
         return GenerationSettings.model_validate(chosen)
     except pydantic.ValidationError as error:
         raise PippinError(f"In the generation config, {explain_invalid(error)}") from None
+
+
+def _fits(name: str, value: Any) -> bool:
+    try:
+        GenerationSettings.model_validate({name: value})
+    except pydantic.ValidationError:
+        return False
+    return True
 
 
 def require_same_generation(
