@@ -57,6 +57,9 @@ _ENDINGS = {
 def generate(
     package: Package,
     prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from stdin.")],
+    image: Annotated[
+        list[Path] | None, typer.Option(help="An image that the prompt is about. May be repeated.")
+    ] = None,
     max_new_tokens: MaxNewTokens = None,
     chat: Annotated[
         bool | None,
@@ -90,6 +93,7 @@ def generate(
     reply = (model.chat(system) if uses_chat else model).stream(
         sys.stdin.read() if prompt == "-" else prompt,
         usual if max_new_tokens is None else max_new_tokens,
+        images=image,
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,

@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from torch import nn
-
-from pippin.capture.quantized import plain, quantization_of
+from pippin.capture.quantized import quantization_of
 from pippin.conversion.adapters import adapted_sources, name_as_in_base
 from pippin.conversion.draft import Draft
 from pippin.conversion.options import INTERFACE_OPTIONS, Options
 from pippin.conversion.sizes import combinations
-from pippin.errors import Mismatch, PippinError
+from pippin.conversion.vision_language import image_sizes, leave_out_images
+from pippin.errors import Mismatch, PippinError, Refused
 from pippin.generation import from_models
 from pippin.generation.speech import SpeechGenerator
 from pippin.layouts.adapters import add_adapters
@@ -20,19 +19,35 @@ from pippin.lowering import Caution
 from pippin.package.program import Model
 from pippin.recipes import causal, seq2seq
 from pippin.recipes.bundle import Bundle
-from pippin.recipes.causal import private_copy
+from pippin.recipes.causal import for_text, with_own_weights
 from pippin.recipes.encoder_inputs import encoder_inputs
 from pippin.recipes.source import Source
 from pippin.recipes.speech import add_front_end, extractor_of
+from pippin.recipes.vision import recipe as vision
+from pippin.recipes.vision.source import VisionSource, is_vision_language
 from pippin.recipes.whisperkit import alignment_heads
 from pippin.verification.seq2seq import Seq2SeqVerifier
 from pippin.verification.texts import MOST_KL, TextVerifier, sample_texts
 from pippin.verification.transcripts import AlignmentVerifier, SpeechVerifier
+from pippin.verification.vision import VisionVerifier
 
 
 def language_draft(source: Source, options: Options) -> Draft:
+    try:
+        return _draft(source, options)
+    except Refused as refused:
+        if not isinstance(source, VisionSource):
+            raise
+        leave_out_images(source.origin, options, refused)
+        return _draft(Source.open(source.origin, options.tokenizer), options)
+
+
+def _draft(source: Source, options: Options) -> Draft:
+    has_sizes = source.has_encoder or isinstance(source, VisionSource)
+    if not isinstance(source, VisionSource):
+        options.forbid(("processor",), "the package takes no images")
     options.forbid(
-        ("dynamic_shapes", *INTERFACE_OPTIONS, *([] if source.has_encoder else ["sizes"])),
+        ("dynamic_shapes", *INTERFACE_OPTIONS, *([] if has_sizes else ["sizes"])),
         "a language model's layout sets its interface",
     )
     if options.fallback:
@@ -65,6 +80,8 @@ def language_draft(source: Source, options: Options) -> Draft:
 
 
 def _bundle(source: Source, context: int, options: Options) -> Bundle:
+    if isinstance(source, VisionSource):
+        return vision.bundle(source, options.context, image_sizes(options))
     if not source.has_encoder:
         return causal.bundle(source, context)
     rows = [] if options.sizes is None else combinations(options.sizes)
@@ -84,22 +101,15 @@ def text_verifier(
     adapted: Mapping[str, Source] = {},
 ) -> TextVerifier:
     verifier = _base_verifier(source, models, tolerance, samples)
-    verifier.add_adapters({name: _reference(each) for name, each in adapted.items()})
+    references = {name: with_own_weights(each.model, "eager") for name, each in adapted.items()}
+    verifier.add_adapters(references)
     return verifier
-
-
-def _reference(source: Source) -> nn.Module:
-    weights = {
-        weight: nn.Parameter(plain(weight.detach()).cpu(), False)
-        for weight in source.model.parameters()
-    }
-    return private_copy(source.model, weights, "eager", "eager")
 
 
 def _base_verifier(
     source: Source, models: Sequence[Model], tolerance: float, samples: Any
 ) -> TextVerifier:
-    reference, package = _reference(source), from_models(models)
+    reference, package = with_own_weights(source.model, "eager"), from_models(models)
     if bool(package.start_tokens) != source.has_encoder:
         raise Mismatch("Only one of the package and the source is an encoder-decoder.")
     if isinstance(package, SpeechGenerator):
@@ -109,4 +119,8 @@ def _base_verifier(
         return SpeechVerifier(*arguments)
     if source.has_encoder:
         return Seq2SeqVerifier(reference, package, tolerance, samples)
-    return TextVerifier(reference, package, tolerance, sample_texts(samples, package))
+    if package.vision:
+        if not is_vision_language(reference):
+            raise Mismatch("The package takes images, and the source does not.")
+        return VisionVerifier(reference, package, tolerance, samples)
+    return TextVerifier(for_text(reference), package, tolerance, sample_texts(samples, package))

@@ -15,7 +15,7 @@ from pippin.package.metadata import KEY, Section
 from pippin.package.types import DType, Target, parse_target
 from pippin.recipes.detectors import Detector
 
-LANGUAGE_OPTIONS = ("layout", "context", "parts", "tokenizer")
+LANGUAGE_OPTIONS = ("layout", "context", "parts", "tokenizer", "processor", "text_only")
 INTERFACE_OPTIONS = ("shapes", "inputs", "outputs", "images", "labels", "detector", "preview")
 
 

@@ -31,6 +31,7 @@ from pippin.package.program import Model
 from pippin.package.signature import Leaf, Signature, Signatures, leaves
 from pippin.package.speech import WhisperCpp
 from pippin.package.suppression import Suppression
+from pippin.package.vision import Vision
 from pippin.progress import Steps
 from pippin.quiet import quietly
 from pippin.recipes.detectors import Detector
@@ -188,6 +189,7 @@ def _verifier(
     if is_language_package := LanguageModel.read(parts[0]) is not None:
         from pippin.sources.tokenizer import is_the_checkpoints
 
+        options = replace(options, text_only=Vision.read(parts[0]) is None)
         if not is_the_checkpoints(parts[0].attachments):
             options = replace(options, tokenizer=False)
     if WhisperCpp.read(parts[0]):

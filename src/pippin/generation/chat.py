@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+from pippin.generation.images import with_images
 from pippin.generation.options import Length, Options, split_options
 from pippin.generation.session import TextModel
 from pippin.generation.stream import Stream
@@ -42,10 +43,11 @@ class Chat:
         model = self._session.model
         if max_new_tokens != "auto":
             options["max_new_tokens"] = max_new_tokens
+        images = options.pop("images", None)
         options, variables = split_options(self._options | options)
         # A checkpoint's max_length would count the whole conversation.
         chosen = Options.of(model.settings.model_copy(update={"max_length": None}), None, **options)
-        said = _as_messages(message, model.context)
+        said = with_images(_as_messages(message, model.context), images)
         first, prompt = self._fit(said, variables, chosen.max_new_tokens)
         reply = Stream(self._session, prompt, chosen)
         if self._latest:
@@ -68,7 +70,7 @@ class Chat:
         @cache
         def prompt(first: int) -> list[int]:
             messages = [*self._opening, *_messages_of(self._turns[first:]), *said]
-            return model.text.encode_chat(messages, variables)
+            return model.encode_chat(messages, variables)
 
         quarter = model.context // 4
         most = model.context - min(longest_reply or quarter, 2 * quarter)

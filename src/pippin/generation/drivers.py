@@ -1,6 +1,7 @@
 """Calls a package's parts as its contract says: how tokens at a position become logits."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -9,7 +10,14 @@ import torch.nn.functional as F
 
 from pippin.errors import PippinError
 from pippin.package.interface import Feature
-from pippin.package.language_model import MASKED, Contract, EncoderInfo, FunctionInfo, InputRole
+from pippin.package.language_model import (
+    MASKED,
+    PER_TOKEN,
+    Contract,
+    EncoderInfo,
+    FunctionInfo,
+    InputRole,
+)
 from pippin.runtime import LoadedModel, Observer, State, features
 
 # Bounds the memory that a long prompt's logits and attention scores take.
@@ -69,10 +77,50 @@ class Driver:
 
     def encode(self, given: Mapping[str, Any], observer: Observer | None) -> Encoded:
         encoder, inputs = self.padded(given)
-        return Encoded(encoder.source, self._entry(0, encoder.name).run(inputs, None, observer))
+        return Encoded(encoder.source, self.call(encoder.name, inputs, observer))
 
-    def plan(self, waiting: int, position: int) -> tuple[int, int]:
-        """How many of the waiting tokens the next call takes, and its length with padding."""
+    def call(self, function: str, given: Mapping[str, Any], observer: Observer | None) -> Any:
+        """The outputs of a function of the first part that has no state."""
+        return self._entry(0, function).run(given, None, observer)
+
+    @cached_property
+    def per_token(self) -> dict[str, tuple[InputRole, int]]:
+        """The role and the last size of each input that has an entry for each token."""
+        return {
+            feature.name: (role, feature.shape[-1])
+            for part, contract in zip(self.parts, self.contracts, strict=True)
+            for info in contract.functions
+            for feature in part.package.functions[info.name].interface.inputs
+            if (role := contract.inputs.get(feature.name)) and role in PER_TOKEN
+        }
+
+    def plan(self, ahead: Sequence[int], position: int) -> tuple[int, int]:
+        """How many of the waiting tokens the next call takes, and its length with padding.
+
+        `ahead` says for each how many later ones it sees, from which it cannot be parted.
+        """
+        count, length = self._plan(len(ahead), position)
+        while count and ahead[count - 1]:
+            count -= 1
+        if count:
+            return count, length
+        count, longest = ahead[0] + 1, max(each.tokens for each in self._contract.functions)
+        if count > len(ahead):
+            raise PippinError("An image's tokens see each other, so they must be fed together.")
+        if count > longest:
+            raise PippinError(
+                f"This model reads {count} tokens of the prompt at once, and the package takes"
+                f" {longest}. Shorten the prompt, or give fewer images."
+            )
+        length = self._contract.block if count <= self._contract.block else longest
+        if position + length > self._context:
+            raise PippinError(
+                f"The context is full: the package reads an image in a call of {length} tokens."
+                " Shorten the text, or convert again with a larger context."
+            )
+        return count, length
+
+    def _plan(self, waiting: int, position: int) -> tuple[int, int]:
         block = self._contract.block
         if not self._contract.padded:
             return (min(waiting, block, _CHUNK),) * 2

@@ -8,6 +8,7 @@ import numpy.typing as npt
 
 from pippin.errors import PippinError
 from pippin.generation.chat import Chat
+from pippin.generation.images import no_vision, open_images, with_images
 from pippin.generation.options import USUAL_LENGTH, Length, Options, split_options, unknown_option
 from pippin.generation.prefixes import PrefixCache
 from pippin.generation.session import Session, TextModel, checked_ids
@@ -30,12 +31,14 @@ class Generator(TextModel):
         max_new_tokens: Length = "auto",
         *,
         chat: bool = False,
+        images: Any = None,
         session: Session | None = None,
         **options: Any,
     ) -> Stream:
         """The new text, piece by piece.
 
         The prompt is text, token ids or a list of messages; `chat` makes text a user's message.
+        `images` are files, Pillow images or arrays, for a vision-language model to answer about.
         To an encoder-decoder it is the source, as `session` takes it.
         `options` are `stop`, `seed`, those of transformers' `generate`, such as `temperature` and
         `logits_processor`, and the chat template's, such as `tools`. `session` is the cache to
@@ -44,6 +47,8 @@ class Generator(TextModel):
         options, variables = split_options(options)
         usual = None if self.start_tokens else USUAL_LENGTH
         chosen = Options.of(self.settings, usual, max_new_tokens=max_new_tokens, **options)
+        if (images := open_images(images)) and not self.vision:
+            raise no_vision()
         if self.start_tokens:
             if chat or session:
                 raise PippinError(
@@ -52,7 +57,7 @@ class Generator(TextModel):
             if variables:
                 raise unknown_option(min(variables))
             return Stream(self.session(source=prompt), self.start_tokens, chosen)
-        tokens, continues = self._encode(prompt, chat, variables)
+        tokens, continues = self._encode(prompt, chat, variables, images)
         if session is not None and getattr(session, "model", None) is not self:
             raise PippinError("session must be one that this model's session() gave.")
         # Rounding depends on how a prompt was cut into calls, and a seed must repeat exactly.
@@ -69,15 +74,24 @@ class Generator(TextModel):
     def _prefixes(self) -> PrefixCache:
         return PrefixCache()
 
-    def _encode(self, prompt: Prompt, chat: bool, variables: dict[str, Any]) -> tuple[Any, bool]:
+    def _encode(
+        self, prompt: Prompt, chat: bool, variables: dict[str, Any], images: list[Any]
+    ) -> tuple[Any, bool]:
         """The prompt's tokens, and whether the reply continues its text."""
         if isinstance(prompt, str):
             require_text(prompt, self.context)
+            placeholder = self.vision.about.placeholder if images and self.vision else ""
+            is_question = bool(images) and not (placeholder and placeholder in prompt)
+            chat = chat or (is_question and self.text.has_chat_template)
             if chat or variables.keys() & TEMPLATE_ARGUMENTS:
                 prompt = [{"role": "user", "content": prompt}]
+            elif is_question:
+                prompt = placeholder * len(images) + prompt
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
             continues = bool(variables.get("continue_final_message"))
-            return self.text.encode_chat(prompt, variables), continues
+            return self.encode_chat(with_images(prompt, images), variables), continues
         if variables:
             raise unknown_option(min(variables))
-        return self.text.encode(prompt) if isinstance(prompt, str) else prompt, True
+        if images and not isinstance(prompt, str):
+            raise PippinError("With images, the prompt must be text or messages, not token ids.")
+        return self.encode(prompt, images) if isinstance(prompt, str) else prompt, True

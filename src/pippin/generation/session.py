@@ -9,10 +9,13 @@ import torch
 
 from pippin.errors import PippinError
 from pippin.generation.drivers import Driver, Encoded
+from pippin.generation.images import ImagePrompts, has_images, no_vision, open_images
+from pippin.generation.media import MediaToken
 from pippin.generation.state import TextState
-from pippin.generation.text import Text, require_text
+from pippin.generation.text import Messages, Text, require_text
 from pippin.package.generation import GenerationSettings
 from pippin.package.language_model import SOURCE_IDS, LanguageModel
+from pippin.package.vision import Vision
 from pippin.runtime import Observer, features
 
 
@@ -38,6 +41,23 @@ class TextModel:
         self.start_tokens = about.start_tokens
         """What an encoder-decoder's text begins with. Empty for any other model."""
         self.source_vocabulary = about.source_vocabulary
+        package = driver.parts[0].package
+        seeing = Vision.read(package)
+        self.vision = seeing and ImagePrompts(seeing, package.attachments, text)
+        """Set if its prompts may have images."""
+
+    def encode(self, text: str, images: Any = None) -> list[int]:
+        """The tokens of a text that has a placeholder for each image. They carry their images."""
+        if not (opened := open_images(images)):
+            return self.text.encode(text)
+        if not self.vision:
+            raise no_vision()
+        return self.vision.encode(text, opened)
+
+    def encode_chat(self, messages: Messages, variables: Mapping[str, Any] = {}) -> list[int]:
+        if not self.vision and has_images(messages):
+            raise no_vision()
+        return (self.vision or self.text).encode_chat(messages, variables)
 
     def logits(self, token_ids: npt.ArrayLike, *, source: Any = None) -> np.ndarray:
         """Float32 logits of shape (len, vocabulary), from a fresh state."""
@@ -150,6 +170,10 @@ class Session:
 
 
 def checked_ids(token_ids: Any, vocabulary: int) -> list[int]:
+    if isinstance(token_ids, list | tuple) and any(isinstance(x, MediaToken) for x in token_ids):
+        # A model may have no logits for these.
+        checked_ids([0 if isinstance(x, MediaToken) else x for x in token_ids], vocabulary)
+        return [x if isinstance(x, MediaToken) else int(x) for x in token_ids]
     try:
         ids = np.asarray(token_ids)
     except ValueError:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pippin.generation.drivers import Driver, Encoded, Wanted
+from pippin.generation.media import MediaInputs, ahead_of
 from pippin.runtime import Observer, State
 
 _SNAPSHOTS = 4
@@ -22,6 +23,7 @@ class TextState:
     def __init__(self, driver: Driver, reach: int, encoded: Encoded) -> None:
         self._driver, self._reach, self._encoded = driver, reach, encoded
         self._states = [p.make_state() if p.interface.states else None for p in driver.parts]
+        self._media = MediaInputs(driver)
         self._held: list[tuple[State, str]] = []
         """The recurrent tensors that are Core ML state."""
         self._zeros: dict[str, Any] = {}
@@ -50,14 +52,16 @@ class TextState:
         self, tokens: Sequence[int], position: int, observer: Observer | None, last_only: bool
     ) -> tuple[int, np.ndarray | None]:
         """How many of the tokens one call takes, and those of their logits that are asked for."""
-        count, length = self._driver.plan(len(tokens), position)
+        count, length = self._driver.plan(list(map(ahead_of, tokens)), position)
         wanted: Wanted = "all" if not last_only else "last" if count == len(tokens) else "none"
         # The next text most often parts from this one near the end of a prompt.
         if self._is_recurrent and position and (count > 1 or self._took_several):
             self._take_snapshot(position)
         self._is_torn, self._written = True, max(self._written, position + length)
+        media = self._media.of(tokens[:count], length, position, observer)
+        encoded = self._encoded._replace(values={**self._encoded.values, **media})
         arguments = tokens[:count], length, position, self._states, self._carried, observer
-        logits = self._driver.run(*arguments, wanted, self._reach, self._encoded)
+        logits = self._driver.run(*arguments, wanted, self._reach, encoded)
         self._length, self._took_several, self._is_torn = position + count, count > 1, False
         return count, logits
 

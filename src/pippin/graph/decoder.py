@@ -15,11 +15,16 @@ from pippin.graph.editor import Editor
 from pippin.graph.masks import Mask
 from pippin.graph.ops.attention import cached_attention
 from pippin.graph.ops.recurrence import RECURRENT
+from pippin.package.language_model import InputRole
 
 aten = torch.ops.aten
 
 EXACT = "exact"
 """The key in a node's `meta` that keeps its ops in fp32."""
+BIDIRECTIONAL = "bidirectional"
+"""The key in an attention's `meta` that lets tokens see later ones, as far as an input says.
+
+Where some attentions of a decoder have it, the others have it as False."""
 
 # These read only the shape or dtype of their second operand.
 _BLIND_TO_SECOND = {aten.type_as, aten.expand_as, aten.view_as, aten.reshape_as, aten.to}
@@ -55,6 +60,10 @@ class Decoder(Component):
         self.context = context
         self.source: int | None = None
         """Set if it attends to an encoder's outputs, to that encoder's size of source."""
+        self.roles: dict[str, InputRole] = {}
+        """Of the inputs that have an entry for each token."""
+        self.longest_block = 0
+        """The most tokens that see each other in both directions."""
         self._masks: list[Mask] = []
         self.ids = next(iter(capture.inputs.values()))
         self.length: sympy.Symbol = self.ids.meta["val"].shape[1].node.expr

@@ -25,6 +25,7 @@ from pippin.package.language_model import (
     LOGITS,
     MAIN,
     PREFILL,
+    PREFILL_BLOCK,
     Contract,
     EncoderInfo,
     FunctionInfo,
@@ -52,9 +53,8 @@ def build(
     `weight_bits` is what a weight will take once compressed, which decides how many parts fit.
     `has_company` says that other functions will join these in the package.
     """
-    chosen = (
-        LAYOUTS[layout].among_functions() if bundle.encoders or has_company else LAYOUTS[layout]
-    )
+    has_others = bundle.encoders or bundle.towers or has_company
+    chosen = LAYOUTS[layout].among_functions() if has_others else LAYOUTS[layout]
     for component, rewrite in itertools.product(bundle.components, chosen.passes):
         rewrite(component)
     cuts = [
@@ -66,8 +66,8 @@ def build(
         graphs: dict[str, Step] = {}
         for decoder, part in zip(bundle.decoders, own, strict=True):
             graphs |= steps(decoder, part, chosen, names_source=len(cuts) > 1)
-        encoders = bundle.encoders if number == 1 else []
-        model, contract = _lower_part(graphs, encoders, chosen, target)
+        encoders, towers = (bundle.encoders, bundle.towers) if number == 1 else ([], {})
+        model, contract = _lower_part(graphs, encoders, towers, chosen, target)
         model.shell.user_metadata |= bundle.metadata
         Loading(compute_units=chosen.compute_units).store(model.shell)
         LanguageModel(
@@ -102,7 +102,10 @@ def steps(
             for reach in rungs if is_layers else [None]:
                 source = _for_source(decoder.source) if names_source else None
                 suffixes = (source, reach) if is_layers else (piece.stage,)
-                for name, length in ((PREFILL, block), (DECODE, 1)):
+                lengths = {PREFILL: block, DECODE: 1}
+                if block < decoder.longest_block <= (reach or decoder.context):
+                    lengths = {PREFILL_BLOCK: decoder.longest_block} | lengths
+                for name, length in lengths.items():
                     step = FixedStep(decoder, piece, layout, range(length, length + 1), reach)
                     graphs[_joined(name, *suffixes)] = step
         return graphs
@@ -117,11 +120,15 @@ def steps(
 
 
 def _lower_part(
-    graphs: dict[str, Step], encoders: list[Encoder], layout: Layout, target: Target
+    graphs: dict[str, Step],
+    encoders: list[Encoder],
+    towers: dict[str, Encoder],
+    layout: Layout,
+    target: Target,
 ) -> tuple[LoweredModel, Contract]:
     functions = {name: _lower_step(step, target) for name, step in graphs.items()}
     named = {_joined(ENCODE, _for_source(x.source) if encoders[1:] else None): x for x in encoders}
-    for name, encoder in named.items():
+    for name, encoder in (named | towers).items():
         functions[name] = _lower(encoder.capture, target)
         if layout.compute_units == "cpu_and_ne":
             functions[name] = for_neural_engine(functions[name])
@@ -137,6 +144,7 @@ def _lower_part(
                 tokens=step.lengths[-1],
                 stage=step.piece.stage,
                 positions=step.reach,
+                bidirectional=name.startswith(PREFILL_BLOCK),
                 source=step.decoder.source if step.piece.stage == "layers" else None,
             )
             for name, step in graphs.items()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from pippin.graph.decoder import shape_of
+from pippin.graph.decoder import BIDIRECTIONAL, shape_of
 from pippin.graph.passes.wide_layers import WIDEST_AXIS
 from pippin.layouts.layout import BLOCK
 
@@ -97,7 +97,9 @@ def ladder(attentions: Sequence[fx.Node], context: int) -> list[int]:
 
 
 def _sized(attentions: Sequence[fx.Node], context: int, margin: int) -> dict[Pair, Cache]:
-    """A ring buffer wherever that is smaller than the context."""
+    """A ring buffer wherever that is smaller than the context, unless a call may outgrow it."""
+    if any(BIDIRECTIONAL in call.meta for call in attentions):
+        return {pair_of(call): Cache(context, None) for call in attentions}
     windows: dict[Pair, int] = defaultdict(int)
     for call in attentions:
         windows[pair_of(call)] = max(windows[pair_of(call)], call.args[3].window)  # type: ignore[union-attr]

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from pippin.capture.program import State
-from pippin.graph.decoder import Decoder, shape_of
+from pippin.graph.decoder import BIDIRECTIONAL, Decoder, shape_of
 from pippin.graph.ops.attention import attend, attention_bias, cached_attention, relative_bias
 from pippin.graph.ops.cache import read_cache, write_cache
 from pippin.graph.ops.recurrence import RECURRENT
@@ -18,7 +18,7 @@ from pippin.layouts.caches import SLACK, Allocation, Cache, Pair, Place, pair_of
 from pippin.layouts.copying import Copier
 from pippin.layouts.layout import Layout
 from pippin.layouts.parts import Piece
-from pippin.package.language_model import INPUT_IDS, InputRole, StateInfo
+from pippin.package.language_model import INPUT_IDS, LAST_SEEN, InputRole, StateInfo
 
 
 class Step(Copier, ABC):
@@ -92,7 +92,7 @@ class Step(Copier, ABC):
 
     def _build(self) -> None:
         for name, node in self.piece.inputs.items():
-            role: InputRole | None = "token_ids" if name == INPUT_IDS else None
+            role = "token_ids" if name == INPUT_IDS else self.decoder.roles.get(name)
             self.copies[node] = self.declare(name, node.meta["val"], role)
         if self.piece.stage == "layers":
             self.locate()
@@ -148,10 +148,19 @@ class Step(Copier, ABC):
         arguments = query, key, value, bias, scale, softcap, sinks
         return self.call(attend, *arguments, example=call.meta["val"], **call.kwargs)
 
+    def _up_to_last_seen(self, cache: Cache) -> fx.Node:
+        if LAST_SEEN not in self.roles:
+            self.declare(LAST_SEEN, self.example(self.tokens, dtype=torch.int32), "last_seen")
+        last, keys = self.capture.inputs[LAST_SEEN], self.key_positions(cache)
+        example = self.example(1, 1, self.tokens, keys.meta["val"].shape[0])
+        return self.call(attention_bias, last, keys, None, None, None, example=example)
+
     def _bias(self, call: fx.Node) -> fx.Node:
         cache = self._allocation.caches[pair_of(call)]
         mask: Any = call.args[3]
         causal = None if cache.window else self.causal
+        if call.meta.get(BIDIRECTIONAL):
+            causal = self._up_to_last_seen(cache)
         first = None
         if mask.first.any():
             table = self.constant(mask.first)

@@ -11,10 +11,19 @@ from pippin.package.program import Model
 InputRole = Literal[
     "token_ids", "position", "token_count", "causal_mask", "causal_rows", "length_mask",
     "source_ids", "source_mask", "features",
+    "media_embeddings", "media_mask", "rotary_positions", "last_seen",
 ]  # fmt: skip
 """`causal_rows` are the last rows of the causal mask, and only their tokens get logits.
 A `length_mask` has any values, and is one longer than the text. The second row is an encoder's:
-a `source_mask` is 1 for the source and 0 for its padding, and `features` are the model's own."""
+a `source_mask` is 1 for the source and 0 for its padding, and `features` are the model's own.
+The third row have an entry for each token: a tower's embedding or zeros, 1 where it has one, its
+position on each rotary axis, and the position of the last token that it sees."""
+PER_TOKEN: tuple[InputRole, ...] = (
+    "media_embeddings",
+    "media_mask",
+    "rotary_positions",
+    "last_seen",
+)
 Stage = Literal["embed", "layers", "head"]
 """Where the first or the last has no function of its own, `layers` does its work."""
 
@@ -23,6 +32,9 @@ CAUSAL_MASK = "causalMask"
 POSITION = "position"
 TOKEN_COUNT = "tokenCount"
 EMBEDDINGS = "embeddings"
+MEDIA_MASK = "mediaMask"
+ROTARY_POSITIONS = "rotaryPositions"
+LAST_SEEN = "lastSeen"
 SOURCE_IDS = "input_ids"
 """An encoder's inputs have the names that transformers gives them."""
 ENCODED = "encoded"
@@ -31,6 +43,7 @@ LOGITS = "logits"
 MAIN = "main"
 ENCODE = "encode"
 PREFILL = "prefill"
+PREFILL_BLOCK = "prefill_block"
 DECODE = "decode"
 
 MASKED = -3e4
@@ -39,6 +52,11 @@ LONGEST_CONTEXT = 1 << 20
 
 TOKENIZER_FILE = "tokenizer/tokenizer.json"
 CHAT_TEMPLATE_FILE = "tokenizer/chat_template.jinja"
+
+
+def media_embeddings(number: int) -> str:
+    """The name of those that stand for tokens, and then of each that a later layer adds."""
+    return f"mediaEmbeddings{number or ''}"
 
 
 class FunctionInfo(pydantic.BaseModel):
@@ -50,6 +68,8 @@ class FunctionInfo(pydantic.BaseModel):
     """Set if it attends only to the start of the context, to how many positions that has."""
     source: pydantic.PositiveInt | None = None
     """Set if it takes an encoder's outputs, to that encoder's `source`."""
+    bidirectional: bool = False
+    """Whether it is only for a run of tokens that see each other, too long for the others."""
 
 
 class EncoderInfo(pydantic.BaseModel):
@@ -85,8 +105,8 @@ class Contract(pydantic.BaseModel):
 
     @property
     def block(self) -> int:
-        """The most tokens in a call."""
-        return max(each.tokens for each in self.functions)
+        """The most tokens in an ordinary call."""
+        return max((each.tokens for each in self.functions if not each.bidirectional), default=1)
 
     @property
     def stages(self) -> list[Stage]:

@@ -26,12 +26,14 @@ class Bundle:
     metadata: dict[str, str]
     encoders: list[Encoder] = field(default_factory=list)
     """From the smallest source to the largest."""
+    towers: dict[str, Encoder] = field(default_factory=dict)
+    """By name, functions that give embeddings to stand for tokens, such as an image's."""
     front_ends: dict[str, Capture] = field(default_factory=dict)
     """By name, functions that make an encoder's inputs, wholly in float32."""
 
     @property
     def components(self) -> list[Component]:
-        return [*self.decoders, *self.encoders]
+        return [*self.decoders, *self.encoders, *self.towers.values()]
 
     @staticmethod
     def of(source: Source, decoders: list[Decoder]) -> "Bundle":

@@ -5,6 +5,7 @@ Attention and scans become graph ops, to which a layout gives state.
 """
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -40,13 +41,23 @@ from pippin.recipes.interfaces import (
 )
 from pippin.recipes.kernels import swapped_kernels
 from pippin.recipes.source import Source
+from pippin.sources.notices import notify
 
 _EXAMPLE_TOKENS = 3
 _NO_KNOWN_LAYERS = "it is recurrent, or attends, in a way that Pippin has no state for"
 
 
 def bundle(source: Source, context: int) -> Bundle:
-    return Bundle.of(source, [trace(source.model, context)])
+    for sense in source.towers():
+        notify(f"The package takes only text: it leaves out this model's {sense} tower.")
+    return Bundle.of(source, [trace(for_text(source.model), context)])
+
+
+def for_text(model: Any) -> Any:
+    """The part of a model that continues plain text. BLIP-2 itself needs an image."""
+    pixels = inspect.signature(model.forward).parameters.get("pixel_values")
+    needs_pixels = pixels is not None and pixels.default is pixels.empty
+    return getattr(model, "language_model", model) if needs_pixels else model
 
 
 def trace(model: transformers.PreTrainedModel, context: int) -> Decoder:
@@ -90,9 +101,15 @@ def weightless(model: Any, attention: str) -> Iterator[tuple[Any, Callable[[Capt
             if (weight := real.get(tensor.data_ptr())) is not None:
                 captured.weights[node] = Weight(name, plain(weight.detach()).cpu())
 
+    with refusing(model), quietly(), swapped_kernels(model):
+        yield private_copy(model, blanks, attention, NAME).float(), restore_weights
+
+
+@contextmanager
+def refusing(model: Any) -> Iterator[None]:
+    """Turns `Uncacheable` into a refusal of this model."""
     try:
-        with quietly(), swapped_kernels(model):
-            yield private_copy(model, blanks, attention, NAME).float(), restore_weights
+        yield
     except Uncacheable as problem:
         raise uncacheable(model, *problem.args) from None
 
@@ -155,6 +172,12 @@ def private_copy(model: Any, weights: Mapping[Any, Tensor], attention: str, expe
         if isinstance(config := getattr(module, "config", None), transformers.PreTrainedConfig):
             config._attn_implementation, config._experts_implementation = attention, experts
     return model
+
+
+def with_own_weights(model: Any, attention: str, experts: str = "eager") -> Any:
+    """A private copy that shares the model's weights."""
+    weights = {x: nn.Parameter(plain(x.detach()).cpu(), False) for x in model.parameters()}
+    return private_copy(model, weights, attention, experts)
 
 
 def _blank(weight: Tensor) -> nn.Parameter:

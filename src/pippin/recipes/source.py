@@ -75,23 +75,26 @@ class Source:
 
     @classmethod
     def open(
-        cls, source: Checkpoint | transformers.PreTrainedModel, tokenizer: Any = None
+        cls,
+        source: Checkpoint | transformers.PreTrainedModel,
+        tokenizer: Any = None,
+        kind: Any = None,
     ) -> "Source":
-        """A loaded model gets the tokenizer of the checkpoint that it came from, if it has one."""
+        """A loaded model gets the tokenizer of the checkpoint that it came from, if it has one.
+
+        `kind` is the class to load, if not the causal one.
+        """
         if isinstance(source, Checkpoint):
-            kind = encoder_decoder_class(source) or transformers.AutoModelForCausalLM
+            kind = kind or encoder_decoder_class(source) or transformers.AutoModelForCausalLM
             model = source.load_model(kind)
             checkpoint: Checkpoint | None = source
         else:
-            model, checkpoint = source, _origin(source, tokenizer is None)
+            model, checkpoint = source, origin_of(source, tokenizer is None)
         if any(weight.is_meta for weight in model.parameters()):
             raise PippinError(
                 "This model's weights are on the meta device, so it has no values for them. Give"
                 " its Hub id or folder, which Pippin reads without loading it whole."
             )
-        for sense in () if model.config.is_encoder_decoder else ("vision", "audio"):
-            if any(getattr(each.config, f"{sense}_config", None) for each in (source, model)):
-                notify(f"The package takes only text: it leaves out this model's {sense} tower.")
         is_own = tokenizer is None
         hub_id = checkpoint.hub_id if checkpoint else None
         if not is_own:
@@ -107,17 +110,23 @@ class Source:
             )
         return cls(model, tokenizer, hub_id, is_own, checkpoint)
 
-    def context(self, wanted: int | None) -> int:
+    def context(self, wanted: int | None, at_least: int = 0) -> int:
         """The user's choice, or else the usual length, as far as the model was trained for it."""
         if wanted is None:
             config = self.model.config
-            usual = _USUAL_TARGET if config.is_encoder_decoder else _USUAL_CONTEXT
+            usual = _USUAL_TARGET if config.is_encoder_decoder else max(_USUAL_CONTEXT, at_least)
             config = config.get_text_config(decoder=True)
             trained = (getattr(config, name, None) for name in _LEARNED_POSITIONS)
             return min(usual, next(filter(None, trained), usual))
         if not 4 <= wanted <= LONGEST_CONTEXT:
             raise PippinError(f"context must be from 4 to {LONGEST_CONTEXT} tokens, not {wanted}.")
         return wanted
+
+    def towers(self) -> list[str]:
+        """What the model reads besides text, which a causal one's package leaves out."""
+        configs = [each.config for each in (self.checkpoint, self.model) if each]
+        senses = ("vision", "audio")
+        return [x for x in senses if any(getattr(each, f"{x}_config", None) for each in configs)]
 
     @property
     def is_whisper(self) -> bool:
@@ -156,7 +165,7 @@ class Source:
         return carrying.tokenizer_files(self.tokenizer, self.model, is_own=self.has_own_tokenizer)
 
 
-def _origin(model: transformers.PreTrainedModel, is_needed: bool) -> Checkpoint | None:
+def origin_of(model: transformers.PreTrainedModel, is_needed: bool) -> Checkpoint | None:
     try:
         return Checkpoint(model.name_or_path) if model.name_or_path else None
     except PippinError as error:

@@ -96,21 +96,36 @@ def _fitted(image: Image.Image, feature: Feature, crops: bool) -> Image.Image:
     return ImageOps.fit(image, (width, height))
 
 
+def read_image(path: Path) -> Image.Image:
+    try:
+        return _upright(path)
+    except _UNREADABLE as error:
+        raise _cannot_read(path, error, "Give an image, such as a JPEG or a PNG.") from None
+
+
+def _upright(path: Path) -> Image.Image:
+    with Image.open(path) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        return image
+
+
+def _cannot_read(path: Path, error: Exception, cure: str) -> PippinError:
+    reason = getattr(error, "strerror", None) or str(error).partition(". ")[0]
+    return PippinError(f"Cannot read {path}: {reason}. {cure}")
+
+
 def _read(path: Path) -> Any:
     try:
         if path.suffix.lower() not in (".npy", ".npz"):
-            with Image.open(path) as image:
-                ImageOps.exif_transpose(image, in_place=True)
-                return image
+            return _upright(path)
         loaded = np.load(path, mmap_mode="c", allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return loaded
         with loaded:
             return dict(loaded)
     except _UNREADABLE as error:
-        reason = getattr(error, "strerror", None) or str(error).partition(". ")[0]
-        raise PippinError(
-            f"Cannot read {path}: {reason}. Give a .npy or .npz file of numbers, or an image."
+        raise _cannot_read(
+            path, error, "Give a .npy or .npz file of numbers, or an image."
         ) from None
 
 

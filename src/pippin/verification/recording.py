@@ -64,6 +64,8 @@ class _Text(pydantic.BaseModel):
     reach: pydantic.NonNegativeInt = 0
     source: Keys | None = None
     adapter: str | None = None
+    prompt: str = ""
+    images: list[str] = []
 
 
 class _Index(pydantic.BaseModel):
@@ -111,6 +113,7 @@ def record(verifier: Verifier, path: Path, tolerance: float | None, skipped: lis
         if isinstance(trial, Text):
             about |= {"tokens": trial.tokens, "reach": trial.reach, "adapter": trial.adapter}
             about["source"] = trial.source and keys(trial.source)
+            about |= {"prompt": trial.prompt, "images": list(map(key, trial.images))}
             index.texts.append(_Text(**about, logits=key(trial.expected)))
         elif isinstance(trial, Run) and isinstance(verifier, CallVerifier):
             index.is_large = verifier._is_large
@@ -200,6 +203,8 @@ def _restored_text(text: _Text, tensors: Mapping[str, Tensor]) -> Text:
         reach=text.reach,
         source=source,
         adapter=text.adapter,
+        prompt=text.prompt,
+        images=[tensors[key] for key in text.images],
     )
 
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from pippin.errors import Mismatch, PippinError
 from pippin.generation import Generator, from_models
 from pippin.generation.loading import adapted
+from pippin.generation.media import ahead_of
 from pippin.package.constant import CHUNK_ELEMENTS, Constant
 from pippin.package.program import Operation
 from pippin.quiet import quietly
@@ -87,6 +88,9 @@ class Text(Trial):
     source: dict[str, Tensor] | None = None
     """The inputs of an encoder-decoder's encoder."""
     adapter: str | None = None
+    prompt: str = ""
+    images: Sequence[Tensor] = ()
+    """Of shape (height, width, 3). With the prompt, they give the first tokens."""
 
 
 class TextVerifier(Verifier[Text]):
@@ -160,9 +164,13 @@ class TextVerifier(Verifier[Text]):
         Up to the first row that is compared, it is fed as generation feeds a prompt.
         """
         tokens = trial.tokens
+        if trial.images:
+            marked = package.encode(trial.prompt, [each.numpy() for each in trial.images])
+            tokens = marked + tokens[len(marked) :]
         prompt = len(tokens) - _ROWS + 1 if len(tokens) > _ROWS else 0
         single = range(max(len(tokens) - _DECODE_STEPS, 0), len(tokens) + 1)
-        cuts = {0, min(5, len(tokens) // 2), *single}
+        cuts = {0, min(5, len(tokens) // 2), *single, prompt}
+        cuts = {cut for cut in cuts if not cut or not ahead_of(tokens[cut - 1])}
 
         def observe(operation: Operation, values: tuple[Any, ...]) -> None:
             for operand in operation.operands():
@@ -175,7 +183,7 @@ class TextVerifier(Verifier[Text]):
             observe, source=trial.source, reach=trial.reach
         )
         last, fed = torch.empty(0), 0
-        for start, stop in itertools.pairwise(sorted({*cuts, prompt})):
+        for start, stop in itertools.pairwise(sorted(cuts)):
             for logits in session.feed_in_runs(tokens[start:stop], last_only=stop <= prompt):
                 last = torch.cat([last, torch.from_numpy(logits[-_ROWS:]).float()])[-_ROWS:]
                 after_run(len(session.tokens) - fed)
@@ -306,8 +314,8 @@ class TextVerifier(Verifier[Text]):
         self, trial: Text, chunk: int, rows: int, routing: SameRouting | None = None
     ) -> Iterator[Tensor]:
         """PyTorch's logits for the last `rows` tokens of each chunk."""
-        tokens = trial.tokens
-        can_skip = "logits_to_keep" in inspect.signature(self._model.forward).parameters
+        tokens, model = trial.tokens, self._source_of(trial)
+        can_skip = "logits_to_keep" in inspect.signature(model.forward).parameters
         options: dict[str, Any] = {"logits_to_keep": rows} if can_skip else {}
         uses_cache = chunk < len(tokens)
         for start in range(0, len(tokens), chunk):
@@ -315,9 +323,7 @@ class TextVerifier(Verifier[Text]):
             routed = routing.over(start, start + ids.numel()) if routing else nullcontext()
             with routed, torch.no_grad(), quietly(), InFloat32():
                 inputs = self._model_inputs(trial, ids)
-                output = self._source_of(trial)(
-                    **inputs, use_cache=uses_cache, return_dict=True, **options
-                )
+                output = model(**inputs, use_cache=uses_cache, return_dict=True, **options)
             if uses_cache:
                 options["past_key_values"] = output.past_key_values
             yield output.logits[0, -rows:]
@@ -327,7 +333,8 @@ class TextVerifier(Verifier[Text]):
         ours = theirs = 0.0
         for trial in self.trials:
             tokens = trial.tokens
-            if trial.title == "the samples" and trial.source is None and len(tokens) > 1:
+            is_text = trial.source is None and not trial.images
+            if trial.title == "the samples" and is_text and len(tokens) > 1:
                 chunk = _CHUNK if len(tokens) > _CHUNK and self._can_chunk else len(tokens)
                 ours += _surprise(
                     map(torch.from_numpy, package.session().feed_in_runs(tokens)), tokens

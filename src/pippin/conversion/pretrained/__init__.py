@@ -5,7 +5,6 @@ import os
 from typing import Any
 
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from pippin.capture.entries import Entry
 from pippin.conversion.options import Options
@@ -13,8 +12,10 @@ from pippin.conversion.pretrained.defaults import classifies
 from pippin.conversion.pretrained.speech import ctc_model, is_ctc
 from pippin.conversion.pretrained.text import embedder, is_embedder, text_model
 from pippin.conversion.pretrained.vision import dual_encoder, vision_model
+from pippin.conversion.vision_language import open_vision_language
 from pippin.errors import PippinError
 from pippin.recipes.source import Source, encoder_decoder_class, is_language_model
+from pippin.recipes.vision.source import is_vision_language
 from pippin.sources.adapters import with_adapters_merged
 from pippin.sources.checkpoint import Checkpoint
 
@@ -41,14 +42,10 @@ def open_pretrained(
             return embedder(source, options)
     elif not has_example:
         source = with_adapters_merged(source)
+    if not has_example and is_vision_language(source):
+        return open_vision_language(source, options), options
     if not has_example and (is_language_model(source) or encoder_decoder_class(source)):
         return Source.open(source, options.tokenizer), options
-    if not has_example and _is_vision_language(source):
-        raise PippinError(
-            f"{source.config.model_type} is a vision-language model, for which Pippin has no"
-            " interface with images and a cache. In Python, convert its parts, or one pass of the"
-            " whole, with an example call: pippin.convert(model, kwargs={...}, path=...)."
-        )
     model = source
     if is_named:
         model = source.load_model(_model_class(source), may_lack_weights=True).float()
@@ -73,12 +70,6 @@ def open_pretrained(
         f"Pippin has no default interface for {type(model).__name__}. In Python, give an example"
         f" call: pippin.convert({checkpoint.source!r}, kwargs={{...}}, path=...)."
     )
-
-
-def _is_vision_language(source: Any) -> bool:
-    is_stored = isinstance(source, Checkpoint)
-    names = source.config.architectures or [] if is_stored else [type(source).__name__]
-    return any(name in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values() for name in names)
 
 
 def _checkpoint(source: str | os.PathLike[str], options: Options) -> Checkpoint:

@@ -1,0 +1,133 @@
+"""transformers' own preprocessing of images and prompts, rebuilt from its settings.
+
+The settings only choose among the classes that transformers ships, so no code comes with them.
+"""
+
+import hashlib
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from pippin.errors import PippinError
+from pippin.generation.text import Text
+from pippin.quiet import quietly
+
+Inputs = dict[str, Any]
+"""The keyword arguments of a call of the source model."""
+
+
+class _Absent:
+    """Stands for a video or audio processor, some of whose settings are read but never used."""
+
+    def __getattr__(self, name: str) -> None:
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+
+class Processor:
+    def __init__(self, settings: Mapping[str, Any], tokenizer: Any) -> None:
+        """`settings` are those of a processor_config.json. Video and audio are left out."""
+        image_settings = dict(settings["image_processor"])
+        name = image_settings.pop("image_processor_type").removesuffix("Fast").removesuffix("Pil")
+        kind = _shipped(settings["processor_class"])
+        given: dict[str, Any] = dict.fromkeys(kind.get_attributes(), _Absent())
+        with quietly():
+            # As in transformers, Pillow's is for where there is no torchvision.
+            given["image_processor"] = _shipped(name, f"{name}Pil")(**image_settings)
+            given |= {"tokenizer": tokenizer, "chat_template": None, "audio_tokenizer": None}
+            taken = inspect.signature(kind.__init__).parameters
+            self.inner = kind.__new__(kind)
+            self.inner.check_argument_for_proper_class = lambda *_: None
+            self.inner.__init__(**{k: v for k, v in {**settings, **given}.items() if k in taken})
+
+    @staticmethod
+    def carried(settings: Mapping[str, Any], text: Text) -> "Processor":
+        """With the tokenizer that a package carries."""
+        import transformers
+
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=text.tokenizer, **text.special_tokens
+        )
+        return Processor(settings, tokenizer)
+
+    def __call__(self, text: str, images: Sequence[Image.Image], **options: Any) -> Inputs:
+        if starts_with_bos(text, self.inner.tokenizer.bos_token):
+            options["add_special_tokens"] = False
+        try:
+            with quietly():
+                made = self.inner(text=[text], images=[*images], return_tensors="pt", **options)
+        except Exception as error:  # Each processor has its own way to say what it cannot take.
+            name = type(self.inner).__name__
+            raise PippinError(
+                f"{name} cannot prepare this prompt and its images: {error}"
+            ) from None
+        inputs = {name: x for name, x in made.items() if name != "labels"}
+        return inputs | {name: x.float() for name, x in pixels_of(inputs).items()}
+
+    def for_model(self, model: Any, text: str, images: Sequence[Image.Image]) -> Inputs:
+        """With the token types that the model takes, which some processors give only if asked."""
+        takes_types = "mm_token_type_ids" in inspect.signature(model.forward).parameters
+        return self(text, images, **{"return_mm_token_type_ids": True} if takes_types else {})
+
+
+def starts_with_bos(text: str, bos_token: str | None) -> bool:
+    """transformers' processors add special tokens to any other chat."""
+    return bos_token is not None and text.startswith(bos_token)
+
+
+def pixels_of(inputs: Inputs) -> dict[str, Tensor]:
+    return {
+        name: x
+        for name, x in inputs.items()
+        if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1
+    }
+
+
+def is_per_token(name: str) -> bool:
+    return name in ("input_ids", "attention_mask") or name.endswith("token_type_ids")
+
+
+def geometry_of(inputs: Inputs) -> str:
+    """A digest of all that the model learns of an image but its pixels: shapes, grids and masks."""
+    pixels = pixels_of(inputs)
+    facts = [
+        (name, [*x.shape] if name in pixels else x.tolist() if isinstance(x, Tensor) else x)
+        for name, x in sorted(inputs.items())
+        if not is_per_token(name)
+    ]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def tiles_of(inputs: Inputs) -> list[Inputs]:
+    """The inputs of each tile alone. Empty unless the image is a stack of (3, height, width)."""
+    shape = next(iter(pixels_of(inputs).values())).shape
+    stack, own = shape[:-3], {name: x for name, x in inputs.items() if not is_per_token(name)}
+    if shape[-3:-2] != (3,) or not stack:
+        return []
+    if any(not isinstance(x, Tensor) or x.shape[: len(stack)] != stack for x in own.values()):
+        return []
+    tiles = {name: x.flatten(0, len(stack) - 1) for name, x in own.items()}
+    return [
+        {name: x[(number, *[None] * len(stack))] for name, x in tiles.items()}
+        for number in range(torch.Size(stack).numel())
+    ]
+
+
+def _shipped(*names: str) -> Any:
+    """The first of these classes that transformers has, and can use here."""
+    import transformers  # It takes seconds, which a prompt with no image does not wait for.
+
+    bases = transformers.ProcessorMixin, transformers.ImageProcessingMixin
+    kinds = [getattr(transformers, name, None) for name in names if "Processor" in name]
+    for kind in kinds:
+        if isinstance(kind, type) and issubclass(kind, bases):
+            return kind
+    if any(getattr(kind, "is_dummy", False) for kind in kinds):
+        raise PippinError(
+            f"transformers' {names[0]} needs torchvision. Install the one that suits your PyTorch."
+        )
+    raise PippinError(f"This version of transformers has no {names[0]}.")

@@ -1,0 +1,117 @@
+"""A vision-language model to convert, with its processor."""
+
+import copy
+import json
+import os
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
+from pippin.errors import PippinError
+from pippin.generation.processor import Processor
+from pippin.generation.text import Text
+from pippin.package.vision import PROCESSOR_FILE
+from pippin.recipes.source import Source, origin_of
+from pippin.sources.checkpoint import Checkpoint
+
+_SETTINGS = ("processor_config.json", "preprocessor_config.json")
+
+
+def is_vision_language(source: Any) -> bool:
+    """Whether a checkpoint or a loaded model reads images into the text that it continues."""
+    if isinstance(source, Checkpoint):
+        names = source.config.architectures or []
+    else:
+        names = [kind.__name__ for kind in type(source).__mro__]
+    # The mapping also has models of text alone.
+    is_listed = any(x in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values() for x in names)
+    return is_listed and not source.config.is_encoder_decoder and _has_parts(source.config)
+
+
+def _has_parts(config: Any) -> bool:
+    return bool(config.sub_configs)
+
+
+@dataclass
+class VisionSource(Source):
+    processor_settings: Any = None
+    """What its processor_config.json holds."""
+    origin: Any = None
+    """The checkpoint or the loaded model that was given."""
+
+    @classmethod
+    def with_processor(cls, source: Any, processor: Any, tokenizer: Any) -> "VisionSource":
+        """`processor` is a Hub id, a folder or an object. By default it is the checkpoint's own."""
+        holder = source if isinstance(source, Checkpoint) else origin_of(source, False)
+        if isinstance(processor, str | os.PathLike):
+            holder, processor = Checkpoint(processor, holding=_SETTINGS), None
+            tokenizer = holder.source if tokenizer is None else tokenizer
+        if processor is not None:
+            settings, template = _settings_of(processor), processor.chat_template
+            tokenizer = processor.tokenizer if tokenizer is None else tokenizer
+        elif holder and holder.fetch(_SETTINGS):
+            settings = stored_processor(holder, source.config.model_type)
+            template = holder.settings("chat_template.json").get("chat_template")
+        else:
+            raise PippinError(
+                "This model came with no processor to prepare its images. Pass one as processor=,"
+                " or text_only=True."
+            )
+        opened = Source.open(source, tokenizer, transformers.AutoModelForImageTextToText)
+        if opened.tokenizer is None:
+            raise PippinError("A prompt with images needs a tokenizer. Pass one as tokenizer=.")
+        # A processor may add tokens to its tokenizer.
+        opened.tokenizer = Processor(settings, copy.deepcopy(opened.tokenizer)).inner.tokenizer
+        opened.tokenizer.chat_template = template or opened.tokenizer.chat_template
+        return cls(*(getattr(opened, each.name) for each in fields(opened)), settings, source)
+
+    @cached_property
+    def text(self) -> Text:
+        return Text(self.attachments(), self.special_tokens)
+
+    @cached_property
+    def processor(self) -> Processor:
+        """As the package will have it."""
+        return Processor.carried(json.loads(self.attachments()[PROCESSOR_FILE]), self.text)
+
+    def attachments(self) -> dict[str, bytes]:
+        settings = json.dumps(self.processor_settings, indent=2).encode()
+        return super().attachments() | {PROCESSOR_FILE: settings}
+
+
+def stored_processor(checkpoint: Checkpoint, model_type: str) -> dict[str, Any]:
+    """The settings of a checkpoint's processor, however its files divide them."""
+    settings, older = map(checkpoint.settings, _SETTINGS)
+    named = (settings, older, checkpoint.settings("tokenizer_config.json"))
+    names = [
+        *(each.get("processor_class") for each in named),
+        PROCESSOR_MAPPING_NAMES.get(model_type),
+    ]
+    image_processor = checkpoint.load(transformers.AutoImageProcessor)
+    return _plain(settings) | {
+        "processor_class": next(filter(None, names), "processor for this model"),
+        "image_processor": json.loads(image_processor.to_json_string()),
+    }
+
+
+def _settings_of(processor: Any) -> dict[str, Any]:
+    if not isinstance(processor, transformers.ProcessorMixin) or not hasattr(
+        processor, "image_processor"
+    ):
+        raise PippinError(
+            "processor must be a Hub id, a folder or a processor of transformers that takes text"
+            f" and images, not {type(processor).__name__}."
+        )
+    alone = copy.copy(processor)
+    for name in {*processor.get_attributes()} - {"tokenizer", "image_processor"}:
+        vars(alone).pop(name, None)
+    image_settings = json.loads(processor.image_processor.to_json_string())
+    return _plain(alone.to_dict()) | {"image_processor": image_settings}
+
+
+def _plain(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in settings.items() if name not in ("chat_template", "auto_map")}
