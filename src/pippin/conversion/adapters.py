@@ -10,6 +10,7 @@ from pippin.errors import PippinError
 from pippin.layouts.adapters import function_prefixes
 from pippin.recipes.bundle import Bundle
 from pippin.recipes.source import Source
+from pippin.recipes.vision.source import VisionSource
 from pippin.sources.adapters import CONFIG_FILE, Adapter, base_name
 from pippin.sources.checkpoint import Checkpoint
 from pippin.sources.notices import notify
@@ -54,6 +55,11 @@ def _adapted(base: Source, name: str, given: Any, options: Options) -> Source:
     meant, found = adapter.config.base_model_name_or_path, base.hub_id
     if meant and found and meant.split("/")[-1].lower() != found.split("/")[-1].lower():
         notify(f"The adapter {name!r} was trained on {meant}, and is applied to {found}.")
+    if isinstance(base, VisionSource):
+        raise PippinError(
+            "A package with an image encoder cannot keep adapters apart. Convert the adapter's own"
+            " folder, which merges it, or pass text_only=True."
+        )
     model = adapter.applied_to(base.model)
     shared = {weight.data_ptr(): weight.numel() for weight in base.model.parameters()}
     own = sum(each.numel() for each in model.parameters() if each.data_ptr() not in shared)

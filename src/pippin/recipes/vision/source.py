@@ -29,11 +29,7 @@ def is_vision_language(source: Any) -> bool:
         names = [kind.__name__ for kind in type(source).__mro__]
     # The mapping also has models of text alone.
     is_listed = any(x in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values() for x in names)
-    return is_listed and not source.config.is_encoder_decoder and _has_parts(source.config)
-
-
-def _has_parts(config: Any) -> bool:
-    return bool(config.sub_configs)
+    return is_listed and not source.config.is_encoder_decoder and bool(source.config.sub_configs)
 
 
 @dataclass
@@ -58,8 +54,8 @@ class VisionSource(Source):
             template = holder.settings("chat_template.json").get("chat_template")
         else:
             raise PippinError(
-                "This model came with no processor to prepare its images. Pass one as processor=,"
-                " or text_only=True."
+                "This vision-language model came with no processor to prepare its images. Pass one"
+                " as processor=, or text_only=True."
             )
         opened = Source.open(source, tokenizer, transformers.AutoModelForImageTextToText)
         if opened.tokenizer is None:
