@@ -114,6 +114,7 @@ def test_calibrating_on_given_text_lowers_the_loss(floats, tmp_path, cli):
     plain = cli(*arguments, "--method", "round").json["compression"]
     calibrated = cli(*arguments, "--calibration", text).json["compression"]
     assert calibrated["calibrated_on"] == "the text given"
+    assert calibrated["measured_on"] == "the end of the text given, which was held out"
     assert calibrated["loss"]["kl"] < 0.75 * plain["loss"]["kl"]
 
 

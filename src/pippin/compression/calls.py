@@ -15,7 +15,7 @@ from pippin.compression.loss import Outputs, SignalLoss, signal_loss
 from pippin.compression.realistic import realistic_inputs
 from pippin.compression.recording import Recorder
 from pippin.compression.tasks import TaskScore, task_score
-from pippin.compression.workload import MOST_ROWS, Workload
+from pippin.compression.workload import MOST_ROWS, Workload, hold_out
 from pippin.errors import PippinError
 from pippin.package.interface import Feature
 from pippin.package.pipelines import before_suppression
@@ -27,7 +27,6 @@ from pippin.runtime.samples import listed, read_call
 
 _FEWEST_CALLS, _MOST_CALLS = 2, 64
 _STEADY_VALUES = 4096
-_HELD_OUT_SHARE = 5
 _BRIEF_CALLS = 8
 _CALIBRATION_SEED, _HELD_OUT_SEED = 0, 1
 
@@ -135,14 +134,13 @@ class CallWorkload(Workload):
             raise PippinError(
                 "There are no calibration inputs. Give some, or leave the option out."
             )
-        held = min(len(calls) // _HELD_OUT_SHARE or len(calls) > 1, _MOST_CALLS)
         samples = " and the samples" * bool(self._kept)
-        self._given = calls[: len(calls) - held]
-        self._kept = calls[len(calls) - held :] + self._kept
+        self._given, held = hold_out(calls, 1, _MOST_CALLS)
+        self._kept = held + self._kept
         self._examples = self._examples or calls
         self.calibrated_on = f"{len(self._given)} of the inputs given"
         self.measured_on = (
-            f"the {held:d} held out{samples}" if self._kept else "random inputs like it"
+            f"the {len(held)} held out{samples}" if self._kept else "random inputs like it"
         )
 
     @cached_property

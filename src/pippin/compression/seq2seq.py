@@ -11,7 +11,7 @@ import torch
 from pippin.compression.loss import LanguageLoss, Outputs, language_loss
 from pippin.compression.recording import Recorder
 from pippin.compression.tasks import TaskScore, same_texts
-from pippin.compression.workload import Workload
+from pippin.compression.workload import Workload, hold_out
 from pippin.errors import PippinError
 from pippin.generation import Generator, from_models
 from pippin.generation.sampling import Sampler
@@ -24,6 +24,7 @@ from pippin.verification.prose import HELD_OUT
 from pippin.verification.sources import given_sources, sample_sources
 
 _TARGET_TOKENS = 96
+_MOST_HELD_OUT = 8
 # A window of sound costs the encoder as much as many texts.
 _MOST_SOURCES, _MOST_WINDOWS = 48, 12
 
@@ -40,16 +41,17 @@ class Seq2SeqWorkload(Workload):
         super().__init__(models)
         # Never run, so that it holds no weights.
         self._about = from_models(models)
-        self._given = None
-        if sources is not None:
-            self._given = given_sources(self._about, sources)
-            if not self._given:
-                raise PippinError("There is nothing to calibrate on. Give some sources, or none.")
+        given = [] if sources is None else given_sources(self._about, sources)
+        if sources is not None and not given:
+            raise PippinError("There is nothing to calibrate on. Give some sources, or none.")
+        self._given, self._kept = hold_out(given, 1, _MOST_HELD_OUT)
+        if self._kept:
+            self.measured_on = f"what it writes for the {len(self._kept)} sources held out"
         self.calibrated_on = "sample sources" if sources is None else "the sources given"
 
     def calibrate(self, recorder: Recorder, rows: int, steps: Steps) -> None:
         sources = self._given
-        if sources is None:
+        if not sources:
             made = self._sources(itertools.count(HELD_OUT + 1))
             most = _MOST_WINDOWS if isinstance(self._about, SpeechGenerator) else _MOST_SOURCES
             count = min(math.ceil(rows / _TARGET_TOKENS), most)
@@ -83,7 +85,7 @@ class Seq2SeqWorkload(Workload):
 
     @cached_property
     def _held_out(self) -> list[_Pair]:
-        return list(self._pairs(self._sources([HELD_OUT]), samples=False))
+        return list(self._pairs(self._kept or self._sources([HELD_OUT]), samples=False))
 
     def _sources(self, seeds: Iterable[int]) -> Iterator[dict[str, Any]]:
         return (source for seed in seeds for _, source in sample_sources(self._about, seed))

@@ -14,7 +14,7 @@ import torch
 
 from pippin.compression.loss import LanguageLoss, Outputs, language_loss
 from pippin.compression.recording import Recorder
-from pippin.compression.workload import MOST_ROWS, Workload
+from pippin.compression.workload import MOST_ROWS, Workload, hold_out
 from pippin.errors import PippinError
 from pippin.generation import Generator, from_models
 from pippin.generation.sampling import Sampler
@@ -29,6 +29,7 @@ from pippin.verification.texts import read_text
 _SAMPLE_TOKENS = 128
 _WINDOW_TOKENS = 192
 _HELD_OUT_SAMPLES = 2
+_HELD_OUT_WINDOWS = 3, 4
 # Vocabularies begin with their commonest tokens, after the special ones and single bytes.
 _OPENING_TOKENS = 3000
 # GPT-2's smallest kin take about 1.3 on our text. A model that takes far more is for another
@@ -74,9 +75,12 @@ class TextWorkload(Workload):
         self._about = _generator(models)
         if self._about.context < 2:
             raise PippinError("A context of one token leaves nothing to measure. Use a larger one.")
-        self._given = None if texts is None else self._given_windows(texts)
+        given = [] if texts is None else self._given_windows(texts)
+        self._given, self._kept = hold_out(given, *_HELD_OUT_WINDOWS)
         self.calibrated_on = "Pippin's sample text" if texts is None else "the text given"
         self.measured_on = "a fixed passage" if self._passage else "other text that it sampled"
+        if self._kept:
+            self.measured_on = "the end of the text given, which was held out"
 
     def calibrate(self, recorder: Recorder, rows: int, steps: Steps) -> None:
         model = _generator(recorder.models, observer=recorder)
@@ -106,7 +110,7 @@ class TextWorkload(Workload):
 
     @cached_property
     def _held_out(self) -> list[list[int]]:
-        return self._passage or list(self._samples(_HELD_OUT_SAMPLES, _HELD_OUT_SEED))
+        return self._kept or self._passage or list(self._samples(_HELD_OUT_SAMPLES, _HELD_OUT_SEED))
 
     @cached_property
     def _passage(self) -> list[list[int]]:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
+from typing import TypeVar
 
 from pippin.compression.loss import Loss, Outputs
 from pippin.compression.recording import Recorder
@@ -13,6 +14,18 @@ from pippin.runtime import Observer
 
 MOST_ROWS = 16384
 """How many rows of each activation calibration keeps, however much data it is given."""
+
+
+_HELD_OUT_SHARE = 5
+
+T = TypeVar("T")
+
+
+def hold_out(given: list[T], fewest: int, most: int) -> tuple[list[T], list[T]]:
+    """Those to calibrate on, and the last fifth to measure on, unless that is under `fewest`."""
+    count = min(len(given) // _HELD_OUT_SHARE or len(given) > 1, most)
+    cut = len(given) - (count if count >= fewest else 0)
+    return given[:cut], given[cut:]
 
 
 class Workload(ABC):
