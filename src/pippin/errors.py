@@ -91,7 +91,8 @@ def explain_invalid(error: "ValidationError") -> str:
 
 def _quoted(site: str) -> str:
     file, _, line = site.rpartition(":")
-    return f"    {site}: {linecache.getline(file, int(line)).strip()}".rstrip(": ")
+    code = linecache.getline(file, int(line)).strip()
+    return f"    {site}: {code}" if code else f"    {site}"
 
 
 def _describe(alike: list[Refusal], most_places: int = 3) -> str:

@@ -13,7 +13,7 @@ from torch.export import Dim
 
 import pippin
 from pippin.package.reader import read
-from tests.support.compare import Fn, assert_converts, needs_torchscript, rand
+from tests.support.compare import Fn, assert_converts, rand
 
 
 @pytest.fixture
@@ -166,7 +166,6 @@ def linear():
     return nn.Linear(2, 2).eval()
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     ("make", "args", "message"),
     [
@@ -175,12 +174,6 @@ def linear():
             lambda: nn.Sequential().eval().append(nn.Dropout()),
             (rand(2),),
             "module 0 is in training",
-        ),
-        pytest.param(
-            lambda: torch.jit.trace(linear(), rand(2)),
-            (rand(2),),
-            "TorchScript.*nn.Module",
-            marks=needs_torchscript,
         ),
         (lambda: nn.Linear, (rand(2),), "the class Linear"),
         (linear, (), "needs arguments.*example"),

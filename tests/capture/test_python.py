@@ -261,12 +261,6 @@ def counts_in_a_class(self, x):
     return x * self.box.count()
 
 
-def keeps_the_first_frame(self, x):
-    if not self.first.numel():
-        self.first = x
-    return x - self.first
-
-
 def joins_two_buffers(self, x):
     change = self.now.add_(x) - self.before
     self.before = self.now
@@ -303,7 +297,6 @@ class Box:
         (remembers_in_a_set, "seen"),
         (counts_in_slots, "box.calls"),
         (counts_in_a_class, "Box.total"),
-        (keeps_the_first_frame, "first"),
         (joins_two_buffers, "now"),
         (parts_one_tensor, "pair"),
         (lambda self, x: x * next(self.counter), "counter"),
@@ -312,7 +305,7 @@ class Box:
     ],
 )
 def test_python_state_is_refused_and_left_as_it_was(step, named):
-    buffers = {"first": torch.zeros(0), "now": torch.zeros(4), "before": torch.zeros(4)}
+    buffers = {"now": torch.zeros(4), "before": torch.zeros(4)}
     containers = {"frames": collections.deque(maxlen=8), "array": np.zeros(1), "seen": set()}
     others = {"pair": (torch.zeros(4),) * 2, "counter": itertools.count(), "box": Box()}
     containers |= {"table": {}}

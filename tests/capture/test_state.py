@@ -195,11 +195,6 @@ def counts_in_python(self, x):
     return x * self.calls
 
 
-def starts_from_none(self, x):
-    self.hidden = x if self.hidden is None else self.hidden + x
-    return self.hidden
-
-
 def grows(self, x):
     self.total = torch.cat([self.total, x])
     return self.total.sum()
@@ -219,7 +214,6 @@ def changes_a_parameter(self, x):
     ("step", "told"),
     [
         (counts_in_python, "calls.*changes this in Python.*register_buffer"),
-        (starts_from_none, "hidden.*changes this in Python"),
         (grows, "total.*one type and shape.*full size"),
         (branches_on_state, "depends on the values in a tensor"),
         (changes_a_parameter, "bias.*only buffers become state"),
@@ -227,15 +221,10 @@ def changes_a_parameter(self, x):
 )
 def test_state_that_a_package_cannot_keep_is_refused(step, told, path):
     model = Keeps(step, total=torch.zeros(2))
-    model.calls, model.hidden, model.bias = 0, None, nn.Parameter(torch.zeros(2))
+    model.calls, model.bias = 0, nn.Parameter(torch.zeros(2))
     with pytest.raises(pippin.Refused, match=told):
         pippin.convert(model, rand(2), path=path, verify=False)
-    assert (model.calls, model.hidden, model.total.tolist(), model.bias.tolist()) == (
-        0,
-        None,
-        [0, 0],
-        [0, 0],
-    )
+    assert (model.calls, model.total.tolist(), model.bias.tolist()) == (0, [0, 0], [0, 0])
 
 
 def test_state_needs_ios18():

@@ -2,7 +2,7 @@ import pytest
 from torch._subclasses.fake_tensor import is_fake
 
 import pippin
-from tests.cases import attention, bool_min_max, index_put, reported  # noqa: F401
+from tests.cases import as_written, attention, bool_min_max, index_put, reported  # noqa: F401
 from tests.cases.registry import CASES
 from tests.support.compare import assert_converts
 
@@ -11,6 +11,7 @@ KEEP_STATE = (
     "transformers_gpt2_with_state",
     "transformers_llama_with_state",
     "buffer_updated_after_use",
+    "state_that_starts_as_none",
 )
 
 

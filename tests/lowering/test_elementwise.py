@@ -86,12 +86,10 @@ def test_avoids_forms_that_devices_get_wrong(tmp_path):
 
 
 @each(
-    rand_like=lambda x: x + torch.rand_like(x),
-    randn=lambda x: x + torch.randn(9),
-    multinomial=lambda x: x.abs().multinomial(1),
-    bernoulli=lambda x: x.sigmoid().bernoulli(),
+    poisson=lambda x: torch.poisson(x.abs()),
+    generator=lambda x: x + torch.randn(9, generator=torch.Generator().manual_seed(0)),
 )
-def test_random_ops_are_refused(call):
+def test_noise_that_core_ml_cannot_draw_is_refused(call):
     (refusal,) = pippin.explain(Fn(call).eval(), (TENSORS["x"],))
     assert "random numbers" in refusal.reason
     assert "as an input" in refusal.cure

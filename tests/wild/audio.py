@@ -149,7 +149,14 @@ def kokoro():
     with tempfile.NamedTemporaryFile() as no_weights:
         torch.save({}, no_weights.name)
         net = KModel("kokoro", config, no_weights.name).eval()
-    return Wild(net.forward_with_tokens, lambda: (torch.randint(30, (1, 4)), torch.randn(1, 256)))
+    # It feeds a phase to layers, and rounding turns a phase of pi into -pi. In the first frame,
+    # which is symmetric, PyTorch's own float32 and float64 differ so too.
+    return Wild(
+        net.forward_with_tokens,
+        lambda: (torch.randint(30, (1, 4)), torch.randn(1, 256)),
+        {"precision": "float32"},
+        split=lambda tensors: ([], [tensors[0][600:], tensors[1]]),
+    )
 
 
 @models("demucs", demucs="Demucs", hdemucs="HDemucs", htdemucs="HTDemucs")

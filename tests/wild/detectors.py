@@ -32,7 +32,7 @@ def yolo(name, sizes):
     built = Wild(net, lambda: (picture(1, 3, 64, 64),))
     if getattr(head, "end2end", False):
         head.max_det = 10
-        built.detections = _best_rows
+        built.split = _best_rows
     if sizes:
         built.options = {"dynamic_shapes": ({2: 32 * Dim("h", max=4), 3: 32 * Dim("w", max=4)},)}
         built.other_calls = [lambda: (picture(1, 3, 96, 64),), lambda: (picture(1, 3, 64, 96),)]
@@ -63,10 +63,15 @@ def detector(name, options):
         options = {"min_size": 64, "max_size": 96, **options}
     most = "box_detections_per_img" if "rcnn" in name else "detections_per_img"
     net = getattr(detection, name)(weights_backbone=None, num_classes=3, **{most: 5}, **options)
+    if name.startswith(("retinanet", "fcos")):
+        # Their heads start so near zero that all scores tie.
+        for layer in net.head.classification_head.modules():
+            if isinstance(layer, torch.nn.Conv2d):
+                torch.nn.init.kaiming_normal_(layer.weight)
     net = with_statistics(net, [picture(3, 64, 80) for _ in range(2)])
     # A mask is pasted at whole pixels, so in float16 a box's edge now and then moves it by one.
     precision = {"precision": "float32"} if "mask" in name else {}
-    return Wild(net, lambda: ([picture(3, 64, 80)],), precision, detections=_rows_of_all)
+    return Wild(net, lambda: ([picture(3, 64, 80)],), precision, split=_rows_of_all)
 
 
 def _rows_of_all(tensors):

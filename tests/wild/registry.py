@@ -21,8 +21,8 @@ class Wild:
     """For `pippin.convert`."""
     other_calls: list = field(default_factory=list)
     """Makers of arguments at other sizes."""
-    detections: Callable | None = None
-    """Splits a result into tables whose rows may come in any order, and all else."""
+    split: Callable = field(default=lambda tensors: ([], tensors))
+    """Parts a result into tables whose rows may come in any order, and other tensors."""
 
 
 MODELS = {}

@@ -17,10 +17,11 @@ FRESH_CALLS = 3
 
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise OSError("these tests download nothing")
 
     monkeypatch.setattr(socket.socket, "connect", refuse)
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
 
 
 @pytest.fixture(autouse=True)
@@ -48,15 +49,17 @@ def test_model(name, tmp_path):
         return
     pippin.convert(wild.model, wild.call(), path=path, **wild.options)
     package = pippin.load(path)
+    answers = []
     for seed, call in enumerate([wild.call] * FRESH_CALLS + wild.other_calls, 1):
         args = call()
         got, wanted = (answer(each, args, seed) for each in (package, wild.model))
-        if wild.detections:
-            (got_tables, got), (tables, wanted) = map(wild.detections, (got, wanted))
-            for pair in zip(got_tables, tables, strict=True):
-                assert_same_rows(*pair)
+        answers.append(wanted)
+        (got_tables, got), (tables, wanted) = map(wild.split, (got, wanted))
+        for pair in zip(got_tables, tables, strict=True):
+            assert_same_rows(*pair)
         for pair in zip(got, wanted, strict=True):
-            assert_close(*pair)
+            assert is_close(*pair)
+    assert not all(map(is_close, *answers[:2])), "the model's answer hardly depends on its input"
 
 
 def answer(model, args, seed):
@@ -64,12 +67,12 @@ def answer(model, args, seed):
     return list(tensors(model(*args)))
 
 
-def assert_close(got, wanted):
-    assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+def is_close(got, wanted):
+    if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+        return False
     if wanted.is_floating_point():
-        assert (got - wanted).norm() <= TOLERANCE * wanted.norm()
-    else:
-        assert torch.equal(got, wanted)
+        return (got - wanted).norm() <= TOLERANCE * wanted.norm()
+    return torch.equal(got, wanted)
 
 
 def assert_same_rows(got, wanted):

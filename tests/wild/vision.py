@@ -66,7 +66,7 @@ def volume_segmenter(name, args, options):
 @models(
     "spandrel",
     esrgan=("ESRGAN", {"num_filters": 8, "num_blocks": 1, "scale": 2}),
-    swinir=("SwinIR", {"img_size": 16, "embed_dim": 12, "depths": [2], "num_heads": [2]}),
+    swinir=("SwinIR", {"img_size": 14, "embed_dim": 12, "depths": [2], "num_heads": [2]}),
     nafnet=("NAFNet", {"width": 8, "enc_blk_nums": [1], "dec_blk_nums": [1]}),
     span=("SPAN", {"num_in_ch": 3, "num_out_ch": 3, "feature_channels": 8}),
 )
@@ -80,7 +80,7 @@ def restorer(name, options):
     canny=("filters", "Canny", {"hysteresis": False}),
     harris=("feature", "CornerHarris", {"k": 0.04}),
     lab=("color", "RgbToLab", {}),
-    hardnet=("feature", "HardNet", {}),
+    hardnet=("feature", "HardNet", {"pretrained": False}),
     sift=("feature", "SIFTDescriptor", {"patch_size": 32}),
 )
 def operator(part, name, options):

@@ -6,27 +6,31 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from pippin.capture import nesting
 from pippin.capture.exported import exported_input
-from pippin.capture.nodes import needed_by, new_placeholder
-from pippin.capture.program import Capture, State, Update, Weight
+from pippin.capture.nodes import is_draw, needed_by, new_placeholder
+from pippin.capture.program import Capture, Condition, State, Update, Weight
 from pippin.capture.quantized import prepare_quantized
 from pippin.capture.signature import COMPUTED, argument_tree, dtype_name, result_tree
 from pippin.capture.sizes.caches import check_sizes
 from pippin.capture.sizes.guards import SizeCheck
 from pippin.capture.state.buffers import find_state
+from pippin.capture.state.first_call import FirstCalls
 from pippin.capture.state.objects import ObjectSnapshot
 from pippin.capture.state.python_state import require_no_python_state
+from pippin.capture.state.unchanged import unchanged
 from pippin.capture.trace.assertions import assertions_of
 from pippin.capture.trace.failures import explained
+from pippin.capture.trace.merging import Unmergeable
 from pippin.capture.trace.result import Trace, TraceError
 from pippin.capture.trace.tracer import Tracer
 from pippin.capture.trace_input import TraceInput, eager_input, require_evaluation_mode
-from pippin.errors import PippinError, Refused
+from pippin.errors import PippinError, Refusal, Refused
 from pippin.isolation import isolated
 from pippin.package.names import Names
 from pippin.package.signature import Signature, Tree, leaves
@@ -56,24 +60,73 @@ def trace_input(
     return make(model, args, kwargs, dynamic_shapes)
 
 
-def capture_all(sources: Mapping[str, TraceInput]) -> dict[str, Capture]:
-    """Captures several entry points, which share their weights and state."""
+def capture_all(
+    sources: Mapping[str, TraceInput], passes_obstacles: bool = False
+) -> dict[str, Capture]:
+    """Captures several entry points, which share their weights and state.
+
+    With `passes_obstacles` it guesses where Python needs the data, only to find more to refuse.
+    """
     with isolated(), _collector_paused():
         objects = ObjectSnapshot(_roots(sources))
         for each in sources.values():
             require_evaluation_mode(each, objects.modules)
-        changing: set[Tensor] = set()
         widens = any(isinstance(x, nn.Parameter) and x.dtype in HALVES for x in objects.tensors)
-        tracers = {name: Tracer(each, objects, changing, widens) for name, each in sources.items()}
-        traces = _settled_traces(tracers, changing)
-        checks = {name: check_sizes(tracers[name], trace) for name, trace in traces.items()}
-        updates = find_state([check.trace for check in checks.values()], objects)
-        names = Names()
-        states = {
-            tensor: (names.claim(objects.tensors[tensor]), update)
-            for tensor, update in updates.items()
+        tracers = {
+            name: Tracer(each, objects, set(), widens, passes_obstacles=passes_obstacles)
+            for name, each in sources.items()
         }
-        return {name: _assemble(check, states) for name, check in checks.items()}
+        try:
+            return _with_state(tracers, objects)
+        except Refused as refused:
+            if not passes_obstacles:
+                raise
+            return _without_state(tracers, refused.refusals)
+
+
+def _with_state(tracers: Mapping[str, Tracer], objects: ObjectSnapshot) -> dict[str, Capture]:
+    try:
+        return _captures(_checked_traces(tracers, set()))
+    except Refused as refused:
+        if any(refusal.code in ("state", "python-state") for refusal in refused.refusals):
+            with suppress(Unmergeable):
+                return _after_first_call(tracers, objects)
+        raise
+
+
+def _without_state(tracers: Mapping[str, Tracer], refusals: list[Refusal]) -> dict[str, Capture]:
+    """Captures that are sure to be refused, for a model whose state has been."""
+    checks = _checked_traces(tracers, set())
+    for check in checks.values():
+        check.trace = replace(check.trace, updates={}, changes=[])
+        check.conditions += [Condition(sympy.false, refusal) for refusal in refusals]
+    return _captures(checks)
+
+
+def _after_first_call(tracers: Mapping[str, Tracer], objects: ObjectSnapshot) -> dict[str, Capture]:
+    """Captures a model whose first call makes its state."""
+    if any(tensor.is_meta for tensor in objects.tensors):
+        raise Unmergeable
+    changing: set[Tensor] = set()
+    first = _checked_traces({n: replace(x, finds_kept=True) for n, x in tracers.items()}, changing)
+    with unchanged(*objects.roots.values()):
+        calls = FirstCalls(first, objects.roots)
+        changing |= calls.changing
+        later = {name: replace(each, objects=calls.objects) for name, each in tracers.items()}
+        checks = _checked_traces(later, changing)
+        others = [check for check in checks.values() if not calls.is_reset(check.trace)]
+        find_state([check.trace for check in others], calls.objects)  # Refuses state that grows.
+        for check in others:
+            require_no_python_state(check.tracer, check.trace)
+        calls.join(checks, changing)
+        return _captures(checks)
+
+
+def _captures(checks: Mapping[str, SizeCheck]) -> dict[str, Capture]:
+    objects, names = next(iter(checks.values())).tracer.objects, Names()
+    updates = find_state([check.trace for check in checks.values()], objects)
+    states = {x: (names.claim(objects.tensors[x]), update) for x, update in updates.items()}
+    return {name: _assemble(check, states) for name, check in checks.items()}
 
 
 def _roots(sources: Mapping[str, TraceInput]) -> dict[str, Any]:
@@ -91,8 +144,9 @@ def _roots(sources: Mapping[str, TraceInput]) -> dict[str, Any]:
     return {"": tuple(roots.values())} if is_one_model else roots
 
 
-def _settled_traces(tracers: Mapping[str, Tracer], changing: set[Tensor]) -> dict[str, Trace]:
+def _checked_traces(tracers: Mapping[str, Tracer], changing: set[Tensor]) -> dict[str, SizeCheck]:
     """Traces each entry point, and again if Python read a tensor that another one changes."""
+    tracers = {name: replace(each, changing=changing) for name, each in tracers.items()}
     traces: dict[str, Trace] = {}
     while stale := [
         n for n in tracers if n not in traces or not changing.isdisjoint(traces[n].read)
@@ -107,7 +161,7 @@ def _settled_traces(tracers: Mapping[str, Tracer], changing: set[Tensor]) -> dic
                 refusals += refused.refusals
         if refusals:
             raise Refused(refusals)
-    return traces
+    return {name: check_sizes(tracers[name], trace) for name, trace in traces.items()}
 
 
 def _assemble(check: SizeCheck, shared: Mapping[Tensor, tuple[str, Update]]) -> Capture:
@@ -171,7 +225,10 @@ def _signature(tracer: Tracer, trace: Trace, names: Names) -> Signature:
     source = tracer.source
     arguments = {name: argument_tree(name, item, names) for name, item in trace.arguments.items()}
     signature = Signature(
-        parameters=source.parameters, arguments=arguments, result=result_tree(trace.result, names)
+        parameters=source.parameters,
+        arguments=arguments,
+        result=result_tree(trace.result, names),
+        draws_noise=any(is_draw(node) for graph in _graphs(trace) for node in graph.nodes),
     )
     if tracer.widens:
         # Callers still pass, and get back, the dtypes that they use with the model.
@@ -183,6 +240,10 @@ def _signature(tracer: Tracer, trace: Trace, names: Names) -> Signature:
                 signature.result, trace.result, replace(tracer, widens=False).trace().result
             )
     return signature
+
+
+def _graphs(trace: Trace) -> list[fx.Graph]:
+    return [each.graph for each in trace.module.modules() if isinstance(each, fx.GraphModule)]
 
 
 def _take_dtypes(tree: Tree, traced: Any, actual: Any) -> None:

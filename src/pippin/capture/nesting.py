@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pippin.capture.trace.internals import pytree
+from pippin.runtime.caches import cache_fields, is_cache
 
 
 def children(item: Any) -> dict[Any, Any] | None:
@@ -25,6 +26,8 @@ def children(item: Any) -> dict[Any, Any] | None:
         return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
     if isinstance(item, SimpleNamespace):
         return dict(vars(item))
+    if is_cache(item):
+        return cache_fields(item)
     if type(item) in pytree.SUPPORTED_NODES:
         return dict(enumerate(_flatten_once(item)[0]))
     return None
@@ -52,14 +55,17 @@ def cloned(item: Any) -> Any:
     return map_leaves(lambda x: x.detach().clone() if isinstance(x, Tensor) else x, item)
 
 
-def without_caches(result: Any) -> Any:
-    """Replaces each transformers cache with None: it serves only the next Python call."""
-    return map_leaves(lambda leaf: None if is_cache(leaf) else leaf, result)
+def without_caches(result: Any, arguments: Any) -> Any:
+    """Replaces each transformers cache with None, unless the caller has passed one in."""
+    if _has_cache(arguments):
+        return result
+    if is_cache(result) or (held := children(result)) is None:
+        return None if is_cache(result) else result
+    return _rebuilt(result, {key: without_caches(child, ()) for key, child in held.items()})
 
 
-def is_cache(item: Any) -> bool:
-    kinds = ((kind.__module__.partition(".")[0], kind.__name__) for kind in type(item).__mro__)
-    return any(package == "transformers" and name.endswith("Cache") for package, name in kinds)
+def _has_cache(item: Any) -> bool:
+    return is_cache(item) or any(map(_has_cache, (children(item) or {}).values()))
 
 
 def _rebuilt(item: Any, held: dict[Any, Any]) -> Any:
@@ -72,7 +78,11 @@ def _rebuilt(item: Any, held: dict[Any, Any]) -> Any:
         for key, child in held.items():
             rebuilt[key] = child
         return rebuilt
-    if dataclasses.is_dataclass(item) or isinstance(item, SimpleNamespace):
+    if is_cache(item):
+        # Its flags are in lists and dicts, which a call changes too.
+        own = {name: copy.copy(x) for name, x in vars(item).items() if isinstance(x, list | dict)}
+        held = own | held
+    if dataclasses.is_dataclass(item) or isinstance(item, SimpleNamespace) or is_cache(item):
         # Not through the constructor, which may check or change its arguments.
         record = copy.copy(item)
         for key, child in held.items():

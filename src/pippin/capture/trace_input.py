@@ -17,11 +17,13 @@ from pippin.capture import nesting
 from pippin.capture.quantized import has_modes
 from pippin.capture.sizes.dims import Dims, Form, Multiple, read_dims
 from pippin.errors import PippinError
+from pippin.package.names import Names
 
 _EXAMPLE = (
     "Pass an example call, as in pippin.convert(model, (x,), path=...), or give the command"
     " --shape 1,3,224,224."
 )
+PACK_INSIDE = "Pass the padded batch and its lengths, and call pack_padded_sequence in forward."
 _KIND = inspect.Parameter
 
 
@@ -78,8 +80,7 @@ def eager_input(
 ) -> TraceInput:
     function = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
     owner = owner_of(function)
-    for part in (function, *(owner.modules() if isinstance(owner, nn.Module) else ())):
-        _require_eager(part)
+    _require_callable(function)
     forward = function.forward if isinstance(function, nn.Module) else function
     bound = bind(forward, args, kwargs)
     dims = dims_of(forward, bound, args, kwargs, dynamic_shapes)
@@ -88,11 +89,27 @@ def eager_input(
     return TraceInput(function, holder, parameters, args, kwargs, dims)
 
 
-def bind(forward: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
+def signature_of(forward: Any) -> inspect.Signature:
+    if isinstance(forward, torch.ScriptMethod | torch.jit.ScriptFunction):
+        schema: Any = forward.schema
+        declared = schema.arguments[isinstance(forward, torch.ScriptMethod) :]
+        names = Names()
+        return inspect.Signature([
+            _KIND(
+                names.claim(each.name),
+                _KIND.POSITIONAL_OR_KEYWORD,
+                default=each.default_value if each.has_default_value() else _KIND.empty,
+            )
+            for each in declared
+        ])  # fmt: skip
     try:
-        signature = inspect.signature(forward)
+        return inspect.signature(forward)
     except ValueError:  # PyTorch's built-in functions do not tell.
-        signature = inspect.signature(lambda *input, **kwargs: None)
+        return inspect.signature(lambda *input, **kwargs: None)
+
+
+def bind(forward: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
+    signature = signature_of(forward)
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -103,6 +120,8 @@ def bind(forward: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> insp
             f" {error}. Pass positional arguments as a tuple, and then keyword ones as a dict."
         ) from None
     for name, argument in bound.arguments.items():
+        if isinstance(argument, nn.utils.rnn.PackedSequence):
+            raise PippinError(f"The example's {name} is packed. {PACK_INSIDE}")
         for leaf in nesting.leaves(argument):
             _require_argument(name, leaf)
     return bound
@@ -123,7 +142,9 @@ def dims_of(
         dynamic_shapes = bound.signature.bind_partial(*dynamic_shapes).arguments
     dims = read_dims(arguments, dynamic_shapes)
     # Binding puts keyword arguments in the order of the parameters, and the call's own counts.
-    numbered_args, numbered_kwargs = nesting.with_leaves((args, kwargs), itertools.count())
+    numbers = itertools.count()
+    numbered_args = [[next(numbers) for _ in nesting.leaves(item)] for item in args]
+    numbered_kwargs = {key: [next(numbers) for _ in nesting.leaves(kwargs[key])] for key in kwargs}
     order = nesting.leaves(bound.signature.bind(*numbered_args, **numbered_kwargs).arguments)
     dims.forms = [form for _, form in sorted(zip(order, dims.forms, strict=True))]
     return dims
@@ -139,7 +160,8 @@ def require_evaluation_mode(source: TraceInput, found: Mapping[nn.Module, str]) 
         return  # Its calls have their mode built in, and an exported one refuses `eval()`.
     is_module = isinstance(owner, nn.Module)
     for module in owner.modules() if is_module else found:
-        if module.training and (is_module or isinstance(module, sensitive)) and has_modes(module):
+        is_training = getattr(module, "training", False)  # Frozen TorchScript has no mode.
+        if is_training and (is_module or isinstance(module, sensitive)) and has_modes(module):
             name = "The model" if module is owner else f"The module {found[module]}"
             raise PippinError(
                 f"{name} is in training mode, and a package only infers. Pass model.eval()."
@@ -180,12 +202,7 @@ def _positional_names(bound: inspect.BoundArguments) -> list[str]:
     return names
 
 
-def _require_eager(model: Any) -> None:
-    if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction | torch.ScriptMethod):
-        raise PippinError(
-            "The model is TorchScript, or has a part that is. Pass the nn.Module that it was made"
-            " from, in eval mode, or a program from torch.export.export."
-        )
+def _require_callable(model: Any) -> None:
     if isinstance(model, type) or not callable(model):
         what = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
         raise PippinError(
@@ -197,11 +214,6 @@ def _require_eager(model: Any) -> None:
 def _require_argument(name: str, leaf: Any) -> None:
     if isinstance(leaf, np.ndarray):
         raise PippinError(f"The example's {name} is a NumPy array. Pass torch.from_numpy(array).")
-    if nesting.is_cache(leaf):
-        raise PippinError(
-            f"The example's {name} is a transformers cache, which a package cannot take. For a"
-            " language model that keeps its cache as state, convert it with no example."
-        )
     if isinstance(leaf, Tensor):
         if leaf.layout is not torch.strided or leaf.is_nested or leaf.is_quantized:
             raise PippinError(f"The example's {name} is not a dense tensor. Pass a dense one.")

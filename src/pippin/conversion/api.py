@@ -22,11 +22,13 @@ from pippin.package.reader import read_parts
 from pippin.partition import Split
 from pippin.progress import Steps
 from pippin.runtime import mac
+from pippin.runtime.noise import fixed_noise
 from pippin.verification.agreement import Kind
 from pippin.verification.native import also_natively
 
 
 @isolated()
+@fixed_noise()
 @takes_options
 def convert(
     model: Any,

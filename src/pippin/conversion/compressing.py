@@ -24,6 +24,7 @@ from pippin.package.language_model import LanguageModel
 from pippin.package.layout import PathLike, locate
 from pippin.package.program import Model
 from pippin.progress import Steps
+from pippin.runtime.noise import fixed_noise
 from pippin.verification.agreement import Kind
 from pippin.verification.verifier import Verifier
 
@@ -31,6 +32,7 @@ Request = str | Compression | Mapping[str, str] | None
 
 
 @isolated()
+@fixed_noise()
 def compress(
     source: PathLike,
     path: PathLike,

@@ -12,18 +12,21 @@ from pippin.capture.trace.failures import FailsInPyTorch
 from pippin.conversion.draft import Draft
 from pippin.conversion.fallback import whole_draft
 from pippin.conversion.modules import capture_modules
+from pippin.conversion.obstacles import with_later_obstacles
 from pippin.conversion.options import Options
 from pippin.conversion.sizes import Combination, combinations, restricted, variant_name
 from pippin.errors import Refused
 
 
 def draft_at_any_sizes(entries: Mapping[str, Entry], options: Options) -> Draft:
+    captured = None
     try:
-        return whole_draft(capture_modules(entries, options))
+        captured = capture_modules(entries, options)
+        return whole_draft(captured)
     except Refused as refused:
         is_about_sizes = any(refusal.code == "flexible-size" for refusal in refused.refusals)
         if options.sizes is None or not is_about_sizes:
-            raise
+            raise refused if captured else with_later_obstacles(refused, entries, options) from None
         if (fixed := _at_each_size(entries, combinations(options.sizes))) is None:
             raise
         try:

@@ -37,6 +37,7 @@ from pippin.quiet import quietly
 from pippin.recipes.detectors import Detector
 from pippin.runtime import LoadedModel, features, from_model
 from pippin.runtime.model import entry_of
+from pippin.runtime.noise import fixed_noise
 from pippin.runtime.plan import Ops
 from pippin.verification.agreement import HALF_TOLERANCE, Agreement, LanguageAgreement
 from pippin.verification.calls import CallMaker, Sizes, example_call, sample_calls
@@ -52,6 +53,7 @@ _ADVICE = "If this is the right source, convert it again, with any inputs of you
 
 
 @isolated()
+@fixed_noise()
 def verify(
     path: PathLike,
     model: Any,

@@ -25,6 +25,7 @@ from pippin.runtime.model import VARIANT_MARK
 from pippin.sources.exported_file import load_exported
 from pippin.sources.pickled_file import is_pickled, load_pickled
 from pippin.sources.python_file import build_from, python_source
+from pippin.sources.torchscript import is_torchscript, load_torchscript
 from pippin.sources.ultralytics import is_ultralytics, network_of
 
 if TYPE_CHECKING:
@@ -141,7 +142,8 @@ def _opened(
         return open_pretrained(source, args, kwargs, options)
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
-        source = (load_pickled if is_pickled(path) else load_exported)(path, options.allow_pickle)
+        load = load_pickled if is_pickled(path) else load_exported
+        source = (load_torchscript if is_torchscript(path) else load)(path, options.allow_pickle)
         source = network_of(source)
     return {"main": Entry(source, args, kwargs, options.dynamic_shapes)}, options
 

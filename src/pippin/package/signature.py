@@ -61,6 +61,7 @@ class Signature(pydantic.BaseModel):
     """The names that positional arguments take, in order."""
     arguments: dict[str, Tree]
     result: Tree
+    draws_noise: bool = False
 
 
 class Signatures(Section):

@@ -12,6 +12,7 @@ from torch import Tensor
 from pippin.errors import PippinError
 from pippin.package.interface import Interface
 from pippin.package.signature import Branch, Fixed, Leaf, Pixels, Signature, Tree, leaves
+from pippin.runtime.caches import cache_fields, is_cache
 from pippin.runtime.features import closest, numbers
 
 
@@ -141,6 +142,8 @@ def _fields(tree: Branch, value: Any, path: str) -> Mapping[Any, Any]:
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif isinstance(value, SimpleNamespace):
         return vars(value)
+    elif is_cache(value):
+        return cache_fields(value)
     elif isinstance(value, tuple):
         keys = getattr(value, "_fields", tree.keys)
         if len(keys) == len(value):

@@ -21,6 +21,7 @@ from pippin.runtime import LoadedModel, calling
 from pippin.runtime.samples import listed, read_call
 from pippin.sources.mapping import HALVES, InFloat32
 from pippin.verification.agreement import Kind
+from pippin.verification.noise import FixedNoise
 from pippin.verification.samples import Input, Inputs, Role, is_mask, similar, stressed
 
 aten = torch.ops.aten
@@ -70,7 +71,9 @@ class Call:
         args, kwargs = nesting.cloned(self.arguments)
         is_narrow = any(p.dtype in HALVES for p in self.module.parameters())
         with torch.no_grad(), _without_fast_path(), InFloat32() if is_narrow else nullcontext():
-            result = nesting.without_caches(self.module(*args, **kwargs))
+            with FixedNoise() if self.signature.draws_noise else nullcontext():
+                result = self.module(*args, **kwargs)
+            result = nesting.without_caches(result, self.arguments)
         as_argument = Signature(
             parameters=["result"],
             arguments={"result": self.signature.result},

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from pippin.errors import Mismatch, PippinError
 from pippin.package.metadata import ComputeUnits, Loading
 from pippin.package.program import Model
+from pippin.package.signature import Signatures
 from pippin.runtime import mac
 from pippin.verification.agreement import Agreement, LanguageAgreement, NativeRun
 from pippin.verification.verifier import Trial, Verifier, without_emulation
@@ -30,6 +31,9 @@ class NativeMismatch(Mismatch):
 def why_not_native(parts: Sequence[Model]) -> str | None:
     if mac.is_mac() and mac.chosen_backend() == "portable":
         return "PIPPIN_BACKEND is portable"
+    stored = (Signatures.read(part) for part in parts)
+    if any(each.draws_noise for one in stored if one for each in one.functions.values()):
+        return "the noise that it draws cannot be fixed"
     return mac.why_not_coreml(parts[0])
 
 

@@ -51,8 +51,11 @@ class SizeCheck:
         self.ranges = {symbol: self._range(symbol) for symbol in self._dims}
         self.symbols: dict[str, sympy.Symbol] = {}
         """Of the sizes that are still flexible, by name. Those found to be equal share one."""
+        unfree = [each for each in map(self._unless_free, self._dims) if each]
+        if unfree and not tracer.passes_obstacles:
+            raise Refused(unfree)
         for symbol, name in self._names.items():
-            if (value := self._settled(symbol)).is_Symbol:
+            if (value := self._ties[symbol]).is_Symbol:
                 self.symbols[name] = value
                 self.ranges[value] &= self.ranges[symbol]
         self._is_proved = functools.cache(functools.partial(is_proved, ranges=self.ranges))
@@ -63,7 +66,10 @@ class SizeCheck:
         """Whether a branch for a size of 1, or for a cached one, was only tried on some inputs."""
         self.refilled_at: dict[str, int] = {}
         """Sizes at which the model fills a cache that the trace has read."""
-        self.conditions = [*self._conditions(), *self._squeezes()]
+        self.conditions = [Condition(sympy.false, refusal) for refusal in unfree] or [
+            *self._conditions(),
+            *self._squeezes(),
+        ]
         """What must hold of the sizes, and is not proved over their ranges."""
 
     def _range(self, symbol: sympy.Symbol) -> ValueRanges:
@@ -81,8 +87,8 @@ class SizeCheck:
         allowed |= between(dim.example, dim.example)
         return wanted if allowed.is_singleton() and not dim.may_be_fixed else allowed
 
-    def _settled(self, symbol: sympy.Symbol) -> sympy.Expr:
-        """Refuses a Dim that the model fixes, or ties to another of the user's."""
+    def _unless_free(self, symbol: sympy.Symbol) -> Refusal | None:
+        """The refusal of a Dim that the model fixes, or ties to another of the user's."""
         dim, value = self._dims[symbol], self._ties[symbol]
         if value.is_number:
             is_allowed = dim.may_be_fixed and value == dim.example
@@ -92,12 +98,12 @@ class SizeCheck:
             is_allowed = value == symbol or is_alias or not dim.is_declared
             cure = f"Use {self._named(value)} for that axis in dynamic_shapes."
         if is_allowed:
-            return value
+            return None
         name = self._names[symbol]
         places = [guard.place for guard in self.trace.guards if guard.condition.has(symbol)]
         reason = f"the code here works only for {name} = {self._named(value)}"
         place = [Origin(), *places][-1]
-        raise Refused([refusal_at(place, f"the size {name}", reason, cure, "flexible-size")])
+        return refusal_at(place, f"the size {name}", reason, cure, "flexible-size")
 
     def _conditions(self) -> list[Condition]:
         harmful: dict[Guard, str] = {}

@@ -72,7 +72,8 @@ def _fault(
         return (
             f"it is {tensor.dtype} {tuple(tensor.shape)} before a call and {new.dtype}"
             f" {tuple(new.shape)} after, and state has one type and shape",
-            "Make it at its full size and final dtype, and write into slices of it.",
+            "Make it at its full size and final dtype, and write into slices of it, as"
+            " transformers' StaticCache does.",
         )
     if _is_shared(tensor, trace, objects, used):
         return (

@@ -11,10 +11,11 @@ from types import MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, fx, nn
 
-from pippin.capture.state.places import ByValue, Change, Place, place_for
-from pippin.capture.trace.internals import is_traceable_wrapper_subclass
+from pippin.capture.state.places import ByValue, Change, Place, ScriptAttributes, place_for
+from pippin.capture.trace.internals import is_traceable_wrapper_subclass, script_module_parts
 
 # Beyond these limits lie data sets and trainers, and not a model's state.
 _DEEPEST = 5
@@ -33,12 +34,14 @@ class ObjectSnapshot:
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         """`roots` are modules or functions, each by the prefix of its names."""
+        self.roots = roots
         self.modules: dict[nn.Module, str] = {}
         self.tensors: dict[Tensor, str] = {}
         self.counts: Counter[Tensor] = Counter()
         """In how many places each tensor is kept."""
         self._places: list[Place] = list(itertools.starmap(ByValue, GENERATORS.items()))
         self._seen: set[int] = set()
+        self._scripts: set[int] = set()
         for prefix, root in roots.items():
             self._visit(root, prefix, 0)
 
@@ -60,6 +63,8 @@ class ObjectSnapshot:
                     self._visit(getattr(item, part), path, depth)
         elif isinstance(item, nn.Module):
             self._visit_module(item, path)
+        elif isinstance(item, torch.ScriptMethod):
+            self._visit_script(item.owner, path)
         elif isinstance(item, MethodType | staticmethod | classmethod):
             self._visit((getattr(item, "__self__", None), item.__func__), path, depth)
         elif isinstance(item, functools.partial):
@@ -80,11 +85,15 @@ class ObjectSnapshot:
         self._seen.update(id(module) for _, module in found)
         for path, module in found:
             self.modules[module] = path
+            if isinstance(module, torch.jit.ScriptModule):
+                self._visit_script(module._c, path)
             for register in _REGISTERS:
                 if isinstance(held := getattr(module, register), dict):
                     self._places.append(place := Place(held, path))
                     self._visit_all(place, place.before, 0)
         for path, module in found:
+            if isinstance(module, torch.jit.ScriptModule):
+                continue
             self._places.append(place := Place(vars(module), path))
             own = {key: item for key, item in vars(module).items() if key not in _BOOKKEEPING}
             self._visit_all(place, own, 1)
@@ -94,6 +103,14 @@ class ObjectSnapshot:
                     self._visit_all(place, place.before, 1)
         for kind in dict.fromkeys(kind for _, module in found for kind in type(module).__mro__):
             self._visit(kind, "", 0)
+
+    def _visit_script(self, module: Any, path: str) -> None:
+        if hash(module) not in self._scripts:
+            self._scripts.add(hash(module))
+            self._places.append(place := ScriptAttributes(module, path))
+            self._visit_all(place, place.before, 0)
+            for name, child in script_module_parts(module)["named_children"]:
+                self._visit_script(child, place.path_of(name))
 
     def _visit_all(self, place: Place, items: Mapping[Any, Any], depth: int) -> None:
         if len(items) <= _LONGEST:

@@ -17,6 +17,7 @@ import torch
 
 from pippin.capture import nesting
 from pippin.capture.origins import Provenance, provenance_of
+from pippin.capture.trace.internals import script_module_parts
 
 _MISSING: Any = object()
 _LARGEST_ARRAY = 1 << 20
@@ -33,8 +34,7 @@ class Change(NamedTuple):
         return self.old is _MISSING
 
     def outline(self) -> Any:
-        """A form of the new value that compares between calls, with no tensor or size tested."""
-        return _outline(self.new)
+        return outline(self.new)
 
     def undo(self) -> None:
         self.place.put(self.key, self.old)
@@ -102,6 +102,27 @@ class _Attributes(Place):
             setattr(self.container, key, item)
 
 
+class ScriptAttributes(Place):
+    """Those of a TorchScript module, which gives out a new object for a value at each read."""
+
+    def read(self) -> dict[Any, Any]:
+        before = getattr(self, "before", {})
+        now = dict(script_module_parts(self.container)["named_attributes"])
+        return {
+            name: before[name] if name in before and _is_same(before[name], item) else item
+            for name, item in now.items()
+            if not isinstance(item, torch.ScriptObject)
+        }
+
+    def put(self, key: Any, item: Any) -> None:
+        self.container.setattr(key, item)
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    tensors = ([id(x) for x in nesting.leaves(item) if torch.is_tensor(x)] for item in (old, new))
+    return next(tensors) == next(tensors) and outline(old) == outline(new)
+
+
 class _Variables(Place):
     """The globals and enclosing variables that a function names."""
 
@@ -144,11 +165,14 @@ class ByValue(Place):
         self._reset(item)
 
 
-def _outline(item: Any) -> Any:
+def outline(item: Any) -> Any:
+    """A form of an object that can be compared between calls, with no tensor or size tested."""
+    if isinstance(item, torch.Tensor):
+        return torch.Tensor, str(tuple(item.shape))
     if isinstance(item, set | frozenset | deque):
         item = list(item)
     if (held := nesting.children(item)) is not None:
-        return [_outline(child) for child in held.values()]
+        return [outline(child) for child in held.values()]
     is_plain = isinstance(item, Number | str | bytes | Enum | np.generic | torch.SymInt)
     return repr(item) if is_plain else type(item)
 

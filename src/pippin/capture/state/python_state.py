@@ -2,9 +2,10 @@
 
 import functools
 from collections import Counter
+from dataclasses import replace
 from typing import NoReturn
 
-from pippin.capture.origins import origin_of
+from pippin.capture.origins import origin_of, refusal_at
 from pippin.capture.state.buffers import AS_BUFFER
 from pippin.capture.state.objects import GENERATORS
 from pippin.capture.state.places import ByValue, Change, Items, Place
@@ -12,10 +13,11 @@ from pippin.capture.trace.comparison import are_equivalent
 from pippin.capture.trace.failures import summary
 from pippin.capture.trace.result import Trace, TraceError
 from pippin.capture.trace.tracer import Tracer
-from pippin.errors import Refusal, Refused
+from pippin.errors import Refused
+from pippin.package.program import Origin
 
 _MANY_CALLS = 1024
-_AS_INPUT = "Draw random numbers outside the model, and pass them as an input."
+_AS_INPUT = "Draw the numbers with torch, as by torch.rand, or pass them as an input."
 
 
 def require_no_python_state(tracer: Tracer, trace: Trace) -> None:
@@ -38,11 +40,12 @@ def require_no_python_state(tracer: Tracer, trace: Trace) -> None:
             effect = f"the next call then cannot be traced ({summary(failed.cause)})"
     paths = list(dict.fromkeys(each.path for each in suspects))[:4]
     reason = f"a call changes this in Python, and {effect}"
-    source = origin_of(trace.outputs[0]).source if trace.outputs else ""
+    place = origin_of(trace.outputs[0]) if trace.outputs else Origin()
     owner = paths[0].rpartition(".")[0]
     module = owner if owner in tracer.objects.modules.values() else ""
     cure = _AS_INPUT if paths[0] in GENERATORS else AS_BUFFER
-    raise Refused([Refusal(", ".join(paths), reason, source, module, cure, code="python-state")])
+    place = replace(place, module=module)
+    raise Refused([refusal_at(place, ", ".join(paths), reason, cure, "python-state")])
 
 
 def _drifting(first: list[Change], second: list[Change]) -> list[Change]:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from pippin.capture.state.objects import ObjectSnapshot
+from pippin.capture.state.places import outline
 
 
 class Snapshot:
@@ -27,6 +28,16 @@ class Snapshot:
 
     def restore(self) -> None:
         self._holdings.restore()
+        self._restore_contents()
+
+    def restore_tensors(self) -> None:
+        """Puts back the tensors that were there, and leaves all else that a call has done."""
+        for change in self._holdings.changes():
+            if outline(change.new) == outline(change.old):
+                change.undo()
+        self._restore_contents()
+
+    def _restore_contents(self) -> None:
         for tensor, data in self._memory.items():
             if tensor.data_ptr() != data.data_ptr() or tensor.shape != data.shape:
                 tensor.data = data

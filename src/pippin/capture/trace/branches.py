@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import sympy
 
+from pippin.capture.nodes import SYMBOLIC
 from pippin.capture.origins import refusal_at
 from pippin.capture.trace.assumptions import Guard
 from pippin.capture.trace.comparison import are_equivalent
@@ -61,6 +62,10 @@ class Ways:
         if isinstance(other, TraceError):
             return usual if isinstance(usual, TraceError) else _asserting(usual, fork, other)
         if isinstance(usual, TraceError):
+            if way.pins and not opposite.pins.keys() <= _items(other):
+                # A tensor that was taken to have some size would fail, where it should give NaN.
+                unpinned = self._explore(way._replace(pins=False))
+                other = unpinned if isinstance(unpinned, Trace) else other
             return _asserting(other, opposite, usual)
         if _python_effects(usual) != _python_effects(other):
             raise _refused(fork, "its ways change Python objects differently")
@@ -97,6 +102,12 @@ def _asserting(trace: Trace, fork: Fork, failed: TraceError) -> Trace:
     if fork.is_of_earlier_call:
         return trace
     return replace(trace, assertions=[*trace.assertions, Guard(fork.condition, fork.place, True)])
+
+
+def _items(trace: Trace) -> set[sympy.Symbol]:
+    """The symbols that stand for a tensor's value, and not for its size."""
+    reads = (x for x in trace.module.graph.nodes if isinstance(x.meta.get("val"), SYMBOLIC))
+    return {symbol for node in reads for symbol in node.meta.get("unbacked_bindings") or ()}
 
 
 def _python_effects(trace: Trace) -> list[tuple[str, object]]:

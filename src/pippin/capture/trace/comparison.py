@@ -36,17 +36,21 @@ def _results(trace: Trace, values: Values, numbers: dict[Hashable, int]) -> Any:
     own = (node for node in found if not node.meta.get("is_of_earlier_call"))
     checks: set[Any] = {found[node] for node in own if operator_of(node) is aten._assert_async}
     checks |= {found.named(guard.condition) for guard in trace.assertions if guard.is_own}
-    return form_of(trace), [found[node] for node in trace.outputs], updates, checks - {sympy.true}
+    results = [found[node] for node in (*trace.outputs, *trace.kept.values())]
+    return form_of(trace), results, updates, checks - {sympy.true}
 
 
-def differ_when_run(first: Trace, second: Trace, inputs: list[Any]) -> bool:
-    """Runs both on the example, and on noise of several scales. `second` is the one to trust."""
-    if form_of(first) != form_of(second):
+def differ_when_run(first: Trace, second: Trace, inputs: list[Any], is_fresh: bool = False) -> bool:
+    """Runs both on the example, and on noise of several scales. `second` is the one to trust.
+
+    With `is_fresh`, state keeps its first values.
+    """
+    if form_of(first) != form_of(second) or first.updates.keys() != second.updates.keys():
         return True
     for scale in (None, *_SCALES):
-        if (wanted := _run(second, inputs, scale)) is None:
+        if (wanted := _run(second, inputs, scale, is_fresh)) is None:
             continue
-        got = _run(first, inputs, scale)
+        got = _run(first, inputs, scale, is_fresh)
         if got is None or len(got) != len(wanted) or not all(map(_is_close, got, wanted)):
             return True
     return False
@@ -63,7 +67,9 @@ def form_of(trace: Trace) -> Any:
     return outline(trace.result)
 
 
-def _run(trace: Trace, inputs: list[Any], scale: float | None) -> list[Tensor] | None:
+def _run(
+    trace: Trace, inputs: list[Any], scale: float | None, is_fresh: bool
+) -> list[Tensor] | None:
     """Returns the outputs and new state, unless an op fails. With `scale`, floats are noise."""
     given = dict(zip(trace.inputs, inputs, strict=True))
     updates = [trace.updates[tensor] for tensor in sorted(trace.updates, key=id)]
@@ -76,7 +82,7 @@ def _run(trace: Trace, inputs: list[Any], scale: float | None) -> list[Tensor] |
         item = given[node] if node in given else plain(trace.held[node])
         if not isinstance(item, Tensor):
             return item
-        varies = node in given or trace.held[node] in trace.updates
+        varies = node in given or (trace.held[node] in trace.updates and not is_fresh)
         if scale and varies and item.is_floating_point():
             seed = trace.inputs.index(node) + 1 if node in given else 0
             item = torch.randn(item.shape, generator=torch.Generator().manual_seed(seed)) * scale

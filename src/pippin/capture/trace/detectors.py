@@ -1,7 +1,7 @@
 """The two functions of torchvision that loop over what a detector has found, without the loops."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -15,7 +15,7 @@ _MOST_SHIFTED = 4000
 
 @contextmanager
 def without_loops_over_detections() -> Iterator[None]:
-    stand_ins = [
+    stand_ins: list[tuple[str, str, Callable[..., Tensor]]] = [
         ("torchvision.ops", "batched_nms", _batched_nms),
         ("torchvision.ops.boxes", "batched_nms", _batched_nms),
         # For code that has imported `batched_nms` under a name of its own.

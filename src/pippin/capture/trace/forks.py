@@ -24,7 +24,8 @@ _TYPICAL = 1009
 DATA_DEPENDENT = "data-dependent Python"
 BRANCH = (
     "this branch depends on the values in a tensor, which a graph of fixed steps cannot follow",
-    "Use torch.where or torch.cond; or, if it always goes one way, say so with torch._check.",
+    "Use torch.where or torch.cond, or for a loop torch.while_loop. If it always goes one way, test"
+    " its .item(), and say so with torch._check.",
 )
 LOOP = (
     "a loop or a plain number here depends on the values in a tensor",
@@ -81,7 +82,7 @@ class Forks:
         test = env.replace(test)
         typical = test.xreplace(self._typical(test))
         if isinstance(test, sympy.Expr):
-            self.obstruct(place, *LOOP)
+            self._obstruct(place, *LOOP)
             return typical
         if not is_count or not all(symbol.is_integer for symbol in test.free_symbols):
             return self._guess(place, BRANCH)
@@ -102,12 +103,16 @@ class Forks:
                 env._set_replacement(symbol, value, "fork")
         return sympy.sympify(is_typical == goes_usual)
 
-    def obstruct(self, place: Origin, reason: str, cure: str) -> None:
+    def start_next_call(self) -> None:
+        self.taken[:] = [fork._replace(is_of_earlier_call=True) for fork in self.taken]
+        self._guesses.clear()
+
+    def _obstruct(self, place: Origin, reason: str, cure: str) -> None:
         self.obstacles.append(refusal_at(place, DATA_DEPENDENT, reason, cure, "data-dependent"))
 
     def _guess(self, place: Origin, cause: tuple[str, str]) -> sympy.Basic:
         """Answers take turns at each place, so that a loop ends."""
-        self.obstruct(place, *cause)
+        self._obstruct(place, *cause)
         self._guesses[place.site] += 1
         return sympy.sympify(self._guesses[place.site] % 2 == self._way.guess)
 

@@ -6,7 +6,9 @@ Any release of PyTorch may move one, so no other module imports them.
 # ruff: noqa: F401
 
 from torch import _refs as refs
-from torch._C import DisableTorchFunction, DispatchKey
+from torch._C import DisableTorchFunction, DispatchKey, parse_schema
+from torch._C import _jit_debug_module_iterators as script_module_parts  # type: ignore[attr-defined]
+from torch._C import _jit_try_infer_type as script_type_of
 from torch._C import _set_grad_enabled as set_grad_enabled
 from torch._C._functorch import is_functorch_wrapped_tensor, peek_interpreter_stack
 from torch._decomp import decomposition_table

@@ -1,6 +1,7 @@
-"""Joins two traces of one model into a graph that chooses between them, with `torch.cond`."""
+"""Joins two traces of one model into a graph that chooses between them."""
 
 import operator
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, fx
 
 from pippin.capture.nodes import (
     SYMBOLIC,
+    dtype_of,
     is_draw,
     needed_by,
     new_placeholder,
@@ -30,6 +32,8 @@ from pippin.capture.trace.result import Trace
 
 aten = torch.ops.aten
 
+Pair = tuple[fx.Node, fx.Node]
+
 
 class Unmergeable(Exception):
     """Says what keeps two traces from being branches of one graph."""
@@ -37,19 +41,27 @@ class Unmergeable(Exception):
 
 def with_branch(usual: Trace, other: Trace, fork: Fork) -> Trace:
     """Edits `usual`, so that it computes as `other` does unless the fork's condition holds."""
-    if form_of(usual) != form_of(other):
+    if form_of(usual) != form_of(other) or list(usual.kept) != list(other.kept):
         raise Unmergeable("its ways return different things")
     graph, end = usual.module.graph, usual.module.graph.output_node()
     shared = shared_nodes(usual, other)
     changed = list(usual.updates | other.updates)
     ours, theirs = results_of(usual, changed), results_of(other, changed)
     shared |= {node: held_node(usual, tensor, node) for node, tensor in other.held.items()}
-    common = set(shared.values())
+    common = {*shared.values(), *usual.held}
     differing = [at for at, node in enumerate(theirs) if shared.get(node) is not ours[at]]
     checks = _take_checks(usual, common), _take_checks(other, set(shared))
     results = (
-        [*(ours[at] for at in differing), *checks[0], *(_truth(usual, x) for x in checks[1])],
-        [*(theirs[at] for at in differing), *(_truth(other, x) for x in checks[0]), *checks[1]],
+        [
+            *(ours[at] for at in differing),
+            *checks[0],
+            *(constant_node(usual, x.meta["val"], 1) for x in checks[1]),
+        ],
+        [
+            *(theirs[at] for at in differing),
+            *(constant_node(other, x.meta["val"], 1) for x in checks[0]),
+            *checks[1],
+        ],
     )
     symbols = {symbol for node in shared for symbol in symbols_from_data(node)}
     assertions = _conditional_assertions(usual, other, fork, symbols)
@@ -82,6 +94,101 @@ def with_branch(usual: Trace, other: Trace, fork: Fork) -> Trace:
     return replace(with_results(usual, ours, changed), assertions=assertions)
 
 
+def with_selection(usual: Trace, other: Trace, flag: fx.Node) -> Trace:
+    """Edits `usual`, so that it computes as `other` does unless `flag` is true.
+
+    The choice is made at the values on which they part, so that what follows is computed once.
+    """
+    if form_of(usual) != form_of(other):
+        raise Unmergeable
+    graph, changed = usual.module.graph, list(usual.updates | other.updates)
+    ours, theirs = results_of(usual, changed), results_of(other, changed)
+    twins = shared_nodes(usual, other)
+    twins |= {node: held_node(usual, tensor, node) for node, tensor in other.held.items()}
+    if _take_checks(usual, set(twins.values())) or _take_checks(other, set(twins)):
+        raise Unmergeable
+    if {x.condition for x in usual.assertions} != {x.condition for x in other.assertions}:
+        raise Unmergeable
+
+    def imported(node: fx.Node) -> fx.Node:
+        for each in needed_by([node], twins):
+            if each not in twins:
+                if each.op != "call_function" or symbols_from_data(each):
+                    raise Unmergeable
+                twins[each] = graph.node_copy(each, twins.__getitem__)
+                twins[each].meta["val"] = _example_for(usual, each.meta.get("val"))
+        return twins[node]
+
+    chosen: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
+    with graph.inserting_before(graph.output_node()):
+        for one, another in _parting_pairs(zip(ours, theirs, strict=True), twins):
+            if twins.get(another) is one:
+                chosen[one, another] = one
+                continue
+            if _is_same_call(one, another):
+                operands = map(chosen.get, zip(_operands(one), _operands(another), strict=True))
+                node = graph.node_copy(one, lambda _, rest=operands: next(rest))  # type: ignore[misc]
+            elif _form(one) == _form(another) and isinstance(one.meta["val"], Tensor):
+                node = graph.call_function(aten.where.self, (flag, one, imported(another)))
+                node.meta = {key: one.meta[key] for key in ("val", "place") if key in one.meta}
+            else:
+                raise Unmergeable
+            chosen[one, another] = node
+    results = [chosen[pair] for pair in zip(ours, theirs, strict=True)]
+    return with_results(usual, results, changed)
+
+
+def _parting_pairs(pairs: Iterable[Pair], twins: dict[fx.Node, fx.Node]) -> list[Pair]:
+    """The pairs, and those of their operands for as long as they make the same call, in order."""
+    found, waiting = set(), list(pairs)
+    while waiting:
+        one, another = pair = waiting.pop()
+        if pair not in found and twins.get(another) is not one and _is_same_call(one, another):
+            waiting += zip(_operands(one), _operands(another), strict=True)
+        found.add(pair)
+    return sorted(found)
+
+
+def _is_same_call(one: fx.Node, another: fx.Node) -> bool:
+    calls = ((x.target, repr(fx.map_arg((x.args, x.kwargs), _form))) for x in (one, another))
+    return one.op == "call_function" and next(calls) == next(calls)
+
+
+def _operands(node: fx.Node) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.map_arg((node.args, node.kwargs), found.append)
+    return found
+
+
+def _form(node: fx.Node) -> Any:
+    """With the call that gives several results, since no choice can be made between such lists."""
+    is_several = isinstance(node.meta.get("val"), list | tuple)
+    call = (node.target, fx.map_arg((node.args, node.kwargs), _form)) if is_several else None
+    return dtype_of(node), str(sizes_in(node)), call
+
+
+def _example_for(trace: Trace, example: Any) -> Any:
+    """Another trace's fake value, as one of this trace."""
+    if isinstance(example, list | tuple):
+        return [_example_for(trace, each) for each in example]
+    if isinstance(example, Tensor):
+        return blank(trace, _example_for(trace, tuple(example.shape)), example.dtype)
+    if isinstance(example, torch.SymInt):
+        return trace.shape_env.create_symintnode(example.node.expr, hint=example.node.hint)
+    return example
+
+
+def constant_node(trace: Trace, like: Tensor, value: bool | int) -> fx.Node:
+    """Adds a call that fills a tensor of this form."""
+    graph = trace.module.graph
+    with graph.inserting_before(graph.output_node()):
+        node = graph.call_function(
+            aten.full.default, (list(like.shape), value), {"dtype": like.dtype}
+        )
+    node.meta["val"] = blank(trace, like.shape, like.dtype)
+    return node
+
+
 def shared_nodes(first: Trace, second: Trace) -> dict[fx.Node, fx.Node]:
     """Each node of the second that the first has too, with all that feeds it, and that twin."""
     numbers: dict[Any, int] = {}
@@ -110,8 +217,9 @@ def held_node(trace: Trace, tensor: Tensor, like: fx.Node | None = None) -> fx.N
 
 
 def results_of(trace: Trace, changed: list[Tensor]) -> list[fx.Node]:
-    """The outputs, and then the value of each of these tensors after the call."""
-    return [*trace.outputs, *(trace.updates.get(x) or held_node(trace, x) for x in changed)]
+    """The outputs, what the call keeps, and the value of each of these tensors after it."""
+    after = (trace.updates.get(tensor) or held_node(trace, tensor) for tensor in changed)
+    return [*trace.outputs, *trace.kept.values(), *after]
 
 
 def with_results(trace: Trace, results: list[fx.Node], changed: list[Tensor]) -> Trace:
@@ -122,9 +230,10 @@ def with_results(trace: Trace, results: list[fx.Node], changed: list[Tensor]) ->
         is_kept = node.meta.get("unbacked_bindings") or is_draw(node) or node.users
         if node.op == "call_function" and not is_kept and node.meta.get("val") is not None:
             graph.erase_node(node)
-    updates = dict(zip(changed, results[count:], strict=True))
+    updates = dict(zip(changed, results[count + len(trace.kept) :], strict=True))
+    kept = dict(zip(trace.kept, results[count:], strict=False))
     replaced = [(old, updates.get(old, new)) for old, new in trace.replaced]
-    return replace(trace, outputs=results[:count], updates=updates, replaced=replaced)
+    return replace(trace, outputs=results[:count], kept=kept, updates=updates, replaced=replaced)
 
 
 def blank(trace: Trace, shape: Any, dtype: torch.dtype) -> Tensor:
@@ -141,16 +250,6 @@ def _take_checks(trace: Trace, shared: set[fx.Node]) -> list[fx.Node]:
     for node in own:
         graph.erase_node(node)
     return tensors
-
-
-def _truth(trace: Trace, like: fx.Node) -> fx.Node:
-    graph, example = trace.module.graph, like.meta["val"]
-    with graph.inserting_before(graph.output_node()):
-        node = graph.call_function(
-            aten.ones.default, ([1] * example.ndim,), {"dtype": example.dtype}
-        )
-    node.meta["val"] = blank(trace, node.args[0], example.dtype)
-    return node
 
 
 def _conditional_assertions(usual: Trace, other: Trace, fork: Fork, symbols: set[Any]) -> list[Any]:
@@ -181,7 +280,9 @@ def _body(
             continue
         copies[node] = graph.node_copy(node, copies.__getitem__)
         if node.op == "get_attr":
-            parts[node.target] = operator.attrgetter(str(node.target))(node.graph.owning_module)
+            parts[str(node.target)] = operator.attrgetter(str(node.target))(
+                node.graph.owning_module
+            )
     graph.output([copies[node] for node in results])
     return fx.GraphModule(parts, graph)
 

@@ -36,7 +36,7 @@ def remove_mutation(module: fx.GraphModule) -> dict[fx.Node, fx.Node]:
             _require_no_learning(node)
         elif mutates(node) and torch.Tag.inplace_view in node.target.tags:
             # It changes a shape and no data, and later calls already use its result.
-            variant = _functional_variant(node.target)
+            variant = functional_variant(node.target)
             if variant is None or not variant.is_view:
                 _refuse(node, "it changes the memory of a tensor")
             node.target = variant
@@ -110,7 +110,7 @@ class _Rewriter:
 
     def _write(self, node: fx.Node) -> None:
         editor, targets = self._editor, self._writes[node]
-        variant = _functional_variant(node.target)
+        variant = functional_variant(node.target)
         if variant is None:
             _refuse(node, "it writes to its operands, and has no form that returns a result")
         taken = {item.name for item in variant._schema.arguments}
@@ -166,7 +166,7 @@ def written_by(node: fx.Node) -> list[fx.Node]:
 
 
 @functools.cache
-def _functional_variant(op: OpOverload) -> OpOverload | None:
+def functional_variant(op: OpOverload) -> OpOverload | None:
     """The op that returns what this one writes: `add` for `add_` and for `add(out=)`."""
     name = op._opname
     is_operator = name.startswith("__i")

@@ -19,7 +19,7 @@ from pippin.isolation import patched_in_this_thread
 _SQRT = math.sqrt
 
 
-class NumberType(type):
+class _NumberType(type):
     """The type of the stand-ins for `int` and `float`, which must still serve as types."""
 
     plain: type
@@ -53,7 +53,7 @@ def flexible_builtins(callers: Mapping[tuple[int, str], dict[str, Any]]) -> Iter
     All code calls `len`, `int` and `float`, so only the globals in `callers` get others.
     """
     with (
-        _shadowed((names, name, _SYMBOLIC[name]) for (_, name), names in callers.items()),
+        _shadowed((names, name, SYMBOLIC_BUILTINS[name]) for (_, name), names in callers.items()),
         # Dynamo, which traces the branches of `torch.cond`, takes what is not `max` for `min`.
         _shadowed([(vars(dynamo_builtins), "max", max), (vars(dynamo_builtins), "min", min)]),
         patched_in_this_thread(builtins, "max", _extreme(max, torch.maximum)),
@@ -95,7 +95,7 @@ def _len(item: Any) -> int:
     return item.shape[0] if isinstance(item, Tensor) and item.ndim else len(item)
 
 
-_SYMBOLIC: dict[str, Any] = {"len": _len} | {
-    kind.__name__: NumberType(kind.__name__, (kind,), {"plain": kind, "dtype": np.dtype(kind)})
+SYMBOLIC_BUILTINS: dict[str, Any] = {"len": _len} | {
+    kind.__name__: _NumberType(kind.__name__, (kind,), {"plain": kind, "dtype": np.dtype(kind)})
     for kind in (int, float)
 }

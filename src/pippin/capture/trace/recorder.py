@@ -37,7 +37,6 @@ from pippin.capture.trace.internals import (
     is_functorch_wrapped_tensor,
     no_dispatch,
 )
-from pippin.capture.trace.numbers import NumberType
 from pippin.capture.trace.replay import Replayer, track
 from pippin.sources.mapping import HALVES
 
@@ -76,6 +75,7 @@ _RAISES = {
     **dict.fromkeys((aten.linalg_cholesky, aten.linalg_solve), LinAlgError),
     **dict.fromkeys((aten.linalg_inv, aten.inverse), LinAlgError),
 }
+NOISE_AS_INPUT = "Draw the numbers outside the model, and pass them as an input."
 NEEDS_DATA = (
     GuardOnDataDependentSymNode,
     DataDependentOutputException,
@@ -139,6 +139,9 @@ class Recorder(TorchFunctionMode):
             if func in _LEAVE_PYTORCH:
                 reason = "a tensor's values leave PyTorch here, where tracing cannot follow them"
                 raise Untraceable("Tensor.numpy", reason, "Write this step with torch functions.")
+            if kwargs.get("generator") is not None:
+                reason = "it draws random numbers from a generator of its own"
+                raise Untraceable(func.__name__, reason, NOISE_AS_INPUT)
             self.reads_memory |= func in _OF_MEMORY
             kwargs = {name: self.substitute(item) for name, item in kwargs.items()}
             if func is Tensor.__len__ and args[0].ndim and type(args[0].size(0)) is not int:
@@ -191,8 +194,6 @@ class Recorder(TorchFunctionMode):
             return kind(map(self.substitute, item))
         if kind is slice:
             return slice(*self.substitute((item.start, item.stop, item.step)))
-        if kind is NumberType:
-            return item.plain
         if kind is torch.dtype:
             return torch.float32 if self._widens and item in HALVES else item
         if kind is torch.device or kind is str:

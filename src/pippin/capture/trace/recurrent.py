@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_KINDS = {getattr(torch, kind): kind for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
+KINDS = {getattr(torch, kind): kind for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 
 
 @torch.library.custom_op("pippin::recurrent", mutates_args=())
@@ -41,11 +41,9 @@ class WholeRecurrentLayers(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         # The overload for packed sequences has its weights one place later.
-        if func in _KINDS and len(args) == 9 and isinstance(args[3], bool):
+        if func in KINDS and len(args) == 9 and isinstance(args[3], bool):
             x, state, weights, has_biases, layers, dropout, train, *layout = args
             if not (train and dropout):
                 parts = [state] if isinstance(state, Tensor) else list(state)
-                return tuple(
-                    RECURRENT(_KINDS[func], x, parts, weights, has_biases, layers, *layout)
-                )
+                return tuple(RECURRENT(KINDS[func], x, parts, weights, has_biases, layers, *layout))
         return func(*args, **(kwargs or {}))

@@ -45,6 +45,8 @@ class Trace:
     guards: list[Guard]
     assertions: list[Guard]
     forks: list[Fork] = field(default_factory=list)
+    kept: dict[str, fx.Node] = field(default_factory=dict)
+    """By path, the tensors that the call leaves in new places, if the tracer looked for them."""
 
 
 class TraceError(Exception):

@@ -44,17 +44,26 @@ from pippin.capture.trace.internals import (
 )
 from pippin.capture.trace.mutation import remove_mutation
 from pippin.capture.trace.numbers import flexible_builtins
+from pippin.capture.trace.packing import PackedSequences
 from pippin.capture.trace.pooling import GlobalPooling
 from pippin.capture.trace.quantized_ops import QuantizedOps
 from pippin.capture.trace.recorder import Recorder, is_real
 from pippin.capture.trace.recurrent import WholeRecurrentLayers
 from pippin.capture.trace.result import Trace, TraceError
+from pippin.capture.trace.torchscript import interpreted_torchscript
 from pippin.capture.trace_input import TraceInput
 from pippin.errors import Refused
+from pippin.isolation import patched_in_this_thread
+from pippin.package.program import Origin
 from pippin.quiet import quietly
 
 Between = Callable[[list[Change]], None]
 """Runs between two calls, and is told what the first has changed in Python."""
+_SEEDED = (
+    "torch.manual_seed",
+    "the model seeds its own noise, and Core ML cannot draw PyTorch's sequence",
+    "Draw the numbers in __init__, and keep them in a buffer.",
+)
 _CAUGHT = (
     DATA_DEPENDENT,
     "this raises for some values of a tensor and the model catches that, which a graph cannot do",
@@ -76,6 +85,8 @@ class Tracer:
     """Whether ops are traced without asking if a flexible size is 1. Some broadcasts cannot be."""
     keeps_composites: bool = True
     builtin_callers: dict[tuple[int, str], dict[str, Any]] = field(default_factory=dict)
+    finds_kept: bool = False
+    """Whether to find the tensors that a call leaves where the model had none like them."""
     passes_obstacles: bool = False
     """Whether a guess will do where Python needs the data. Such a graph is not the model's."""
 
@@ -145,6 +156,8 @@ class _Run:
         raises_at: RaiseSite | None = None,
     ) -> None:
         self.tracer, self._sizes, self._again = tracer, sizes, again
+        self._seeded_at: Origin | None = None
+        self._kept: dict[str, Tensor] = {}
         self._earlier: list[Guard] = []
         """What the first of two calls has asserted."""
         self.assumptions = Assumptions(tracer.objects.modules, way, raises_at)
@@ -204,6 +217,9 @@ class _Run:
             clean_up(module, inputs, held)
             written = remove_mutation(module)
         results: Any = module.graph.output_node().args[0]
+        if self._seeded_at and any(map(is_draw, value_sources(results))):
+            raise Refused([refusal_at(self._seeded_at, *_SEEDED)])
+        results, kept = (results[: (end := len(results) - len(self._kept))], results[end:])
         count = len(results) - len(self.replaced)
         updates = {tensor: written[node] for node, tensor in held.items() if node in written}
         replaced = list(zip((old for old, _ in self.replaced), results[count:], strict=True))
@@ -225,6 +241,7 @@ class _Run:
             changes=self.changes,
             guards=self.guards,
             assertions=[x for x in self.assumptions.asserted.values() if x not in self._earlier],
+            kept=dict(zip(self._kept, kept, strict=True)),
             forks=self.assumptions.forks.taken,
         )
 
@@ -244,7 +261,9 @@ class _Run:
             result = self._call(*calls[1])
         recorder.place_new_nodes()
         with DisableTorchFunction():
-            self.result = nesting.map_leaves(recorder.substitute, nesting.without_caches(result))
+            self.result = nesting.map_leaves(
+                recorder.substitute, nesting.without_caches(result, calls)
+            )
             swaps, refills, others = self._sorted_changes()
             self.changes = [*others, *refills]
             pairs = [pair for change in (*swaps, *others) for pair in replacements(change)]
@@ -254,7 +273,13 @@ class _Run:
                 pair for pair in pairs if pair[1] is not recorder.stand_ins.get(pair[0])
             ]
             self.replaced += recorder.rebound.items()
-        return [*_computed(self.result), *(new for _, new in self.replaced)]
+            if tracer.finds_kept:
+                swapped = {new for change in swaps for _, new in replacements(change)}
+                now = ObjectSnapshot(tracer.objects.roots).tensors
+                known = swapped | tracer.objects.tensors.keys()
+                self._kept = {now[x]: recorder.substitute(x) for x in now if x not in known}
+        new = (new for _, new in self.replaced)
+        return [*_computed(self.result), *new, *self._kept.values()]
 
     def _sorted_changes(self) -> tuple[list[Change], list[Change], list[Change]]:
         """The changes that swap tensors for their like, that refill a cache, and the rest.
@@ -287,11 +312,10 @@ class _Run:
 
     def _forget_call(self) -> None:
         """Sets apart what the first of two calls has drawn, asserted and tested."""
-        graph, forks = self.recorder.tracer.graph, self.assumptions.forks.taken
         self.recorder.forget()
         self._earlier = list(self.assumptions.asserted.values())
-        forks[:] = [fork._replace(is_of_earlier_call=True) for fork in forks]
-        for node in graph.nodes:
+        self.assumptions.forks.start_next_call()
+        for node in self.recorder.tracer.graph.nodes:
             node.meta["is_of_earlier_call"] = True
 
     def _call(self, args: Any, kwargs: Any) -> Any:
@@ -300,9 +324,12 @@ class _Run:
             maybe_revert_all_patches(),
             flexible_builtins(self.tracer.builtin_callers),
             without_loops_over_detections(),
+            interpreted_torchscript(),
+            patched_in_this_thread(torch, "manual_seed", self._seed),
             NonStrictTorchFunctionHandler(),
             self.recorder,
             WholeRecurrentLayers(),
+            PackedSequences(),
             GlobalPooling(),
             QuantizedOps(),
             self.assumptions.running(is_own=True),
@@ -311,6 +338,9 @@ class _Run:
         if self.assumptions.swallowed:
             raise self.assumptions.swallowed
         return result
+
+    def _seed(self, _: int) -> None:
+        self._seeded_at = self.assumptions.place()
 
 
 def replacements(change: Change) -> list[tuple[Tensor, Tensor]]:
