@@ -170,6 +170,15 @@ def test_verify_tells_the_source_from_another(converted, tmp_path):
             pippin.verify(path, other)
 
 
+@pytest.mark.parametrize("kind", ["exported", "function", "method"])
+def test_other_kinds_of_source(path, kind):
+    model, (image, x) = Grid(), picture(1)
+    sources = {"function": lambda photo: model(photo), "method": model.cells}
+    source = sources.get(kind) or torch.export.export(model, (x,))
+    pippin.convert(source, x, path=path, detector=True, labels=LABELS, precision="float32")
+    assert_same_objects(found_in(path, image), wanted_in(model, x))
+
+
 def test_ties_for_the_last_place_are_no_mismatch(path):
     model = Grid()
     model.conv.weight.data[:3] *= 1e-4

@@ -11,6 +11,7 @@ from typing import Any, get_args
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 
 from pippin.capture import nesting
 from pippin.capture.api import trace_input
@@ -87,7 +88,7 @@ class DetectorEntry(Entry):
 def detector_entry(entry: Entry, detector: Detector) -> DetectorEntry:
     """Runs the example once, to check that its result reads as `detector` says."""
     (args, kwargs), module = entry.example(), entry.runnable()
-    model = entry.model if callable(entry.model) else module
+    model = module if isinstance(entry.model, ExportedProgram) else entry.model
     image = only_image(args, kwargs)
     require_evaluation_mode(trace_input(entry.model, args, kwargs, None), {})
 
