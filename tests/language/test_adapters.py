@@ -135,6 +135,14 @@ def test_peft_models_over_a_loaded_base_that_stays_as_it_was(tmp_path):
         assert_matches(pippin.load_lm(tmp_path / "model", adapter=name), model)
 
 
+def test_an_adapter_of_stacked_experts(tmp_path):
+    base = tiny("mixtral", num_hidden_layers=1)
+    config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"])
+    model = adapted(copy.deepcopy(base), config)
+    converted(base, tmp_path, adapters={"a": model}, context=32, precision="float32")
+    assert_each_is_nearest_its_own(tmp_path / "model", {None: base, "a": model})
+
+
 def test_an_encoder_decoder(tmp_path):
     torch.manual_seed(0)
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}

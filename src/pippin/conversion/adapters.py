@@ -11,7 +11,7 @@ from pippin.layouts.adapters import function_prefixes
 from pippin.recipes.bundle import Bundle
 from pippin.recipes.source import Source
 from pippin.recipes.vision.source import VisionSource
-from pippin.sources.adapters import CONFIG_FILE, Adapter, base_name
+from pippin.sources.adapters import CONFIG_FILE, Adapter, base_name, with_adapters_merged
 from pippin.sources.checkpoint import Checkpoint
 from pippin.sources.notices import notify
 from pippin.sources.tokenizer import own_tokenizer
@@ -61,6 +61,9 @@ def _adapted(base: Source, name: str, given: Any, options: Options) -> Source:
             " folder, which merges it, or pass text_only=True."
         )
     model = adapter.applied_to(base.model)
+    # peft adapts bare parameters, such as a stack of experts, by making the whole sum at each call.
+    if any(type(layer).__name__ == "ParamWrapper" for layer in model.modules()):
+        model = with_adapters_merged(model)
     shared = {weight.data_ptr(): weight.numel() for weight in base.model.parameters()}
     own = sum(each.numel() for each in model.parameters() if each.data_ptr() not in shared)
     if own > _LARGE * sum(shared.values()):

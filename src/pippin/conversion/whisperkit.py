@@ -36,7 +36,8 @@ from pippin.verification.texts import MOST_KL
 
 def whisperkit_draft(source: Source, options: Options) -> Draft:
     options.forbid(
-        ("dynamic_shapes", "sizes", "parts", *INTERFACE_OPTIONS), "WhisperKit sets the interface"
+        ("dynamic_shapes", "sizes", "parts", "adapters", *INTERFACE_OPTIONS),
+        "WhisperKit sets the interface",
     )
     if options.fallback:
         raise PippinError("Leave out fallback: WhisperKit runs only Core ML.")
