@@ -1,6 +1,7 @@
 """Several adapters over one copy of the base weights."""
 
 import copy
+import shutil
 
 import numpy as np
 import peft
@@ -10,6 +11,7 @@ import transformers as tf
 
 import pippin
 from pippin.package.reader import read_parts
+from tests.support import vision
 from tests.support.language import (
     CHAT_TEMPLATE,
     adapted,
@@ -21,6 +23,9 @@ from tests.support.language import (
     tiny,
     token_errors,
 )
+from tests.support.sound import tone, write_sound
+from tests.support.speech import whisper_checkpoint
+from tests.support.vision_types import tiny_pair
 
 CONFIGS = {
     "legal": lambda: peft.LoraConfig(r=2, lora_alpha=2, target_modules="all-linear"),
@@ -154,6 +159,38 @@ def test_an_encoder_decoder(tmp_path):
     expected = model(torch.tensor([TOKENS]), decoder_input_ids=torch.tensor([[0, 5]])).logits[0]
     found = pippin.load_lm(tmp_path / "model", adapter="a").logits([0, 5], source=TOKENS)
     assert token_errors(found, expected.detach().numpy()).max() < 0.01
+
+
+def test_an_adapter_changes_the_image_encoder_too(tmp_path):
+    base, processor = tiny_pair("idefics3")
+    model = adapted(copy.deepcopy(base), peft.LoraConfig(target_modules=".*vision.*v_proj"))
+    options = {"adapters": {"a": model}, "context": 128, "verify": False}
+    plain = vision.converted(base, processor, tmp_path, precision="float32", **options)
+    own = pippin.load_lm(next(tmp_path.glob("*.mlpackage")), adapter="a")
+    errors = [
+        vision.step_errors(lm, model.get_base_model(), processor, [vision.picture(50, 50)]).max()
+        for lm in (own, plain)
+    ]
+    assert errors[0] < min(0.005, errors[1] / 5)
+
+
+@pytest.mark.sweep
+def test_whisper_transcribes_with_an_adapter(tmp_path, cli):
+    base, *_ = whisper_checkpoint(tmp_path / "base")
+    model = adapted(copy.deepcopy(base), peft.LoraConfig(target_modules=["v_proj", "fc1"]))
+    model.save_pretrained(tmp_path / "a")
+    model.merge_and_unload().save_pretrained(
+        shutil.copytree(tmp_path / "base", tmp_path / "merged")
+    )
+    pippin.convert(tmp_path / "merged", path=tmp_path / "one", precision="float32")
+    adapters = {"a": tmp_path / "a"}
+    pippin.convert(tmp_path / "base", path=tmp_path / "two", precision="float32", adapters=adapters)
+    write_sound(file := tmp_path / "tone.wav", tone(1))
+    texts = [
+        cli("transcribe", tmp_path / name, file, *flags).out
+        for name, *flags in (["one"], ["two", "--adapter", "a"], ["two"])
+    ]
+    assert texts[0] == texts[1] != texts[2]
 
 
 @pytest.mark.parametrize(

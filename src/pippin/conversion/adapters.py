@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from pippin.conversion.options import Options
@@ -48,13 +49,15 @@ def _adapted(base: Source, name: str, given: Any, options: Options) -> Source:
             allow_pickle=options.allow_pickle,
         )
         adapter = files.read_adapter()
-        if base.has_own_tokenizer:
-            tokenizer = own_tokenizer(files) or tokenizer
+        if base.has_own_tokenizer and (found := own_tokenizer(files)) is not None:
+            # A vision-language model's template may be its processor's, which the adapter lacks.
+            found.chat_template = found.chat_template or getattr(tokenizer, "chat_template", None)
+            tokenizer = found
     else:
         adapter = Adapter.of(given, f"The adapter {name!r}")
-    meant, found = adapter.config.base_model_name_or_path, base.hub_id
-    if meant and found and meant.split("/")[-1].lower() != found.split("/")[-1].lower():
-        notify(f"The adapter {name!r} was trained on {meant}, and is applied to {found}.")
+    meant, used = adapter.config.base_model_name_or_path, base.model.name_or_path
+    if meant and used and Path(meant).name.lower() != Path(used).name.lower():
+        notify(f"The adapter {name!r} was trained on {meant}, and is applied to {used}.")
     if isinstance(base, VisionSource):
         raise PippinError(
             "A package with an image encoder cannot keep adapters apart. Convert the adapter's own"

@@ -9,6 +9,7 @@ from pippin.lowering.sharing import share_constants
 from pippin.package.adapters import AdapterInfo, Adapters
 from pippin.package.language_model import EncoderInfo, FunctionInfo, LanguageModel
 from pippin.package.names import legal
+from pippin.package.vision import Vision
 
 
 def function_prefixes(names: Collection[str]) -> dict[str, str]:
@@ -40,15 +41,24 @@ def add_adapters(
 def _add(package: LoweredModel, own: LoweredModel, prefix: str) -> AdapterInfo:
     about = LanguageModel.read(own.shell)
     assert about and about.contract
+
+    def moved(name: str) -> str:
+        function = own.functions[name]
+        if package.functions.setdefault(prefix + name, function) is not function:
+            raise PippinError(f"Two functions would be called {prefix}{name}. Rename the adapter.")
+        return prefix + name
+
     infos: list[FunctionInfo | EncoderInfo] = [*about.contract.functions, *about.contract.encoders]
     for info in infos:
-        function, info.name = own.functions[info.name], prefix + info.name
-        if package.functions.setdefault(info.name, function) is not function:
-            raise PippinError(f"Two functions would be called {info.name}. Rename the adapter.")
+        info.name = moved(info.name)
+    for tower in vision.encoders if (vision := Vision.read(own.shell)) else ():
+        tower.function = moved(tower.function)
     usual, files = package.shell.attachments, own.shell.attachments
     folder = f"adapters/{prefix.strip('_')}"
     differing = [file for file in files if files[file] != usual.get(file)]
     lacking = [file for file in usual if file.startswith("tokenizer/") and file not in files]
     places = {file: f"{folder}/{file}" for file in differing}
     package.shell.attachments = usual | {place: files[file] for file, place in places.items()}
-    return AdapterInfo(language_model=about, attachments=dict.fromkeys(lacking) | places)
+    return AdapterInfo(
+        language_model=about, vision=vision, attachments=dict.fromkeys(lacking) | places
+    )
