@@ -140,6 +140,7 @@ def test_peft_models_over_a_loaded_base_that_stays_as_it_was(tmp_path):
         assert_matches(pippin.load_lm(tmp_path / "model", adapter=name), model)
 
 
+@pytest.mark.sweep
 def test_an_adapter_of_stacked_experts(tmp_path):
     base = tiny("mixtral", num_hidden_layers=1)
     config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"])
@@ -148,6 +149,7 @@ def test_an_adapter_of_stacked_experts(tmp_path):
     assert_each_is_nearest_its_own(tmp_path / "model", {None: base, "a": model})
 
 
+@pytest.mark.sweep
 def test_an_encoder_decoder(tmp_path):
     torch.manual_seed(0)
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
@@ -161,6 +163,7 @@ def test_an_encoder_decoder(tmp_path):
     assert token_errors(found, expected.detach().numpy()).max() < 0.01
 
 
+@pytest.mark.sweep
 def test_an_adapter_changes_the_image_encoder_too(tmp_path):
     base, processor = tiny_pair("idefics3")
     model = adapted(copy.deepcopy(base), peft.LoraConfig(target_modules=".*vision.*v_proj"))

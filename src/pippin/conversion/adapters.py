@@ -11,7 +11,6 @@ from pippin.errors import PippinError
 from pippin.layouts.adapters import function_prefixes
 from pippin.recipes.bundle import Bundle
 from pippin.recipes.source import Source
-from pippin.recipes.vision.source import VisionSource
 from pippin.sources.adapters import CONFIG_FILE, Adapter, base_name, with_adapters_merged
 from pippin.sources.checkpoint import Checkpoint
 from pippin.sources.notices import notify
@@ -58,11 +57,6 @@ def _adapted(base: Source, name: str, given: Any, options: Options) -> Source:
     meant, used = adapter.config.base_model_name_or_path, base.model.name_or_path
     if meant and used and Path(meant).name.lower() != Path(used).name.lower():
         notify(f"The adapter {name!r} was trained on {meant}, and is applied to {used}.")
-    if isinstance(base, VisionSource):
-        raise PippinError(
-            "A package with an image encoder cannot keep adapters apart. Convert the adapter's own"
-            " folder, which merges it, or pass text_only=True."
-        )
     model = adapter.applied_to(base.model)
     # peft adapts bare parameters, such as a stack of experts, by making the whole sum at each call.
     if any(type(layer).__name__ == "ParamWrapper" for layer in model.modules()):
