@@ -83,6 +83,12 @@ def require_choice(option: str, value: object, choices: Collection[str]) -> None
         raise PippinError(f"{option} is {value!r}, and must be one of {', '.join(choices)}.")
 
 
+def summary(error: BaseException) -> str:
+    """Its type and its first line."""
+    line = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"{type(error).__name__}: {line}" if line else type(error).__name__
+
+
 def explain_invalid(error: "ValidationError") -> str:
     """The first of pydantic's complaints, as a sentence."""
     first = error.errors()[0]

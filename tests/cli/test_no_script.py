@@ -135,6 +135,15 @@ def test_a_pickled_module_is_loaded_only_on_request(cli):
     assert_same(pippin.load("best.mlpackage")(x), model.float()(x), 1e-2)
 
 
+def test_a_torchscript_file_needs_only_a_shape(cli):
+    model, (image, x) = nn.Conv2d(3, 2, 3).eval(), picture(0)
+    torch.jit.script(model).save("conv.torchscript")
+    done = cli("convert", "conv.torchscript", "--shape", "input=1,3,32,48", "--image", "input")
+    assert done.status == 0, done.err
+    assert_same(pippin.load("conv.mlpackage")(image), model(x), 1e-2)
+    assert cli("verify", "conv.mlpackage", "conv.torchscript").status == 0
+
+
 def test_boxes_are_listed_and_drawn_on_the_whole_picture(cli):
     flags = "--shape 1,3,32,48 --labels labels.txt --box-format xyxy --boxes-in-pixels"
     convert(cli, "Boxes", f"{flags} --confidence-threshold 0.5")

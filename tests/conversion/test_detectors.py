@@ -170,10 +170,11 @@ def test_verify_tells_the_source_from_another(converted, tmp_path):
             pippin.verify(path, other)
 
 
-@pytest.mark.parametrize("kind", ["exported", "function", "method"])
+@pytest.mark.parametrize("kind", ["exported", "function", "method", "traced"])
 def test_other_kinds_of_source(path, kind):
     model, (image, x) = Grid(), picture(1)
     sources = {"function": lambda photo: model(photo), "method": model.cells}
+    sources["traced"] = torch.jit.trace(model, x)
     source = sources.get(kind) or torch.export.export(model, (x,))
     pippin.convert(source, x, path=path, detector=True, labels=LABELS, precision="float32")
     assert_same_objects(found_in(path, image), wanted_in(model, x))

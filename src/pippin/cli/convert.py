@@ -49,7 +49,7 @@ def convert(
 
 
 def _new_path(source: str) -> Path:
-    name = re.sub(r"\.(py(:\w*)?|pt2?|pth)$", "", Path(source).absolute().name)
+    name = re.sub(r"\.(py(:\w*)?|pt2?|pth|torchscript)$", "", Path(source).absolute().name)
     if (path := Path(f"{name}.mlpackage")).exists():
         raise PippinError(f"{path} exists. To replace it, or to write another, name it with -o.")
     return path

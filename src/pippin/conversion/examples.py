@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from pippin.capture.entries import Entry
+from pippin.capture.trace_input import signature_of
 from pippin.conversion.images import Image
 from pippin.conversion.options import Options
 from pippin.errors import PippinError
@@ -91,10 +92,7 @@ def with_shapes(
 def _parameters(model: Any) -> dict[str, inspect.Parameter]:
     """Those that can be given by name."""
     forward = model.forward if isinstance(model, nn.Module) else model
-    try:
-        found = inspect.signature(forward).parameters.values()
-    except (TypeError, ValueError):  # TorchScript and PyTorch's built-in functions do not tell.
-        return {}
+    found = signature_of(forward).parameters.values() if callable(forward) else ()
     return {x.name: x for x in found if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)}
 
 

@@ -114,7 +114,7 @@ def open_source(
 
 
 def _built(path: Path, name: str) -> Entry:
-    """A Python file gives a source, alone or with its example. It has no other use for training."""
+    """A Python file gives a source, alone or with its example. The model is ours to change."""
     built = build_from(path, name)
     if isinstance(built, tuple) and 1 <= len(built) <= 3:
         built = Entry(*built)

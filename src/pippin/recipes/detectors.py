@@ -1,6 +1,5 @@
 """An object detector, as the network that Core ML's suppression stage can follow."""
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -17,8 +16,8 @@ from pippin.capture import nesting
 from pippin.capture.api import trace_input
 from pippin.capture.entries import Entry
 from pippin.capture.state.unchanged import unchanged
-from pippin.capture.trace_input import Method, owner_of, require_evaluation_mode
-from pippin.errors import PippinError, require_choice
+from pippin.capture.trace_input import Method, owner_of, require_evaluation_mode, signature_of
+from pippin.errors import PippinError, require_choice, summary
 from pippin.options import BoxFormat, Labels
 from pippin.package.suppression import CLASS_MULTIPLE
 
@@ -88,7 +87,7 @@ class DetectorEntry(Entry):
 def detector_entry(entry: Entry, detector: Detector) -> DetectorEntry:
     """Runs the example once, to check that its result reads as `detector` says."""
     (args, kwargs), module = entry.example(), entry.runnable()
-    model = module if isinstance(entry.model, ExportedProgram) else entry.model
+    model = module if isinstance(entry.model, nn.Module | ExportedProgram) else entry.model
     image = only_image(args, kwargs)
     require_evaluation_mode(trace_input(entry.model, args, kwargs, None), {})
 
@@ -103,8 +102,7 @@ def detector_entry(entry: Entry, detector: Detector) -> DetectorEntry:
         except PippinError:
             raise
         except Exception as error:  # The user's code may fail in any way.
-            reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            raise PippinError(f"PyTorch itself fails on the example ({reason}).") from error
+            raise PippinError(f"PyTorch itself fails on the example ({summary(error)}).") from error
     _require_readable(scores, boxes, detector, max(image.shape[-2:]))
     if not detector.decode and (objects := _objects_in(result)):
         _require_described(objects["labels"], detector)
@@ -145,10 +143,11 @@ def followed(model: Any, after: Callable[[Any, Tensor], Any]) -> Callable[..., A
     def forward(*args: Any, **kwargs: Any) -> Any:
         return after(model(*args, **kwargs), only_image(args, kwargs))
 
-    own = inspect.signature(model.forward if isinstance(model, nn.Module) else model)
+    own = signature_of(model.forward if isinstance(model, nn.Module) else model)
     first = inspect.Parameter("_owner", inspect.Parameter.POSITIONAL_ONLY)
     if not isinstance(owner := owner_of(model), nn.Module):
-        return functools.wraps(model, updated=())(forward)
+        forward.__signature__ = own  # type: ignore[attr-defined]
+        return forward
 
     def method(_: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return forward(*args, **kwargs)

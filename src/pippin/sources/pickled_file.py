@@ -1,24 +1,19 @@
 """Reads a whole module that `torch.save` pickled, as an Ultralytics checkpoint holds one."""
 
-import zipfile
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from pippin.errors import PippinError
+from pippin.sources.torchscript import has_record, is_torchscript
 
 _BUILD = "Write a function that builds the model and loads them, and convert that: net.py:build."
 
 
 def is_pickled(path: Path) -> bool:
     """Whether it is of `torch.save`, and not TorchScript or an exported program."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            names = {name.partition("/")[2] for name in archive.namelist()}
-    except (OSError, zipfile.BadZipFile):
-        return False
-    return "data.pkl" in names and "constants.pkl" not in names
+    return has_record(path, "data.pkl") and not is_torchscript(path)
 
 
 def load_pickled(path: Path, allow_pickle: bool) -> nn.Module:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from pippin.errors import PippinError
+from pippin.errors import PippinError, summary
 
 
 def python_source(source: str) -> tuple[Path, str] | None:
@@ -45,8 +45,7 @@ def build_from(path: Path, name: str) -> Any:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [each.lineno for each in frames if Path(each.filename) == path.resolve()]
         where = f" at line {lines[-1]}" if lines else ""
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        raise PippinError(f"{path}:{name} fails{where} ({reason}).") from error
+        raise PippinError(f"{path}:{name} fails{where} ({summary(error)}).") from error
     finally:
         sys.path, sys.argv = before
 

@@ -16,9 +16,14 @@ _REACHES_OUT = re.compile(
 
 
 def is_torchscript(path: Path) -> bool:
+    return has_record(path, "constants.pkl")
+
+
+def has_record(path: Path, record: str) -> bool:
+    """Whether it is one of PyTorch's archives, with a file of this name."""
     try:
         with zipfile.ZipFile(path) as archive:
-            return "constants.pkl" in (name.partition("/")[2] for name in archive.namelist())
+            return record in (name.partition("/")[2] for name in archive.namelist())
     except (OSError, zipfile.BadZipFile):
         return False
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from pippin.capture.state.unchanged import Snapshot, unchanged
-from pippin.errors import Mismatch, PippinError
+from pippin.errors import Mismatch, PippinError, summary
 from pippin.lowering.passes.plan import SMALLEST_HALF
 from pippin.package.pipelines import final_suppression
 from pippin.package.program import Model
@@ -225,7 +225,7 @@ class CallVerifier(Verifier[Run]):
                 except Mismatch:
                     raise
                 except Exception as error:  # The user's code may reject inputs in any way.
-                    reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+                    reason = summary(error)
                     if call.kind is Kind.GIVEN:
                         message = f"PyTorch itself fails on {call.label} ({reason})."
                         raise PippinError(message) from error

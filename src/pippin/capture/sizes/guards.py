@@ -27,11 +27,11 @@ from pippin.capture.sizes.prover import (
 )
 from pippin.capture.trace.assumptions import Guard
 from pippin.capture.trace.comparison import are_equivalent, differ_when_run
-from pippin.capture.trace.failures import eager_failure, summary
+from pippin.capture.trace.failures import eager_failure
 from pippin.capture.trace.internals import PythonPrinter, ValueRanges, bound_sympy
 from pippin.capture.trace.result import Trace, TraceError
 from pippin.capture.trace.tracer import Tracer
-from pippin.errors import Refusal, Refused
+from pippin.errors import Refusal, Refused, summary
 from pippin.package.program import Origin
 
 aten = torch.ops.aten

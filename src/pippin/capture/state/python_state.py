@@ -10,10 +10,9 @@ from pippin.capture.state.buffers import AS_BUFFER
 from pippin.capture.state.objects import GENERATORS
 from pippin.capture.state.places import ByValue, Change, Items, Place
 from pippin.capture.trace.comparison import are_equivalent
-from pippin.capture.trace.failures import summary
 from pippin.capture.trace.result import Trace, TraceError
 from pippin.capture.trace.tracer import Tracer
-from pippin.errors import Refused
+from pippin.errors import Refused, summary
 from pippin.package.program import Origin
 
 _MANY_CALLS = 1024

@@ -14,7 +14,7 @@ from pippin.capture.trace.forks import BRANCH, DATA_DEPENDENT, LOOP
 from pippin.capture.trace.recorder import NEEDS_DATA, Untraceable
 from pippin.capture.trace.result import TraceError
 from pippin.capture.trace.tracer import Tracer
-from pippin.errors import PippinError, RefusalCode, Refused
+from pippin.errors import PippinError, RefusalCode, Refused, summary
 from pippin.quiet import quietly
 from pippin.sources.mapping import InFloat32
 
@@ -35,11 +35,6 @@ def explained(tracer: Tracer) -> Iterator[None]:
             found = {(each, each.site): each for each in (*failed.obstacles, *error.refusals)}
             error = Refused(found.values())
         raise error from None
-
-
-def summary(error: BaseException) -> str:
-    line = str(error).strip().partition("\n")[0].rstrip(".")
-    return f"{type(error).__name__}: {line}" if line else type(error).__name__
 
 
 def _explanation(error: Exception, tracer: Tracer) -> PippinError:
