@@ -160,3 +160,12 @@ def test_packed_sequences_at_flexible_sizes():
         others=others,
         dynamic_shapes=({0: batch, 1: length}, {0: batch}),
     )
+
+
+def test_what_follows_a_branch_is_in_the_graph_once():
+    def step(self, x):
+        return self.layer(x - x[x > 0].min() if (x > 0).any() else x)
+
+    model = Keeps(step)
+    model.layer = nn.Linear(4, 4)
+    assert assert_converts(model, *SOME, others=[NONE]).count("linear") == 1

@@ -102,3 +102,16 @@ def test_a_file_that_writes_files_is_loaded_only_on_request(tmp_path):
     with pytest.raises(pippin.PippinError, match="allow_pickle"):
         pippin.explain(tmp_path / "net.pt", rand(2))
     assert not (tmp_path / "written").exists()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantized_file(tmp_path):
+    from torch.ao import quantization as q
+
+    layers = nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(32, 4)
+    model, x = nn.Sequential(q.QuantStub(), *layers, q.DeQuantStub()).eval(), rand(1, 3, 4, 4)
+    model.qconfig = q.get_default_qconfig()
+    (model := q.prepare(model))(torch.cat([x, rand(8, 3, 4, 4)]))
+    torch.jit.trace(model := q.convert(model), x).save(tmp_path / "net.pt")
+    pippin.convert(tmp_path / "net.pt", x, path=tmp_path / "m.mlpackage")
+    assert_same(pippin.load(tmp_path / "m.mlpackage")(x), model(x), 0.05)

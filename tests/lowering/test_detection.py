@@ -42,3 +42,18 @@ def test_deformable_convolution(masked):
     layer = ops.DeformConv2d(8, 6, (3, 2), (2, 1), (1, 2), (1, 2), groups=2)
     given = rand(2, 8, 9, 7), 3 * rand(2, 4 * 12, 5, 9), rand(2, 4 * 6, 5, 9)
     assert_converts(layer, *given[: 2 + masked])
+
+
+@pytest.mark.parametrize("count", [30, 1200])
+def test_batched_nms_of_many_one_or_no_boxes(count):
+    def suppress(corners, scores):
+        is_likely = scores > 1
+        labels = (torch.arange(count) % 3)[is_likely]
+        kept = ops.batched_nms(corners[is_likely], scores[is_likely], labels, 0.5)
+        return labels[kept], torch.arange(3).expand(len(kept), 3)
+
+    generator = torch.Generator().manual_seed(0)
+    low = torch.rand(count, 2, generator=generator) * 20 - 5
+    corners, ranks = torch.cat([low, low + 9], 1), torch.randperm(count, generator=generator)
+    others = [(corners, ranks - count + above + 0.5) for above in (1, 2)]
+    assert_converts(suppress, corners, ranks + 2.0, others=others)

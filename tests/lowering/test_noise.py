@@ -75,3 +75,11 @@ def test_noise_that_is_drawn_once_is_kept(tmp_path):
     package = pippin.load(tmp_path / "m.mlpackage")
     first = package(torch.zeros(8))
     assert first.any() and torch.allclose(first, package(torch.zeros(8)), atol=1e-5)
+
+
+def test_noise_in_a_partitioned_package(tmp_path):
+    def function(x):
+        return torch.linalg.svdvals(x) + torch.randn(2)
+
+    report = pippin.convert(function, rand(2, 2), path=tmp_path / "m.mlpackage", fallback=True)
+    assert report.verification.matches

@@ -65,13 +65,16 @@ class Call:
     def inputs(self) -> dict[str, Any]:
         return calling.flatten(self.signature, *self.arguments)
 
+    def noise(self) -> AbstractContextManager[Any]:
+        return FixedNoise() if self.signature.draws_noise else nullcontext()
+
     def answer(self) -> Outputs:
         """What PyTorch returns, by feature name."""
         # A module may write to its arguments.
         args, kwargs = nesting.cloned(self.arguments)
         is_narrow = any(p.dtype in HALVES for p in self.module.parameters())
         with torch.no_grad(), _without_fast_path(), InFloat32() if is_narrow else nullcontext():
-            with FixedNoise() if self.signature.draws_noise else nullcontext():
+            with self.noise():
                 result = self.module(*args, **kwargs)
             result = nesting.without_caches(result, self.arguments)
         as_argument = Signature(

@@ -108,11 +108,13 @@ class CallVerifier(Verifier[Run]):
         for at, call in enumerate(trial.calls[: trial.stops_at]):
             is_compared = at in trial.expected
             try:
-                outputs = package.entry(call.entry).run(
-                    call.inputs() | unsuppressed(package.package),
-                    state,
-                    observer if is_compared else None,
-                )
+                # A partitioned package may leave its draws to PyTorch.
+                with call.noise():
+                    outputs = package.entry(call.entry).run(
+                        call.inputs() | unsuppressed(package.package),
+                        state,
+                        observer if is_compared else None,
+                    )
             except PippinError:
                 # PyTorch may drop a write past the end of a full cache, where a package stops.
                 if trial.is_long and at > 1 and package.backend != "coreml":

@@ -1,7 +1,6 @@
 """Joins two traces of one model into a graph that chooses between them."""
 
 import operator
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +14,7 @@ from pippin.capture.nodes import (
     is_draw,
     needed_by,
     new_placeholder,
+    nodes_after,
     operator_of,
     sizes_in,
     symbols_from_data,
@@ -41,130 +41,124 @@ class Unmergeable(Exception):
 
 def with_branch(usual: Trace, other: Trace, fork: Fork) -> Trace:
     """Edits `usual`, so that it computes as `other` does unless the fork's condition holds."""
-    if form_of(usual) != form_of(other) or list(usual.kept) != list(other.kept):
-        raise Unmergeable("its ways return different things")
-    graph, end = usual.module.graph, usual.module.graph.output_node()
-    shared = shared_nodes(usual, other)
-    changed = list(usual.updates | other.updates)
-    ours, theirs = results_of(usual, changed), results_of(other, changed)
-    shared |= {node: held_node(usual, tensor, node) for node, tensor in other.held.items()}
-    common = {*shared.values(), *usual.held}
-    differing = [at for at, node in enumerate(theirs) if shared.get(node) is not ours[at]]
-    checks = _take_checks(usual, common), _take_checks(other, set(shared))
-    results = (
-        [
-            *(ours[at] for at in differing),
-            *checks[0],
-            *(constant_node(usual, x.meta["val"], 1) for x in checks[1]),
-        ],
-        [
-            *(theirs[at] for at in differing),
-            *(constant_node(other, x.meta["val"], 1) for x in checks[0]),
-            *checks[1],
-        ],
-    )
-    symbols = {symbol for node in shared for symbol in symbols_from_data(node)}
-    assertions = _conditional_assertions(usual, other, fork, symbols)
+    join = _Join(usual, other)
+    graph, twins, common = usual.module.graph, join.twins, join.common
+    checks = _take_checks(usual, common), _take_checks(other, set(twins))
+    pairs = [
+        *join.parting,
+        *((x, constant_node(other, x.meta["val"], 1)) for x in checks[0]),
+        *((constant_node(usual, x.meta["val"], 1), x) for x in checks[1]),
+    ]
+    assertions = _conditional_assertions(usual, other, fork, join.symbols)
     # What either way has found of the sizes holds only on that way.
     usual.shape_env.var_to_range.update(fork.ranges)
 
-    needed = set(needed_by(results[0], common))
-    needed |= {shared[node] for node in needed_by(results[1], shared) if node in shared}
+    ours, theirs = [one for one, _ in pairs], [another for _, another in pairs]
+    needed = {*needed_by(ours, common), *map(twins.get, needed_by(theirs, twins))}
     operands = [node for node in graph.nodes if node in needed and node in common]
-    bodies = [
-        _body(results[0], {node: node for node in common}, operands),
-        _body(results[1], shared, operands),
-    ]
-    examples = [_either(usual, a, b, symbols) for a, b in zip(*results, strict=True)]
-    with graph.inserting_before(end):
-        first = end.prev
+    bodies = _body(ours, {node: node for node in common}, operands), _body(theirs, twins, operands)
+    examples = [_either(usual, *pair, join.symbols) for pair in pairs]
+    last, chosen = graph.output_node().prev, []
+    with graph.inserting_before(graph.output_node()):
         test = _predicate(graph, fork.condition, common)
         branches = [graph.get_attr(_adopt(usual.module, body)) for body in bodies]
         call = graph.call_function(torch.ops.higher_order.cond, (test, *branches, tuple(operands)))
         call.meta["val"] = tuple(examples)
         for at, example in enumerate(examples):
-            result = graph.call_function(operator.getitem, (call, at))
-            result.meta["val"] = example
-            if at < len(differing):
-                ours[differing[at]] = result
-            else:
-                graph.call_function(aten._assert_async.default, (result,))
-    while (first := first.next) is not end:
-        first.meta["place"] = fork.place
-    return replace(with_results(usual, ours, changed), assertions=assertions)
+            chosen.append(graph.call_function(operator.getitem, (call, at)))
+            chosen[-1].meta["val"] = example
+        for flag in chosen[len(join.parting) :]:
+            graph.call_function(aten._assert_async.default, (flag,))
+    for node in nodes_after(last):
+        node.meta["place"] = fork.place
+    return replace(join.finish(chosen), assertions=assertions)
 
 
 def with_selection(usual: Trace, other: Trace, flag: fx.Node) -> Trace:
-    """Edits `usual`, so that it computes as `other` does unless `flag` is true.
-
-    The choice is made at the values on which they part, so that what follows is computed once.
-    """
-    if form_of(usual) != form_of(other):
-        raise Unmergeable
-    graph, changed = usual.module.graph, list(usual.updates | other.updates)
-    ours, theirs = results_of(usual, changed), results_of(other, changed)
-    twins = shared_nodes(usual, other)
-    twins |= {node: held_node(usual, tensor, node) for node, tensor in other.held.items()}
-    if _take_checks(usual, set(twins.values())) or _take_checks(other, set(twins)):
+    """Edits `usual`, so that it computes as `other` does unless `flag` is true. Both ways run."""
+    join = _Join(usual, other)
+    graph, copies, chosen = usual.module.graph, dict(join.twins), []
+    if _take_checks(usual, join.common) or _take_checks(other, set(copies)):
         raise Unmergeable
     if {x.condition for x in usual.assertions} != {x.condition for x in other.assertions}:
         raise Unmergeable
-
-    def imported(node: fx.Node) -> fx.Node:
-        for each in needed_by([node], twins):
-            if each not in twins:
-                if each.op != "call_function" or symbols_from_data(each):
-                    raise Unmergeable
-                twins[each] = graph.node_copy(each, twins.__getitem__)
-                twins[each].meta["val"] = _example_for(usual, each.meta.get("val"))
-        return twins[node]
-
-    chosen: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
     with graph.inserting_before(graph.output_node()):
-        for one, another in _parting_pairs(zip(ours, theirs, strict=True), twins):
-            if twins.get(another) is one:
-                chosen[one, another] = one
-                continue
-            if _is_same_call(one, another):
-                operands = map(chosen.get, zip(_operands(one), _operands(another), strict=True))
-                node = graph.node_copy(one, lambda _, rest=operands: next(rest))  # type: ignore[misc]
-            elif _form(one) == _form(another) and isinstance(one.meta["val"], Tensor):
-                node = graph.call_function(aten.where.self, (flag, one, imported(another)))
-                node.meta = {key: one.meta[key] for key in ("val", "place") if key in one.meta}
-            else:
+        for one, another in join.parting:
+            for node in needed_by([another], copies):
+                if node not in copies:
+                    if node.op != "call_function" or symbols_from_data(node):
+                        raise Unmergeable
+                    copies[node] = graph.node_copy(node, copies.__getitem__)
+                    copies[node].meta["val"] = _example_for(usual, node.meta.get("val"))
+            if _form(one) != _form(another) or not isinstance(one.meta["val"], Tensor):
                 raise Unmergeable
-            chosen[one, another] = node
-    results = [chosen[pair] for pair in zip(ours, theirs, strict=True)]
-    return with_results(usual, results, changed)
+            chosen.append(graph.call_function(aten.where.self, (flag, one, copies[another])))
+            chosen[-1].meta = {key: one.meta[key] for key in ("val", "place") if key in one.meta}
+    return join.finish(chosen)
 
 
-def _parting_pairs(pairs: Iterable[Pair], twins: dict[fx.Node, fx.Node]) -> list[Pair]:
-    """The pairs, and those of their operands for as long as they make the same call, in order."""
-    found, waiting = set(), list(pairs)
-    while waiting:
-        one, another = pair = waiting.pop()
-        if pair not in found and twins.get(another) is not one and _is_same_call(one, another):
-            waiting += zip(_operands(one), _operands(another), strict=True)
-        found.add(pair)
-    return sorted(found)
+class _Join:
+    """Two traces: what they share, the values on which they part, and what they do alike after.
+
+    A choice is made only where they part, so that all else is in the graph once.
+    """
+
+    def __init__(self, usual: Trace, other: Trace) -> None:
+        if form_of(usual) != form_of(other) or list(usual.kept) != list(other.kept):
+            raise Unmergeable("its ways return different things")
+        self._usual, self._changed = usual, list(usual.updates | other.updates)
+        results = (_results_of(trace, self._changed) for trace in (usual, other))
+        self._results: list[Pair] = list(zip(*results, strict=True))
+        self.twins = _shared_nodes(usual, other)
+        """Nodes of the other trace, each with the usual one's that computes the same."""
+        self.twins |= {node: held_node(usual, x, node) for node, x in other.held.items()}
+        self.common = {*self.twins.values(), *usual.held}
+        self.symbols = {symbol for node in self.twins for symbol in symbols_from_data(node)}
+        found, waiting = set(), list(self._results)
+        while waiting:
+            if (pair := waiting.pop()) not in found and not self._are_twins(pair):
+                found.add(pair)
+                waiting += _operand_pairs(pair) if self._is_same_call(pair) else ()
+        self._alike = sorted(filter(self._is_same_call, found))
+        self.parting = sorted(found.difference(self._alike))
+
+    def finish(self, chosen: list[fx.Node]) -> Trace:
+        """The usual trace, going on from a value for each pair on which the two part."""
+        graph, joined = self._usual.module.graph, dict(zip(self.parting, chosen, strict=False))
+        with graph.inserting_before(graph.output_node()):
+            for pair in self._alike:
+                operands = iter([joined.get(each, each[0]) for each in _operand_pairs(pair)])
+                joined[pair] = graph.node_copy(pair[0], lambda _, rest=operands: next(rest))  # type: ignore[misc]
+        results = [joined.get(pair, pair[0]) for pair in self._results]
+        return _with_results(self._usual, results, self._changed)
+
+    def _are_twins(self, pair: Pair) -> bool:
+        return self.twins.get(pair[1]) is pair[0]
+
+    def _is_choice(self, pair: Pair) -> bool:
+        if not isinstance(pair[0].meta.get("val"), Tensor):
+            return self._is_same_call(pair)
+        return self.symbols.issuperset(symbols_from_data(pair[0]))
+
+    def _is_same_call(self, pair: Pair) -> bool:
+        """Whether both make one call, on operands between which a choice can be made."""
+        calls = ((x.target, repr(fx.map_arg((x.args, x.kwargs), _form))) for x in pair)
+        if pair[0].op != "call_function" or next(calls) != next(calls):
+            return False
+        return self.symbols.issuperset(symbols_from_data(pair[0])) and all(
+            self._are_twins(each) or self._is_choice(each) for each in _operand_pairs(pair)
+        )
 
 
-def _is_same_call(one: fx.Node, another: fx.Node) -> bool:
-    calls = ((x.target, repr(fx.map_arg((x.args, x.kwargs), _form))) for x in (one, another))
-    return one.op == "call_function" and next(calls) == next(calls)
-
-
-def _operands(node: fx.Node) -> list[fx.Node]:
-    found: list[fx.Node] = []
-    fx.map_arg((node.args, node.kwargs), found.append)
-    return found
+def _operand_pairs(pair: Pair) -> list[Pair]:
+    operands: tuple[list[fx.Node], list[fx.Node]] = [], []
+    for node, found in zip(pair, operands, strict=True):
+        fx.map_arg((node.args, node.kwargs), found.append)
+    return list(zip(*operands, strict=True))
 
 
 def _form(node: fx.Node) -> Any:
-    """With the call that gives several results, since no choice can be made between such lists."""
-    is_several = isinstance(node.meta.get("val"), list | tuple)
-    call = (node.target, fx.map_arg((node.args, node.kwargs), _form)) if is_several else None
-    return dtype_of(node), str(sizes_in(node)), call
+    return dtype_of(node), str(sizes_in(node))
 
 
 def _example_for(trace: Trace, example: Any) -> Any:
@@ -172,7 +166,7 @@ def _example_for(trace: Trace, example: Any) -> Any:
     if isinstance(example, list | tuple):
         return [_example_for(trace, each) for each in example]
     if isinstance(example, Tensor):
-        return blank(trace, _example_for(trace, tuple(example.shape)), example.dtype)
+        return _blank(trace, _example_for(trace, tuple(example.shape)), example.dtype)
     if isinstance(example, torch.SymInt):
         return trace.shape_env.create_symintnode(example.node.expr, hint=example.node.hint)
     return example
@@ -185,11 +179,11 @@ def constant_node(trace: Trace, like: Tensor, value: bool | int) -> fx.Node:
         node = graph.call_function(
             aten.full.default, (list(like.shape), value), {"dtype": like.dtype}
         )
-    node.meta["val"] = blank(trace, like.shape, like.dtype)
+    node.meta["val"] = _blank(trace, like.shape, like.dtype)
     return node
 
 
-def shared_nodes(first: Trace, second: Trace) -> dict[fx.Node, fx.Node]:
+def _shared_nodes(first: Trace, second: Trace) -> dict[fx.Node, fx.Node]:
     """Each node of the second that the first has too, with all that feeds it, and that twin."""
     numbers: dict[Any, int] = {}
     ours, theirs = Numbering(first, numbers, {}), Numbering(second, numbers, {})
@@ -211,19 +205,19 @@ def held_node(trace: Trace, tensor: Tensor, like: fx.Node | None = None) -> fx.N
         if each is tensor:
             return node
     dtype = (like.meta["val"] if like else tensor).dtype
-    example = blank(trace, tensor.shape, dtype)
+    example = _blank(trace, tensor.shape, dtype)
     trace.held[node := new_placeholder(trace.module.graph, "held", example)] = tensor
     return node
 
 
-def results_of(trace: Trace, changed: list[Tensor]) -> list[fx.Node]:
+def _results_of(trace: Trace, changed: list[Tensor]) -> list[fx.Node]:
     """The outputs, what the call keeps, and the value of each of these tensors after it."""
     after = (trace.updates.get(tensor) or held_node(trace, tensor) for tensor in changed)
     return [*trace.outputs, *trace.kept.values(), *after]
 
 
-def with_results(trace: Trace, results: list[fx.Node], changed: list[Tensor]) -> Trace:
-    """The inverse of `results_of`. Calls that nothing needs any more are dropped."""
+def _with_results(trace: Trace, results: list[fx.Node], changed: list[Tensor]) -> Trace:
+    """The inverse of `_results_of`. Calls that nothing needs any more are dropped."""
     graph, count = trace.module.graph, len(trace.outputs)
     graph.output_node().args = (list(results),)
     for node in reversed(graph.nodes):
@@ -236,7 +230,7 @@ def with_results(trace: Trace, results: list[fx.Node], changed: list[Tensor]) ->
     return replace(trace, outputs=results[:count], kept=kept, updates=updates, replaced=replaced)
 
 
-def blank(trace: Trace, shape: Any, dtype: torch.dtype) -> Tensor:
+def _blank(trace: Trace, shape: Any, dtype: torch.dtype) -> Tensor:
     """A fake tensor of the trace's own mode."""
     with trace.fake_mode:
         return torch.empty(shape, dtype=dtype)
@@ -303,7 +297,7 @@ def _either(trace: Trace, first: fx.Node, second: fx.Node, symbols: set[Any]) ->
                 ours = env.create_unbacked_symint()
             env._constrain_range(ours.node.expr, max(allowed.lower, 0), allowed.upper)
         shape.append(ours)
-    return blank(trace, shape, one.dtype)
+    return _blank(trace, shape, one.dtype)
 
 
 def _range(size: Any) -> ValueRanges:

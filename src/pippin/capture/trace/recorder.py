@@ -23,6 +23,7 @@ from pippin.capture.nodes import (
     symbols_from_data,
 )
 from pippin.capture.quantized import is_quantized, plain
+from pippin.capture.sizes.dims import between
 from pippin.capture.trace.constants import ConstantEvaluator
 from pippin.capture.trace.equivalents import CPU, traceable
 from pippin.capture.trace.fakes import Fakes
@@ -172,12 +173,12 @@ class Recorder(TorchFunctionMode):
         )
 
     def _bound_selection(self, node: fx.Node) -> None:
-        """torchvision does not say that suppression keeps no more boxes than it is given."""
+        """torchvision says that suppression keeps two boxes or more, and gives no upper bound."""
         if str(operator_of(node)) == "torchvision.nms":
             env, (given, *_) = self._assumptions, sizes_in(node.all_input_nodes[0])
             most = given if isinstance(given, int) else env.bound_sympy(given.node.expr).upper
             for symbol in symbols_from_data(node):
-                env._constrain_range(symbol, 0, max(most, 2))
+                env.var_to_range[symbol] = between(0, max(most, 1))
 
     def _error_for_some_data(self, node: fx.Node) -> type[Exception] | None:
         if (error := _RAISES.get(operator_of(node))) not in (IndexError, RuntimeError):

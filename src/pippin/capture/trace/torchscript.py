@@ -23,6 +23,7 @@ from pippin.capture.trace.recorder import Untraceable, is_real
 from pippin.capture.trace.recurrent import KINDS
 from pippin.isolation import patched_in_this_thread
 
+_COMPILED_CLASSES = "__torch__.torch.classes."
 _NUMBERS = (bool, int, float, *SYMBOLIC)
 _int, _float, _len = (SYMBOLIC_BUILTINS[name] for name in ("int", "float", "len"))
 
@@ -120,7 +121,11 @@ _ON_PLAIN: dict[str, Callable[..., Any]] = {
 
 @contextmanager
 def interpreted_torchscript() -> Iterator[None]:
+    natively = torch.ScriptMethod.__call__
+
     def call_method(method: Any, *args: Any, **kwargs: Any) -> Any:
+        if method.raw_owner._type().qualified_name().startswith(_COMPILED_CLASSES):
+            return natively(method, *args, **kwargs)
         return call(method, method.owner, *args, **kwargs)
 
     def call(code: Any, *args: Any, **kwargs: Any) -> Any:
