@@ -1,5 +1,7 @@
 """Models that PT2E, torch.ao or coremltools quantized keep their integers."""
 
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -127,12 +129,47 @@ def test_the_codes_are_the_sources_own(tmp_path):
     assert report.size_bytes < 1.1 * codes.numel()
 
 
+def test_integers_stay_integers_where_an_outlier_leaves_few_in_use(tmp_path):
+    model = mlp(256, 64)
+    model[0].weight.data[0, 0] = 0.35
+    report = pippin.convert(by_pt2e(model, (1, 256)), (torch.randn(1, 256),), path=tmp_path / "m")
+    assert set(formats(report).values()) == {"int8"}
+
+
 def test_the_oldest_target(tmp_path):
     source = by_pt2e(mlp(64, 64, 64), (4, 64))
     report = pippin.convert(source, (torch.randn(4, 64),), path=tmp_path / "m", target="ios17")
     assert set(formats(report).values()) == {"int8"}
     assert len(operations(report.path, "quantize")) == 3
     read_back(report.path)
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_flexible_batch(is_dynamic, tmp_path):
+    model = mlp(64, 64)
+    if is_dynamic:
+        source = quantization.quantize_dynamic(model)
+    else:
+        source = quantize_fx.convert_fx(prepared(model, (4, 64)))
+    shapes = ({0: torch.export.Dim("batch", max=8)},)
+    args, x = (torch.randn(4, 64),), torch.randn(7, 64)
+    report = pippin.convert(source, args, path=tmp_path / "m", dynamic_shapes=shapes)
+    assert error(source(x), pippin.load(report.path)(x)) < 0.02
+
+
+@pytest.mark.sweep
+def test_a_file_converts_in_a_process_that_has_not_imported_its_ops(tmp_path):
+    source = torch.export.export(by_pt2e(mlp(64, 64), (4, 64)), (torch.randn(4, 64),))
+    torch.export.save(source, tmp_path / "m.pt2")
+    command = [sys.executable, "-m", "pippin", "convert", tmp_path / "m.pt2", "-o", tmp_path / "m"]
+    assert "int8: 1" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_a_pte_file_keeps_the_codes_too(tmp_path):
+    pytest.importorskip("executorch")
+    source = by_pt2e(mlp(256, 256), (1, 256))
+    report = pippin.convert(source, (torch.randn(1, 256),), path=tmp_path / "m.pte")
+    assert report.size_bytes < 1.2 * 256 * 256
 
 
 def test_the_sources_own_noise_excuses_no_fault(model, tmp_path, monkeypatch):

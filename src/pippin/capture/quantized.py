@@ -60,6 +60,7 @@ def quantization_of(*sources: Any, captures: Iterable[Capture] = ()) -> Quantiza
     if is_recurrent:
         notes.append(f"the activations of recurrent layers, {_IN_FLOATS}")
     is_marked = any(_COREMLTOOLS_MARK in name or _are_codes(held[name]) for name in held)
+    is_marked |= any(type(each).__module__.startswith("torchao.") for each in modules)
     calls = (node.target for each in captures for node in each.graph.nodes)
     if weights or is_packed or is_marked or any(map(is_quantizer, calls)):
         return Quantization(weights.keys(), notes)

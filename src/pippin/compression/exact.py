@@ -26,8 +26,9 @@ _MOST_STEPS = 255
 _SHORTEST_BLOCK = 8
 _PALETTE_BITS = (1, 2, 3, 4, 6, 8)
 _PROBED_ROWS = 8
-# Only integers are multiplied in eight bits, so a palette must be this much smaller to be chosen.
-_PALETTE_HANDICAP = 1.1
+# Only integers are multiplied in eight bits, and small groups are slow on the Neural Engine. So a
+# palette is chosen where integers would do only if it is this many times smaller.
+_SMALL_GROUP, _PALETTE_HANDICAP, _SMALL_GROUPS_HANDICAP = 8, 1.4, 2.2
 # Smaller groups or blocks than were asked for may add this much, to lose nothing.
 _ALLOWED_GROWTH = 1.15
 
@@ -63,7 +64,7 @@ class _OffGrid(Exception):
 
 
 def exact_encodings(weight: Weight, scratch: Scratch) -> Iterator[Exact]:
-    """Each way to store the weight without loss, smallest first, whatever the target has."""
+    """Each way to store the weight without loss, the best first, whatever the target has."""
     views = [weight, *_transposed(weight)]
     found = [(view, format) for view in views for format in (*_uniforms(view), *_palettes(view))]
     return _that_fit(found, weight.constant.nbytes - 1, scratch)
@@ -88,7 +89,10 @@ def _that_fit(
 ) -> Iterator[Exact]:
     def cost(candidate: tuple[Weight, Format]) -> float:
         weight, format = candidate
-        return format.nbytes(weight) * (_PALETTE_HANDICAP if isinstance(format, Palette) else 1)
+        if not isinstance(format, Palette):
+            return format.nbytes(weight)
+        is_slow = format.group < _SMALL_GROUP
+        return format.nbytes(weight) * (_SMALL_GROUPS_HANDICAP if is_slow else _PALETTE_HANDICAP)
 
     for weight, format in sorted(candidates, key=cost):
         if format.nbytes(weight) <= most_bytes:

@@ -120,7 +120,7 @@ def _joined(sentences: list[str]) -> Iterator[str]:
 
 
 class _Speech(Realistic):
-    calibrated_on, measured_on = "Pippin's sample speech", "other speech, in another voice"
+    calibrated_on, measured_on = "Pippin's sample speech", "synthetic speech in another voice"
 
     def __init__(self, model: LoadedModel, audio: Audio) -> None:
         self._name, self._rate = audio.input, audio.sample_rate

@@ -73,6 +73,7 @@ def pte_draft(entries: Any, options: Options) -> Draft:
         write=file.write,
         read=file.read,
         needs_verifying=captured.needs_verifying,
+        quantized=captured.quantized,
         split=Split.of(cuts),
         log=log,
         reported={

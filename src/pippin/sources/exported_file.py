@@ -4,6 +4,8 @@ import io
 import json
 import zipfile
 from collections.abc import Iterator
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
 import torch
@@ -16,6 +18,12 @@ _CURE = (
     "Save one with torch.export.save(torch.export.export(model, args), 'model.pt2'). For a"
     " transformers checkpoint, give its folder."
 )
+QUANTIZED_OPS = {
+    "quantized_decomposed": "torch.ao.quantization.quantize_fx",
+    "torchao": "torchao.quantization",
+    "quant": "torchao.prototype.quantization.codebook_coreml",
+}
+"""By namespace, the module that must be imported for its ops to be defined."""
 _OLD_PICKLES = ("serialized_state_dict", "serialized_constants")
 
 
@@ -31,11 +39,21 @@ def load_exported(path: Path, allow_pickle: bool) -> ExportedProgram:
                     f"{path} holds more than tensors ({part}), and loading that can run code. If"
                     " you trust it, pass allow_pickle=True (--allow-pickle)."
                 )
+            _define_its_ops(zipfile.ZipFile(path))
             return torch.export.load(file)
     except PippinError:
         raise
     except Exception as error:  # PyTorch raises many types over a bad file.
         raise PippinError(f"PyTorch cannot read {path} as an exported program. {_CURE}") from error
+
+
+def _define_its_ops(archive: zipfile.ZipFile) -> None:
+    graphs = [archive.read(name) for name in archive.namelist() if name.endswith("model.json")]
+    for namespace, module in QUANTIZED_OPS.items():
+        if any(f"torch.ops.{namespace}.".encode() in graph for graph in graphs):
+            if find_spec(library := module.partition(".")[0]) is None:
+                raise PippinError(f"The program uses ops of {library}: pip install {library}")
+            import_module(module)
 
 
 def _parts_with_code(archive: zipfile.ZipFile) -> Iterator[str]:

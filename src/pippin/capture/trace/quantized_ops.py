@@ -6,6 +6,7 @@ torch.ao's quantized tensors cannot be traced. Each is a float tensor here, mark
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from pippin.capture.trace.internals import (
     unset_fake_temporarily,
 )
 from pippin.capture.trace.recorder import Untraceable
+from pippin.sources.exported_file import QUANTIZED_OPS
 
 _RANGES = {torch.quint8: (0, 255), torch.qint8: (-128, 127), torch.qint32: (-(2**31), 2**31 - 1)}
 _GRID = "quantized_to"
@@ -66,7 +68,7 @@ class Grid(NamedTuple):
     def rounding(self, x: Tensor) -> Tensor:
         if self.scale:
             grid = self.scale, self.zero_point, *_RANGES[self.dtype]
-            x = torch.fake_quantize_per_tensor_affine(x, *grid)
+            x = _fake_quantize(x, *grid)
         return self.marking(x)
 
 
@@ -185,6 +187,19 @@ class QuantizedOps(TorchFunctionMode):
         return _rounded_for(weight, x * factors), self._unpack(weight, dequantized)
 
 
+def _fake_quantize(
+    input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int
+) -> Tensor:
+    """PyTorch's own op cannot be traced at flexible sizes. PT2E's pair can."""
+    grid = scale, zero_point, quant_min, quant_max
+    if all(isinstance(size, int) for size in input.shape):
+        return torch.fake_quantize_per_tensor_affine(input, *grid)
+    import_module(QUANTIZED_OPS["quantized_decomposed"])
+    ops, is_byte = torch.ops.quantized_decomposed, quant_max - quant_min < 256
+    dtype = torch.int32 if not is_byte else torch.int8 if quant_max < 128 else torch.uint8
+    return ops.dequantize_per_tensor(ops.quantize_per_tensor(input, *grid, dtype), *grid, dtype)
+
+
 def _quantize(input: Tensor, scale: Any, zero_point: Any, dtype: torch.dtype) -> Tensor:
     return Grid(float(scale), int(zero_point), dtype).rounding(input)
 
@@ -211,10 +226,11 @@ def _observe_and_quantize(
         return x
     if per_channel:
         return torch.fake_quantize_per_channel_affine(x, scale, zero_point, axis, least, most)
-    return torch.fake_quantize_per_tensor_affine(x, scale.item(), zero_point.item(), least, most)
+    return _fake_quantize(x, scale.item(), zero_point.item(), least, most)
 
 
 _QUANTIZERS: dict[Any, Callable[..., Tensor]] = {
+    torch.fake_quantize_per_tensor_affine: _fake_quantize,
     torch.quantize_per_tensor: _quantize,
     torch.quantize_per_channel: _quantize_channels,
     torch.fused_moving_avg_obs_fake_quant: _observe_and_quantize,
@@ -275,7 +291,7 @@ def _rounded_over_its_range(x: Tensor, most: int) -> Tensor:
     # The kernels keep the scale within float16.
     scale = ((high - low) / most).clamp(min=6.1e-5)
     zero_point = (-low / scale).round().clamp(0, most)
-    return torch.fake_quantize_per_tensor_affine(x, scale, zero_point, 0, most)
+    return _fake_quantize(x, scale, zero_point, 0, most)
 
 
 def _rounded_for(weight: Any, x: Tensor) -> Tensor:
