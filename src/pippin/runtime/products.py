@@ -80,5 +80,7 @@ def multiply_batches(x: Tensor, y: Tensor) -> Tensor:
 def _in_fp32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     weight, bias = weight.float(), None if bias is None else bias.float()
     if _HAS_ONEDNN and x.is_cpu and x.ndim > 1 and x.numel() * len(weight) >= _LEAST_ONEDNN_WORK:
+        if not weight.T.is_contiguous():  # With gaps between its rows, oneDNN takes a slow path.
+            weight = weight.contiguous()
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return linear(x, weight, bias)
