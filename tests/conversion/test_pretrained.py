@@ -93,7 +93,8 @@ def test_the_scaling_is_the_image_processors(kind, settings, monkeypatch, tmp_pa
     image = image_input(processor, monkeypatch, tmp_path)
     pixels = np.asarray(photo(32)).transpose(2, 0, 1)[:: -1 if image.color == "BGR" else 1]
     expected = processor(photo(32), do_resize=False, do_center_crop=False).pixel_values[0]
-    actual = pixels * image.by_channel(image.scale) + image.by_channel(image.bias)
+    scale, bias = image.scale_and_bias()
+    actual = pixels * scale + bias
     np.testing.assert_allclose(actual[0], expected, atol=1e-4)
 
 

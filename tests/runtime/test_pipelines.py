@@ -89,6 +89,24 @@ def test_it_is_inspected_and_checked(detector, cli):
     assert "W-NMS-CLASSES" in {each.rule for each in pippin.check(detector)}
 
 
+def test_a_stage_needs_no_thresholds_labels_or_ranges(tmp_path, cli):
+    spec = read_spec(path := pipeline(tmp_path / "m.mlpackage"))
+    network, stage = spec.pipeline.models
+    stage.specificationVersion = 5
+    stage.nonMaximumSuppression.ClearField("stringClassLabels")
+    del spec.description.input[1:], stage.description.input[2:]
+    for each in (spec, stage):
+        for ours, theirs in zip(each.description.output, network.description.output, strict=True):
+            ours.type.CopyFrom(theirs.type)
+    layout.Contents(path).specification().write_bytes(spec.SerializeToString())
+    np.save(tmp_path / "x.npy", ROWS)
+
+    assert cli("inspect", path).status == cli("check", path).status == 0
+    found = cli("run", path, tmp_path / "x.npy", "--json").json
+    assert found["outputs"]["confidence"]["shape"] == [5, 2]
+    assert [each["label"] for each in found["objects"]] == [0, 1, 0]
+
+
 def test_it_is_compressed_and_measured_before_suppression(tmp_path):
     torch.manual_seed(0)
     layers, x = nn.Sequential(nn.Linear(64, 256), nn.Linear(256, 6)).eval(), torch.randn(20, 64)
