@@ -68,6 +68,17 @@ def test_a_weight_that_would_not_shrink_keeps_its_codes(floats, tmp_path):
     np.testing.assert_array_equal(apple_decoded(report.path)[1], apple_decoded(mixed.path)[1])
 
 
+@pytest.mark.parametrize("kept", ["palette2", "sparse"])
+def test_a_weight_that_stays_compressed_moves_to_a_newer_target(kept, tmp_path):
+    model, options = mlp(64, 128, 64), pippin.Compression("int8", {"2": kept})
+    model[2].weight.data *= torch.rand(64, 128) < (0.1 if kept == "sparse" else 1)
+    args = (torch.randn(16, 64),)
+    old = pippin.convert(model, args, path=tmp_path / "old", compress=options, target="ios17")
+    new = pippin.compress(old.path, tmp_path / "new", "int4")
+    assert (new.target, new.size_bytes < old.size_bytes) == ("ios18", True)
+    np.testing.assert_array_equal(apple_decoded(new.path)[1], apple_decoded(old.path)[1])
+
+
 def test_a_compressed_package_is_fitted_to_a_size(floats, tmp_path):
     eight = pippin.compress(floats, tmp_path / "8")
     limit = eight.size_bytes - 3000

@@ -7,7 +7,7 @@ import numpy as np
 
 from pippin.compression.rewriting import Inputs, Inserter, rewritten
 from pippin.compression.storage import Scratch, Stored
-from pippin.compression.upgrade import is_redefined
+from pippin.compression.upgrade import constants_of, unpacked
 from pippin.compression.weights import find_weights
 from pippin.package.constant import Constant
 from pippin.package.interface import Feature, Interface
@@ -26,17 +26,19 @@ class Decoded(Constant):
         result = operation.outputs[0]
         super().__init__(result.tensor.dtype, tuple(map(int, result.tensor.shape)), result.name)  # type: ignore[arg-type]
         self._operation, self._target, self._scratch = operation, target, scratch
-        self.stored_bytes = sum(each.nbytes for each in _constants(operation).values())
+        self.stored_bytes = sum(each.nbytes for each in constants_of(operation).values())
 
     def array(self) -> np.ndarray:
         return self._stored().numpy()
 
     def as_it_was(self, inserter: Inserter, target: Target) -> Operand:
-        """By its own op, unless a newer target gives that another meaning."""
-        kind = self._operation.type
-        if is_redefined(kind, self._target, target):
-            return self
-        return inserter.insert(kind, self.name, self.type, **_constants(self._operation))
+        """The result of its own op, in the form that the target has."""
+        inputs = self._in_ios18 if target >= Target.IOS18 else constants_of(self._operation)
+        return inserter.insert(self._operation.type, self.name, self.type, **inputs)
+
+    @cached_property
+    def _in_ios18(self) -> dict[str, Constant]:
+        return unpacked(self._operation.type, constants_of(self._operation))
 
     @cached_property
     def _stored(self) -> Stored:
@@ -59,7 +61,7 @@ def decoded(models: Sequence[Model]) -> list[Model]:
         for op in (
             op for each in model.programs().values() for op in each.block.walk() if _decodes(op)
         ):
-            key = op.type, *((name, _identity(x)) for name, x in _constants(op).items())
+            key = op.type, *((name, _identity(x)) for name, x in constants_of(op).items())
             results[op.outputs[0]] = shared.setdefault(key, Decoded(op, model.target, scratch))
 
     def replaced(chosen: Container[Constant]) -> list[Model]:
@@ -87,10 +89,6 @@ def decoded(models: Sequence[Model]) -> list[Model]:
 def _decodes(op: Operation) -> bool:
     is_of_constants = all(isinstance(operand, Constant) for operand in op.operands())
     return op.type.startswith("constexpr_") and len(op.outputs) == 1 and is_of_constants
-
-
-def _constants(op: Operation) -> dict[str, Constant]:
-    return {name: x for name, (x, *_) in op.inputs.items() if isinstance(x, Constant)}
 
 
 def _identity(constant: Constant) -> Hashable:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import torch
 
-from pippin.verification.agreement import POOR_KL
+from pippin.verification.agreement import POOR_ERROR, POOR_KL
 from pippin.verification.metrics import has_collapsed, kl_divergences
 
 Outputs = Sequence[Mapping[str, torch.Tensor]]
 """By name, for each call."""
 
-COLLAPSED_DB, _POOR_DB = 3.0, 8.0
+COLLAPSED_DB = 3.0
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class SignalLoss:
 
     @property
     def is_poor(self) -> bool:
-        return self.sqnr < _POOR_DB
+        return self.harm > POOR_ERROR**2
 
     def __str__(self) -> str:
         if not self.values:

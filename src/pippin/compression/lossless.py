@@ -48,6 +48,7 @@ def plan_lossless_first(
         else:
             continue
         del plan.formats[weight]
+    plan.dense |= {x: "compressed already" for x in plan.dense if isinstance(x.constant, Decoded)}
     if quantization and options.named == ["none"]:
         reason = "float in the source, or on no grid that Core ML has"
         plan.dense |= {weight: reason for weight, why in plan.dense.items() if why == "as asked"}

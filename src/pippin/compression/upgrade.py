@@ -1,12 +1,15 @@
 """Move a model to a newer opset, for a format that its own lacks, and keep its meaning."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from pippin.compression.rewriting import Inputs, Inserter, rewritten
+from pippin.compression.storage import DerivedConstant
 from pippin.errors import PippinError
+from pippin.package import bits
 from pippin.package.constant import ArrayConstant, Constant
 from pippin.package.program import Model, Operand, Operation, tensor_type
 from pippin.package.types import DType, Target
@@ -33,7 +36,7 @@ _ADDED: dict[Target, dict[str, dict[str, object]]] = {
 _REDEFINED = {
     Target.IOS16: ("crop_resize",),
     Target.IOS17: ("crop_resize", "non_maximum_suppression"),
-    Target.IOS18: ("constexpr_lut_to_dense", "constexpr_sparse_to_dense"),
+    Target.IOS18: (),
 }
 
 
@@ -50,14 +53,38 @@ def upgraded(model: Model, target: Target) -> Model:
     return model
 
 
-def is_redefined(op_type: str, before: Target, after: Target) -> bool:
-    return any(op_type in kinds for step, kinds in _REDEFINED.items() if before < step <= after)
+def unpacked(op_type: str, inputs: dict[str, Constant]) -> dict[str, Constant]:
+    """A palette's or a sparse weight's inputs as iOS 18 takes them: with shapes, not as bytes."""
+    if "shape" not in inputs:
+        return inputs
+    inputs = dict(inputs)
+    shape = tuple(inputs.pop("shape").array().tolist())
+    name, dtype = "mask", DType.UINT1
+    if op_type == "constexpr_lut_to_dense":
+        lut = inputs["lut"]
+        name, dtype = "indices", DType(f"uint{(lut.size - 1).bit_length()}")
+        inputs["lut"] = ArrayConstant(lut.array().reshape(*[1] * len(shape), -1, 1))
+    packed = inputs[name]
+
+    def elements() -> list[np.ndarray]:
+        data = packed.array()
+        return [
+            (bits.unpack(data, dtype, math.prod(shape)) if dtype.bits < 8 else data).reshape(shape)
+        ]
+
+    return inputs | {name: DerivedConstant(dtype, shape, elements)}
+
+
+def constants_of(operation: Operation) -> dict[str, Constant]:
+    return {name: x for name, (x, *_) in operation.inputs.items() if isinstance(x, Constant)}
 
 
 def _inputs_in(target: Target, operation: Operation, inserter: Inserter) -> Inputs:
     kind = operation.type
     if kind in _REDEFINED[target]:
         raise _changes(operation, target)
+    if target is Target.IOS18 and kind in ("constexpr_lut_to_dense", "constexpr_sparse_to_dense"):
+        return {name: (x,) for name, x in unpacked(kind, constants_of(operation)).items()}
     added = dict(_ADDED[target].get(kind, {}))
     if target is Target.IOS16 and kind == "upsample_bilinear":
         added["half_pixel_centers"] = not operation.literal("align_corners", True)

@@ -7,6 +7,8 @@ HALF_TOLERANCE = 1e-2
 FULL_TOLERANCE = 5e-4
 PEAK_ALLOWANCE = 5
 """One element may be this many times further off than the output as a whole."""
+POOR_ERROR = 0.4
+"""Only a compressed package, or a limit of the user's own, lets an error come near this."""
 POOR_KL = 0.4
 """From here on, a language model keeps its top token only about two times in three."""
 SMALL_MODEL = 1 << 20
@@ -162,7 +164,7 @@ class Agreement:
 
     def headline(self) -> str:
         error = max((found.error for found in self._given() if not found.is_emulated), default=0)
-        return (
+        return "POOR, though it " * (error > POOR_ERROR) + (
             f"matches {self.against} on {self.calls} call{'s' * (self.calls != 1)},"
             f" relative error {error:.1e} (limit {self.tolerance:g})"
         )
