@@ -1,6 +1,7 @@
 """Caches keyed on shape, state that the first call makes, and transformers' caches."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -24,9 +25,9 @@ def by_shape(self, x):
 
 
 def by_dict(self, x):
-    if (key := (x.dtype, x.device)) not in self.table:
-        self.table[key] = x.new_ones(9).cumsum(0)
-    return x * self.table[key][: x.shape[1]]
+    if (key := (x.shape, x.dtype)) not in self.table:
+        self.table[key] = x.new_ones(x.shape[1]).cumsum(0)
+    return x * self.table[key]
 
 
 def by_longest(self, x):
@@ -36,7 +37,17 @@ def by_longest(self, x):
     return x * self.grid[: x.shape[1]]
 
 
-@each(by_shape=by_shape, by_dict=by_dict, by_longest=by_longest)
+@functools.cache
+def ramp(length, dtype):
+    return torch.arange(length, dtype=dtype)
+
+
+@each(
+    memoized=lambda self, x: x + ramp(x.shape[1], x.dtype),
+    by_shape=by_shape,
+    by_dict=by_dict,
+    by_longest=by_longest,
+)
 @pytest.mark.parametrize("used_at", [None, (3, 4), (4, 3)])
 @pytest.mark.parametrize("sizes", ["fixed", "listed", "flexible"])
 def test_a_cache_is_not_state(call, used_at, sizes):
@@ -62,6 +73,41 @@ def test_a_cache_whose_history_matters_is_refused():
     model(rand(3, 6))
     (refusal,) = pippin.explain(model, rand(3, 4), dynamic_shapes=FLEXIBLE)
     assert refusal.code == "flexible-size"
+
+
+def test_a_cache_that_ignores_a_flexible_size_is_refused():
+    def step(self, x):
+        self.scale = self.scale or 1 / x.shape[1]
+        return x * self.scale
+
+    (refusal,) = pippin.explain(keeps(step, scale=None), rand(3, 4), dynamic_shapes=FLEXIBLE)
+    assert refusal.code == "python-state"
+
+
+def test_a_tensor_from_the_first_calls_size_is_state():
+    def step(self, x):
+        self.scale = torch.ones(()) / x.shape[1] if self.scale is None else self.scale
+        return x * self.scale
+
+    model, others = keeps(step, scale=None), [(rand(3, 8),)]
+    assert_converts(model, rand(3, 4), others=others, dynamic_shapes=FLEXIBLE)
+
+
+def with_an_odd_entry(self, x):
+    if x.shape[1] not in self.table:
+        self.table[x.shape[1]] = 2
+    return x * self.table[x.shape[1]]
+
+
+@each(
+    table=lambda self, x: x * self.table.get(x.shape[1], 2),
+    members=lambda self, x: -x if x.shape[1] in {7, 8} else x,
+    odd_entry=with_an_odd_entry,
+)
+def test_a_table_is_not_a_cache(call):
+    model, options = keeps(call, table={7: 3}), {"dynamic_shapes": ({1: Dim("n", max=9)},)}
+    assert {each.code for each in pippin.explain(model, rand(3, 4), **options)} == {"flexible-size"}
+    assert_converts(model, rand(3, 4), others=[(rand(3, 7),)], sizes={"n": [4, 7]}, **options)
 
 
 def carries_a_pair(self, x):
@@ -94,6 +140,12 @@ def starts_empty(self, x):
     return self.empty
 
 
+def has_a_flag(self, x):
+    self.count += 1 if self.kept else 5
+    self.kept = True
+    return x * self.count
+
+
 def streaming(step):
     buffers = {"count": torch.zeros(()), "empty": torch.zeros(0)}
     return keeps(step, buffers, kept=None, lstm=nn.LSTM(4, 4))
@@ -105,7 +157,7 @@ def test_state_for_which_none_means_zeros(call):
     assert model.kept is None
 
 
-@each(average=averages, first_frame=keeps_the_first_frame, empty=starts_empty)
+@each(average=averages, first_frame=keeps_the_first_frame, empty=starts_empty, flag=has_a_flag)
 def test_a_first_call_that_is_unlike_the_rest(call):
     assert assert_streams(model := streaming(call)).count("lstm") <= 1
     assert model.kept is None and not model.count and not model.empty.numel()

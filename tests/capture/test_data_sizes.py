@@ -169,3 +169,12 @@ def test_what_follows_a_branch_is_in_the_graph_once():
     model = Keeps(step)
     model.layer = nn.Linear(4, 4)
     assert assert_converts(model, *SOME, others=[NONE]).count("linear") == 1
+
+
+def test_a_shape_as_a_tensor_stays_flexible():
+    def function(x):
+        return x / torch._shape_as_tensor(x).max() + torch.as_tensor([len(x), 1.5])
+
+    assert_converts(
+        function, rand(3, 2), others=[(rand(7, 2),)], dynamic_shapes=({0: Dim("n", max=8)},)
+    )

@@ -35,7 +35,7 @@ def _neighbours(tracer: Tracer, trace: Trace) -> dict[str, int]:
         for name, symbol in trace.symbols.items()
         if symbol in tested and trace.shape_env.replace(symbol).is_number
     }
-    return {name: x.traced + (1 if x.traced < x.upper else -1) for name, x in fixed.items()}
+    return {name: x.next_to(x.traced) for name, x in fixed.items()}
 
 
 def _on_a_miss(tracer: Tracer, trace: Trace, sizes: Mapping[str, int]) -> SizeCheck | None:

@@ -34,6 +34,9 @@ class Flexible:
         size = self.moved_to or self.example
         return 2 if size in (0, 1) and (self.upper > 1 or not self.is_number) else size
 
+    def next_to(self, size: int) -> int:
+        return size + 1 if size < self.upper else size - 1
+
 
 class Multiple(NamedTuple):
     """`factor * name + offset`."""

@@ -1,4 +1,4 @@
-"""State that the first call makes, where an attribute starts as None or a cache starts empty.
+"""State that the first call makes, where an attribute starts as None, empty or as a flag.
 
 The first call is traced, and then really made, which leaves the model as every later call finds
 it. That call is traced too, and the two graphs become one.
@@ -14,8 +14,8 @@ from torch import Tensor
 from pippin.capture import nesting
 from pippin.capture.nodes import SYMBOLIC, is_draw, value_sources
 from pippin.capture.sizes.guards import SizeCheck
-from pippin.capture.state.objects import GENERATORS, ObjectSnapshot
-from pippin.capture.state.places import Change, outline
+from pippin.capture.state.objects import ObjectSnapshot
+from pippin.capture.state.places import ByValue, Change, outline
 from pippin.capture.state.unchanged import Snapshot
 from pippin.capture.trace.comparison import differ_when_run
 from pippin.capture.trace.merging import Unmergeable, constant_node, held_node, with_selection
@@ -29,11 +29,11 @@ class FirstCalls:
         """Makes the first call. Raises `Unmergeable` unless that leaves the model one way only."""
         self._checks = checks
         makers = [check for check in checks.values() if _makes_state(check.trace)]
-        if len({frozenset(check.trace.kept) for check in makers}) != 1:
+        if len({frozenset(x.path for x in _real(check.trace.changes)) for check in makers}) != 1:
             raise Unmergeable
         for change in (change for check in makers for change in check.trace.changes):
             has_size = any(isinstance(leaf, SYMBOLIC) for leaf in nesting.leaves(change.new))
-            if has_size or change.path in GENERATORS:
+            if has_size or isinstance(change.place, ByValue):
                 raise Unmergeable
         before, source = makers[0].tracer.objects, makers[0].tracer.source
         snapshot = Snapshot(*roots.values())
@@ -114,7 +114,7 @@ def _differ(first: Trace, later: Trace, check: SizeCheck, state: list[Tensor]) -
 
 
 def _makes_state(trace: Trace) -> bool:
-    return bool(trace.kept and _real(trace.changes))
+    return bool(_real(trace.changes))
 
 
 def _real(changes: list[Change]) -> list[Change]:
@@ -123,6 +123,11 @@ def _real(changes: list[Change]) -> list[Change]:
 
 
 def _depends_on_data(trace: Trace, path: str) -> bool:
-    sources = value_sources([trace.kept[path]])
-    is_drawn = any(map(is_draw, sources))
-    return is_drawn or any(x in trace.inputs or trace.held.get(x) in trace.updates for x in sources)
+    """Whether what a call keeps comes from its inputs, their sizes, state or noise."""
+    return any(
+        node in trace.inputs
+        or trace.held.get(node) in trace.updates
+        or is_draw(node)
+        or isinstance(node.meta.get("val"), SYMBOLIC)
+        for node in value_sources([trace.kept[path]])
+    )

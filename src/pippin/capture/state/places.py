@@ -177,6 +177,15 @@ def outline(item: Any) -> Any:
     return repr(item) if is_plain else type(item)
 
 
+class Memo(ByValue):
+    """A function under `functools.cache`. It must forget a trace's tensors, which have no data."""
+
+    def __init__(self, function: Any, path: str) -> None:
+        super().__init__(
+            path, lambda: function.cache_info().misses, lambda _: function.cache_clear()
+        )
+
+
 def _built_in(container: Any) -> Any:
     """The type whose methods reach what is stored. A subclass may make up items as it is read."""
     return next(kind for kind in (OrderedDict, dict, list, deque) if isinstance(container, kind))
@@ -198,8 +207,7 @@ def place_for(item: Any, path: str) -> Place | None:
     if isinstance(item, Iterator) and hasattr(item, "__length_hint__"):
         return ByValue(path, item.__length_hint__)
     if isinstance(item, functools._lru_cache_wrapper):
-        # What it remembers of a trace would be tensors with no data.
-        return ByValue(path, lambda: item.cache_info().misses, lambda _: item.cache_clear())
+        return Memo(item, path)
     if isinstance(item, FunctionType):
         return (
             _Variables(item)

@@ -2,18 +2,27 @@
 
 import functools
 from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
 
+import torch
+
+from pippin.capture import nesting
+from pippin.capture.nodes import is_draw
 from pippin.capture.origins import origin_of, refusal_at
 from pippin.capture.state.buffers import AS_BUFFER
 from pippin.capture.state.objects import GENERATORS
 from pippin.capture.state.places import ByValue, Change, Items, Place
-from pippin.capture.trace.comparison import are_equivalent
+from pippin.capture.state.unchanged import unchanged
+from pippin.capture.trace.comparison import are_equivalent, is_close
 from pippin.capture.trace.result import Trace, TraceError
 from pippin.capture.trace.tracer import Tracer
 from pippin.errors import Refused, summary
 from pippin.package.program import Origin
+from pippin.quiet import quietly
+from pippin.sources.mapping import InFloat32
 
 _MANY_CALLS = 1024
 _AS_INPUT = "Draw the numbers with torch, as by torch.rand, or pass them as an input."
@@ -27,7 +36,9 @@ def require_no_python_state(tracer: Tracer, trace: Trace) -> None:
     try:
         first: list[Change] = []
         second = tracer.trace(again=first.extend)
-        if are_equivalent(trace, second):
+        if _remembers_sizes(tracer, trace):
+            effect = "a call at other sizes then computes something else"
+        elif are_equivalent(trace, second):
             suspects, effect = _drifting(first, second.changes), "later calls depend on it"
             age = functools.partial(_age, suspects)
             # What is known only by its value, such as an array, cannot be aged.
@@ -47,12 +58,34 @@ def require_no_python_state(tracer: Tracer, trace: Trace) -> None:
     raise Refused([refusal_at(place, ", ".join(paths), reason, cure, "python-state")])
 
 
+def _remembers_sizes(tracer: Tracer, trace: Trace) -> bool:
+    """Whether what a real call gives depends on the sizes of the call before it."""
+    source, nodes = tracer.source, trace.module.graph.nodes
+    if not source.dims.flexible or trace.updates or any(map(is_draw, nodes)):
+        return False
+    usual = {name: dim.example for name, dim in source.dims.flexible.items()}
+    others = {name: dim.next_to(dim.example) for name, dim in source.dims.flexible.items()}
+
+    def last_result(*all_sizes: Mapping[str, int]) -> list[torch.Tensor]:
+        with quietly(), unchanged(source.owner), torch.no_grad(), InFloat32():
+            results = [
+                source.function(*args, **kwargs) for args, kwargs in map(source.at, all_sizes)
+            ]
+            return [x.clone() for x in nesting.leaves(results[-1]) if torch.is_tensor(x)]
+
+    for first, second in ((usual, others), (others, usual)):
+        with suppress(Exception):  # Where PyTorch fails, a package is not wrong.
+            if not all(map(is_close, last_result(first, second), last_result(second))):
+                return True
+    return False
+
+
 def _drifting(first: list[Change], second: list[Change]) -> list[Change]:
     """What the second call leaves otherwise than the first did, tensors and generators aside."""
-    before = {(change.place, change.key): change.outline() for change in first}
+    before = {(change.place, change.path): change.outline() for change in first}
 
     def drifts(change: Change) -> bool:
-        where = change.place, change.key
+        where = change.place, change.path
         return where not in before or change.outline() != before[where]
 
     return [change for change in second if change.path not in GENERATORS and drifts(change)]

@@ -51,7 +51,7 @@ def differ_when_run(first: Trace, second: Trace, inputs: list[Any], is_fresh: bo
         if (wanted := _run(second, inputs, scale, is_fresh)) is None:
             continue
         got = _run(first, inputs, scale, is_fresh)
-        if got is None or len(got) != len(wanted) or not all(map(_is_close, got, wanted)):
+        if got is None or len(got) != len(wanted) or not all(map(is_close, got, wanted)):
             return True
     return False
 
@@ -100,7 +100,7 @@ def _run(
     return [torch.as_tensor(fetch(node)) for node in (*trace.outputs, *updates)]
 
 
-def _is_close(got: Tensor, wanted: Tensor) -> bool:
+def is_close(got: Tensor, wanted: Tensor) -> bool:
     if got.shape != wanted.shape or got.dtype != wanted.dtype:
         return False
     if not (wanted.is_floating_point() or wanted.is_complex()) or not wanted.numel():

@@ -101,11 +101,14 @@ def _shape_as_tensor(tensor: Tensor) -> Tensor:
 
 
 def _lists_tensors(data: Any) -> bool:
-    return isinstance(data, list | tuple) and any(map(torch.is_tensor, nesting.leaves(data)))
+    items = nesting.leaves(data) if isinstance(data, list | tuple) else ()
+    return any(isinstance(item, Tensor | torch.SymInt) for item in items)
 
 
 def _from_tensors(data: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
-    """`torch.tensor` of a list with tensors in it, each of which counts as a number."""
+    """`torch.tensor` of a list with sizes in it, or tensors that each count as a number."""
+    if isinstance(data, torch.SymInt):
+        return torch.scalar_tensor(data, dtype=dtype or torch.int64)  # type: ignore[arg-type]
     if not isinstance(data, list | tuple):
         return torch.as_tensor(data, dtype=dtype).reshape(())
     return torch.stack([_from_tensors(item, dtype) for item in data])

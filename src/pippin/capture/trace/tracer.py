@@ -27,6 +27,7 @@ from pippin.capture.trace.cleanup import clean_up
 from pippin.capture.trace.detectors import without_loops_over_detections
 from pippin.capture.trace.fakes import Fakes
 from pippin.capture.trace.forks import DATA_DEPENDENT, Way
+from pippin.capture.trace.hashing import SizesAsKeys
 from pippin.capture.trace.internals import (
     DEFAULT_EXPORT_DYNAMO_CONFIG,
     DisableTorchFunction,
@@ -85,6 +86,8 @@ class Tracer:
     """Whether ops are traced without asking if a flexible size is 1. Some broadcasts cannot be."""
     keeps_composites: bool = True
     builtin_callers: dict[tuple[int, str], dict[str, Any]] = field(default_factory=dict)
+    fixes_keys: bool = False
+    """Whether a flexible size is fixed where it is a key, as it must be for a table."""
     finds_kept: bool = False
     """Whether to find the tensors that a call leaves where the model had none like them."""
     passes_obstacles: bool = False
@@ -132,6 +135,8 @@ class Tracer:
         if not run.assumptions.builtin_callers.keys() <= self.builtin_callers.keys():
             self.builtin_callers.update(run.assumptions.builtin_callers)
             return self
+        if not self.fixes_keys and run.keys.is_unsafe():
+            return replace(self, fixes_keys=True)
         if run.is_replay_unsafe():
             return replace(self, replays=False)
         if failure and failure.is_from_op and self.is_size_oblivious and run.fakes.symbols:
@@ -161,6 +166,7 @@ class _Run:
         self._earlier: list[Guard] = []
         """What the first of two calls has asserted."""
         self.assumptions = Assumptions(tracer.objects.modules, way, raises_at)
+        self.keys = SizesAsKeys(self.assumptions, tracer.fixes_keys)
 
     @property
     def guards(self) -> list[Guard]:
@@ -170,7 +176,7 @@ class _Run:
         tracer = self.tracer
         with shape_config.patch(backed_size_oblivious=tracer.is_size_oblivious):  # type: ignore[attr-defined]
             self.fakes = Fakes(tracer.source, self._sizes, tracer.widens, self.assumptions)
-            with _as_export(self.fakes.mode):
+            with _as_export(self.fakes.mode), self.keys.allowed():
                 # The model may change its arguments' containers, so the signature gets its own.
                 self._arguments = tracer.source.named(*self.fakes.call())
                 calls = [self.fakes.call() for _ in range(2 if self._again else 1)]
@@ -256,7 +262,8 @@ class _Run:
             with DisableTorchFunction():
                 for change in self._sorted_changes()[0]:
                     change.undo()
-            between(tracer.objects.changes())
+            self.keys.compare_with_old_keys(changes := tracer.objects.changes())
+            between(changes)
             self._forget_call()
             result = self._call(*calls[1])
         recorder.place_new_nodes()
@@ -266,6 +273,7 @@ class _Run:
             )
             swaps, refills, others = self._sorted_changes()
             self.changes = [*others, *refills]
+            self.keys.compare_with_old_keys(others)
             pairs = [pair for change in (*swaps, *others) for pair in replacements(change)]
             pairs = [(old, recorder.substitute(new)) for old, new in pairs]
             # `self.x += y` puts back the tensor that was there.
