@@ -25,6 +25,7 @@ from pippin.compression.seq2seq import Seq2SeqWorkload
 from pippin.compression.storage import Scratch, spooled
 from pippin.compression.texts import TextWorkload, as_language_model
 from pippin.compression.uniform import W8A8
+from pippin.compression.vision import VisionWorkload
 from pippin.compression.weights import Weight, find_weights
 from pippin.compression.workload import Workload
 from pippin.errors import PippinError
@@ -32,6 +33,7 @@ from pippin.package.adapters import adapter_names
 from pippin.package.constant import Constant
 from pippin.package.language_model import LanguageModel
 from pippin.package.program import Model
+from pippin.package.vision import Vision
 from pippin.progress import Steps
 
 _FEWEST_ROWS, _MOST_ROWS = 256, 2048
@@ -70,6 +72,8 @@ class Encoder:
     def _workload_for(self, models: Sequence[Model]) -> Workload:
         if (about := LanguageModel.read(models[0])) and about.start_tokens:
             return Seq2SeqWorkload(models, self._options.calibration)
+        if Vision.read(models[0]):
+            return VisionWorkload(models, self._options.calibration)
         if as_language_model(models):
             return TextWorkload(models, self._options.calibration)
         return CallWorkload(models, self._options.calibration, self._examples)

@@ -18,8 +18,8 @@ from pippin.runtime.samples import listed
 from pippin.verification.samples import picture
 from pippin.verification.texts import Text, TextVerifier, sample_texts
 
-# The tokens after the prompt, which are those compared.
-_REPLY = 72
+# Text follows the prompt, but so little that some of the image's own tokens are compared too.
+_REPLY = 40
 # Where the package takes any image, a strip has few tiles, and still shows their order.
 _STRIP = (1024, 256)
 
@@ -29,10 +29,8 @@ class VisionVerifier(TextVerifier):
         """`samples` are texts and images."""
         assert package.vision
         self._vision = package.vision
-        given = [] if samples is None else list(listed(samples))
-        self._images = [open_image(each) for each in given if _is_image(each)]
-        texts = sample_texts([each for each in given if not _is_image(each)], package)
-        super().__init__(model, package, tolerance, texts)
+        self._images, texts = images_and_others(samples)
+        super().__init__(model, package, tolerance, sample_texts(texts, package))
 
     def _first_trials(self, package: Generator, samples: Sequence[list[int]]) -> list[Text]:
         first, *others = super()._first_trials(package, samples)
@@ -95,6 +93,12 @@ def made_up_images(vision: ImagePrompts, seed: int = 0) -> list[Image.Image]:
     sizes = [each.size or _STRIP for each in vision.about.encoders]
     pixels = (picture((1, 3, height, width), random)[0] for width, height in sizes)
     return [Image.fromarray(each.permute(1, 2, 0).byte().numpy()) for each in pixels]
+
+
+def images_and_others(samples: Any) -> tuple[list[Image.Image], list[Any]]:
+    is_one = isinstance(samples, Image.Image)
+    given = [] if samples is None else [samples] if is_one else list(listed(samples))
+    return [open_image(x) for x in given if _is_image(x)], [x for x in given if not _is_image(x)]
 
 
 def _is_id(name: str, value: Any) -> bool:

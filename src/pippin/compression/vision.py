@@ -1,0 +1,69 @@
+"""A vision-language model also calibrates on images, and is measured on a reply about one."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from PIL import Image
+
+from pippin.compression.loss import LanguageLoss, Outputs, language_loss
+from pippin.compression.recording import Recorder
+from pippin.compression.texts import TextWorkload
+from pippin.generation import from_models
+from pippin.generation.media import MediaToken
+from pippin.package.language_model import LOGITS
+from pippin.package.program import Model
+from pippin.progress import Steps
+from pippin.runtime import Observer
+from pippin.verification.vision import images_and_others, made_up_images
+
+_REPLY = 32
+
+
+class VisionWorkload(TextWorkload):
+    def __init__(self, models: Sequence[Model], given: str | Iterable[Any] | None) -> None:
+        images, texts = images_and_others(given)
+        super().__init__(models, None if given is None or (images and not texts) else texts)
+        assert self._about.vision
+        self._vision = self._about.vision
+        self._are_given = bool(images)
+        self._images = images or made_up_images(self._vision, seed=1)
+        self.measured_on += " and a reply about a made-up picture"
+
+    def calibrate(self, recorder: Recorder, rows: int, steps: Steps) -> None:
+        super().calibrate(recorder, rows, steps)
+        model = from_models(recorder.models, recorder)
+        for image in steps.each("Recording images", self._images, len(self._images)):
+            model.session().advance(self._prompt(image)[: model.context])
+        self.calibrated_on += " and " + ("the images given" if self._are_given else "a picture")
+
+    def outputs(
+        self, models: Sequence[Model], brief: bool = False, observer: Observer | None = None
+    ) -> Outputs:
+        prompt, reply = self._question
+        session = from_models(models, observer).session()
+        first = torch.from_numpy(session.advance(prompt))[None]
+        logits = torch.cat([first, torch.from_numpy(session.feed(reply))])
+        return [{LOGITS: logits}, *super().outputs(models, brief, observer)]
+
+    def loss(self, found: Outputs) -> LanguageLoss:
+        texts = [[0, *self._question[1]], *self._held_out][: len(found)]
+        wanted, got = ([x[LOGITS] for x in each[: len(found)]] for each in (self.expected, found))
+        return language_loss(texts, wanted, got)
+
+    @cached_property
+    def _question(self) -> tuple[list[int], list[int]]:
+        """A prompt with the first tile of a picture, and the float model's reply."""
+        prompt = self._prompt(made_up_images(self._vision, seed=2)[0])
+        calls = {at: x.row[0] for at, x in enumerate(prompt) if isinstance(x, MediaToken) and x.row}
+        if others := [at for at, call in calls.items() if call is not calls[min(calls)]]:
+            del prompt[others[0] : others[-1] + 1]
+        session = from_models(self.models).session()
+        reply = [int(session.advance(prompt).argmax())]
+        while len(reply) < min(_REPLY, self._about.context - len(prompt)):
+            reply.append(int(session.advance(reply[-1:]).argmax()))
+        return prompt, reply
+
+    def _prompt(self, image: Image.Image) -> list[int]:
+        return self._vision.encode(self._vision.about.example, [image])
