@@ -19,6 +19,7 @@ def small_images(monkeypatch):
 def pair_of(model_type):
     if model_type in NEED_TORCHVISION:
         pytest.importorskip("torchvision")
+        pytest.importorskip("timm")
     return tiny_pair(model_type)
 
 

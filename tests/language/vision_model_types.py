@@ -34,8 +34,13 @@ ELSEWHERE = {
     "mistral4": "A causal model of text alone",
 }
 CONVERTED = [name for name in TYPES if name not in REFUSED | NOT_TRIED | ELSEWHERE]
-NEED_TORCHVISION = []
-"""transformers has no processor for these that works with Pillow alone."""
+NEED_TORCHVISION = [
+    *("apertus1p5", "cohere2_vision", "fast_vlm", "fuyu", "gemma4_unified", "inkling2"),
+    *("inkling2_loop", "inkling_mm_model", "kimi_k25", "lfm2_vl", "llama4", "minicpm_ocr"),
+    *("minimax_m3_vl", "mistral3", "mistral_large4", "molmo2", "molmo3", "muse_glimmer"),
+    *("muse_spark", "nemotron_h_omni", "perception_lm", "step3p7", "unlimited_ocr"),
+]
+"""transformers has no processor for these that works with Pillow alone. Two also need timm."""
 
 
 def section(rows):
@@ -48,8 +53,8 @@ def section(rows):
         " builds a tiny model of each with its own processor, feeds the package a prompt with two"
         " images (or one, if it takes no more) and then single tokens, and compares the logits with"
         " a whole pass. In `gpu` with float32, each token must be within 1%, and in `ane` their"
-        f" median within 2%. It skips the {len(NEED_TORCHVISION)} that need torchvision where that"
-        " is not installed.",
+        f" median within 2%. It skips the {len(NEED_TORCHVISION)} that need torchvision, and timm, where"
+        " those are not installed.",
         100,
     )
     needs = {x: "torchvision" if x in NEED_TORCHVISION else "Pillow" for x in CONVERTED}

@@ -73,7 +73,6 @@ MINICPM = Settings(
 )
 MISTRAL3 = Settings(processor={"patch_size": 14, "spatial_merge_size": 2})
 MOLMO = Settings({"adapter_config": LAST_LAYERS}, image={"max_crops": 1})
-MUSE = Settings({"out_hidden_size": 128})
 BLIP2 = Settings(
     {"num_query_tokens": 8}, image=square(224), processor={"num_query_tokens": 8}, marker=""
 )
@@ -238,7 +237,8 @@ SETTINGS = {
     ),
     "molmo2": MOLMO,
     "molmo3": MOLMO,
-    "muse_glimmer": MUSE,
+    # Random weights under its own scale make attention so sharp that the float16 cache shows.
+    "muse_glimmer": Settings({"out_hidden_size": 128}, text={"qk_scale_factor": 1.0}),
     "muse_spark": Settings({"out_hidden_size": 128, "audio_config": {"hidden_sizes": [8] * 4}}),
     "nemotron_h_omni": Settings(image={"min_num_patches": 16}),
     "ovis2": Settings(
