@@ -12,6 +12,7 @@ from pippin.graph.ops.attention import cached_attention
 from pippin.graph.ops.recurrence import RECURRENT, linear_attention, linear_recurrence
 from pippin.graph.ops.tokenwise import expert_linear
 from pippin.recipes.causal import trace
+from tests.language import vision_model_types
 from tests.support.causal_types import TYPES, tiny_of
 
 PAGE = Path(__file__).parents[2] / "docs" / "model-types.md"
@@ -101,7 +102,8 @@ def page():
 | Cause | Not tried |
 |---|---|
 {rows(NOT_BUILT)}
-"""
+
+{vision_model_types.section(rows)}"""
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Vision-language models, from tiny ones with their real processors."""
 
+import io
 import json
 import logging
 import shutil
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 
 import pippin
+from pippin.cli.output import printable
 from pippin.generation.processor import Processor
 from pippin.package.vision import PROCESSOR_FILE
 from tests.support.vision import SIZES, converted, picture, source_inputs, step_errors
@@ -185,3 +187,44 @@ def test_another_model_with_no_processor_is_refused(tmp_path):
     with pytest.raises(pippin.PippinError, match="processor=, or text_only=True"):
         pippin.convert(model, path=tmp_path / "a.mlpackage")
     pippin.convert(model, path=tmp_path / "a.mlpackage", text_only=True, context=16)
+
+
+def test_a_checkpoint_in_bfloat16_with_older_files(tmp_path):
+    """Its processor also names one for videos, which needs torchvision."""
+    model, processor = tiny_pair("qwen2_5_vl")
+    model.bfloat16().save_pretrained(tmp_path)
+    processor.tokenizer.save_pretrained(tmp_path)
+    processor.image_processor.save_pretrained(tmp_path)
+    template = {"chat_template": processor.chat_template}
+    (tmp_path / "chat_template.json").write_text(json.dumps(template))
+    pippin.convert(tmp_path, path=tmp_path / "a.mlpackage", context=128, sizes=SIZES[:1])
+    lm = pippin.load_lm(tmp_path / "a.mlpackage", backend="portable")
+    expected, _ = tiny_pair("qwen2_5_vl")
+    for weight in expected.parameters():
+        weight.data = weight.data.bfloat16().float()
+    assert step_errors(lm, expected, processor, [picture(112, 84)]).max() < 0.02
+
+
+def test_compression_takes_and_measures_the_encoder(tiled, tmp_path):
+    model, processor, path, _ = tiled
+    calibration = [picture(60, 60), "Some text to calibrate on."]
+    report = pippin.compress(path, tmp_path / "a.mlpackage", "int8", calibration=calibration)
+    assert "a reply about a made-up picture" in str(report)
+    lm = pippin.load_lm(tmp_path / "a.mlpackage", backend="portable")
+    operations = lm.driver.parts[0].package.functions["encode_image"].block.walk()
+    assert any(each.type.startswith("constexpr") for each in operations)
+    assert np.median(step_errors(lm, model, processor, [picture(90, 60)])) < 0.05
+
+
+def test_a_recording_keeps_its_picture(tiled, tmp_path):
+    path, recording = tiled[2], tmp_path / "a.safetensors"
+    pippin.verify(path, str(path.parent / "source"), save=recording)
+    assert "a made-up picture" in pippin.verify(path, recording).inputs
+
+
+def test_the_commands_take_images(tiled, lm, tmp_path, cli, monkeypatch):
+    picture(60, 60).save(file := tmp_path / "a.jpg")
+    expected = lm.generate("What?", 4, images=[file])
+    asked = cli("generate", tiled[2], "What?", "--image", file, "-n", 4)
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"/image {file}\nWhat?\n"))
+    assert asked.out == cli("chat", tiled[2], "-n", 4).out == printable(expected) + "\n"

@@ -53,8 +53,8 @@ def section(rows):
         " builds a tiny model of each with its own processor, feeds the package a prompt with two"
         " images (or one, if it takes no more) and then single tokens, and compares the logits with"
         " a whole pass. In `gpu` with float32, each token must be within 1%, and in `ane` their"
-        f" median within 2%. It skips the {len(NEED_TORCHVISION)} that need torchvision, and timm, where"
-        " those are not installed.",
+        f" median within 2%. It skips the {len(NEED_TORCHVISION)} that need torchvision, and"
+        " timm, where those are not installed.",
         100,
     )
     needs = {x: "torchvision" if x in NEED_TORCHVISION else "Pillow" for x in CONVERTED}

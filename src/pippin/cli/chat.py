@@ -27,7 +27,10 @@ def chat(
     adapter: generate.Adapter = None,
     backend: generate.Backend = "auto",
 ) -> None:
-    """Chat with a language model's package, a line a turn. /clear starts over and /exit ends."""
+    """Chat with a language model's package, a line a turn. /clear starts over and /exit ends.
+
+    `/image FILE` shows an image with the next message.
+    """
     from pippin.generation import load_generator
 
     model = load_generator(package, adapter=adapter, backend=backend)
@@ -39,15 +42,22 @@ def chat(
         print(
             "/clear starts over, Ctrl-C cuts a reply short, /exit or Ctrl-D ends.", file=sys.stderr
         )
+    images: list[str] = []
     for message in _messages("> " if is_interactive else ""):
         if message == "/clear":
             conversation.clear()
+            images.clear()
             continue
+        if message.startswith("/image "):
+            images.append(message.removeprefix("/image ").strip())
+            continue
+        shown, images = images, []
         forgotten = len(conversation.forgotten)
         try:
             reply = conversation.stream(
                 message,
                 max_new_tokens,
+                images=shown,
                 temperature=temperature,
                 top_k=top_k,
                 top_p=top_p,

@@ -79,7 +79,7 @@ class Generator(TextModel):
     ) -> tuple[Any, bool]:
         """The prompt's tokens, and whether the reply continues its text."""
         if isinstance(prompt, str):
-            require_text(prompt, self.context)
+            require_text(prompt or " " * len(images), self.context)
             placeholder = self.vision.about.placeholder if images and self.vision else ""
             is_question = bool(images) and not (placeholder and placeholder in prompt)
             chat = chat or (is_question and self.text.has_chat_template)

@@ -40,9 +40,10 @@ class ImagePrompts:
     @cached_property
     def processor(self) -> Processor:
         try:
-            return Processor.carried(json.loads(self._attachments[PROCESSOR_FILE]), self._text)
-        except (LookupError, ValueError, TypeError, AttributeError) as error:
-            raise damaged(f"its processor cannot be made: {error!r}") from None
+            settings = json.loads(self._attachments[PROCESSOR_FILE])
+        except (LookupError, ValueError):
+            raise damaged(f"{PROCESSOR_FILE} is missing, or is not JSON") from None
+        return Processor.carried(settings, self._text)
 
     def encode_chat(self, messages: Messages, variables: Mapping[str, Any] = {}) -> list[int]:
         text, images = render_chat(self._text, messages, variables, self.about.takes_parts)

@@ -19,7 +19,7 @@ class TowerCall:
     _made: dict[Any, Mapping[str, Any]] = field(default_factory=dict)
 
     def outputs(self, driver: Driver, observer: Observer | None) -> Mapping[str, Any]:
-        if (key := (id(driver), observer)) not in self._made:
+        if (key := (driver, observer)) not in self._made:
             self._made = {key: driver.call(self.function, self.inputs, observer)}
         return self._made[key]
 

@@ -31,6 +31,14 @@ class _Absent:
 class Processor:
     def __init__(self, settings: Mapping[str, Any], tokenizer: Any) -> None:
         """`settings` are those of a processor_config.json. Video and audio are left out."""
+        try:
+            self._build(settings, tokenizer)
+        except PippinError:
+            raise
+        except Exception as error:  # Such as for a setting that is wrong, or a library it lacks.
+            raise PippinError(f"transformers cannot make this model's processor: {error}") from None
+
+    def _build(self, settings: Mapping[str, Any], tokenizer: Any) -> None:
         image_settings = dict(settings["image_processor"])
         name = image_settings.pop("image_processor_type").removesuffix("Fast").removesuffix("Pil")
         kind = _shipped(settings["processor_class"])
