@@ -56,7 +56,7 @@ _ENDINGS = {
 
 def generate(
     package: Package,
-    prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from stdin.")],
+    prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from stdin.")] = "",
     image: Annotated[
         list[Path] | None, typer.Option(help="An image that the prompt is about. May be repeated.")
     ] = None,

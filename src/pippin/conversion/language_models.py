@@ -36,7 +36,7 @@ def language_draft(source: Source, options: Options) -> Draft:
     try:
         return _draft(source, options)
     except Refused as refused:
-        if not isinstance(source, VisionSource):
+        if source.has_encoder or not isinstance(source, VisionSource):
             raise
         leave_out_images(source.origin, options, refused)
         return _draft(Source.open(source.origin, options.tokenizer), options)
@@ -80,7 +80,7 @@ def _draft(source: Source, options: Options) -> Draft:
 
 
 def _bundle(source: Source, context: int, options: Options) -> Bundle:
-    if isinstance(source, VisionSource):
+    if isinstance(source, VisionSource) and not source.has_encoder:
         return vision.bundle(source, options.context, image_sizes(options))
     if not source.has_encoder:
         return causal.bundle(source, context)

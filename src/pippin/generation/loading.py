@@ -9,6 +9,7 @@ from pippin.errors import PippinError
 from pippin.generation.ctc import CtcModel
 from pippin.generation.drivers import Driver
 from pippin.generation.generator import Generator
+from pippin.generation.pictures import PictureGenerator
 from pippin.generation.speech import SpeechGenerator
 from pippin.generation.text import Text
 from pippin.generation.whisperkit import WhisperKitDriver
@@ -19,6 +20,7 @@ from pippin.package.language_model import LanguageModel
 from pippin.package.layout import PathLike, packages_at
 from pippin.package.program import Model
 from pippin.package.speech import Audio, Ctc
+from pippin.package.vision import PROCESSOR_FILE
 
 
 def load_lm(path: PathLike, adapter: str | None = None, **options: Any) -> Generator | CtcModel:
@@ -92,6 +94,8 @@ def _assemble(
     contracts = [each.contract_of(part.package) for each, part in zip(sections, parts, strict=True)]
     text = Text(parts[0].package.attachments, about.special_tokens)
     settings = GenerationSettings.read(parts[0].package) or GenerationSettings()
-    kind = SpeechGenerator if Audio.read(parts[0].package) else Generator
+    kind: type[Generator] = SpeechGenerator if Audio.read(parts[0].package) else Generator
+    if about.start_tokens and PROCESSOR_FILE in parts[0].package.attachments:
+        kind = PictureGenerator
     driver = WhisperKitDriver if about.layout == "whisperkit" else Driver
     return kind(driver(parts, contracts, about.context), about, text, settings, observer)

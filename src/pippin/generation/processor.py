@@ -5,7 +5,7 @@ The settings only choose among the classes that transformers ships, so no code c
 
 import hashlib
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,13 +39,10 @@ class Processor:
             raise PippinError(f"transformers cannot make this model's processor: {error}") from None
 
     def _build(self, settings: Mapping[str, Any], tokenizer: Any) -> None:
-        image_settings = dict(settings["image_processor"])
-        name = image_settings.pop("image_processor_type").removesuffix("Fast").removesuffix("Pil")
         kind = _shipped(settings["processor_class"])
         given: dict[str, Any] = dict.fromkeys(kind.get_attributes(), _Absent())
         with quietly():
-            # As in transformers, Pillow's is for where there is no torchvision.
-            given["image_processor"] = _shipped(name, f"{name}Pil")(**image_settings)
+            given["image_processor"] = _image_processor(settings)
             given |= {"tokenizer": tokenizer, "chat_template": None, "audio_tokenizer": None}
             taken = inspect.signature(kind.__init__).parameters
             self.inner = kind.__new__(kind)
@@ -65,21 +62,40 @@ class Processor:
     def __call__(self, text: str, images: Sequence[Image.Image], **options: Any) -> Inputs:
         if starts_with_bos(text, self.inner.tokenizer.bos_token):
             options["add_special_tokens"] = False
-        try:
-            with quietly():
-                made = self.inner(text=[text], images=[*images], return_tensors="pt", **options)
-        except Exception as error:  # Each processor has its own way to say what it cannot take.
-            name = type(self.inner).__name__
-            raise PippinError(
-                f"{name} cannot prepare this prompt and its images: {error}"
-            ) from None
-        inputs = {name: x for name, x in made.items() if name != "labels"}
-        return inputs | {name: x.float() for name, x in pixels_of(inputs).items()}
+        return _called(self.inner, text=[text], images=[*images], **options)
 
     def for_model(self, model: Any, text: str, images: Sequence[Image.Image]) -> Inputs:
         """With the token types that the model takes, which some processors give only if asked."""
         takes_types = "mm_token_type_ids" in inspect.signature(model.forward).parameters
         return self(text, images, **{"return_mm_token_type_ids": True} if takes_types else {})
+
+
+def source_processor(settings: Mapping[str, Any], text: Text | None) -> Callable[..., Inputs]:
+    """From a picture and a prompt to an encoder's inputs. `text` is for one that takes both."""
+    if text:
+        both = Processor.carried(settings, text)
+        return lambda image, prompt: both(prompt or " ", [image])
+    with quietly():
+        alone = _image_processor(settings)
+    return lambda image, _: _called(alone, images=[image])
+
+
+def _image_processor(settings: Mapping[str, Any]) -> Any:
+    own = dict(settings["image_processor"])
+    name = own.pop("image_processor_type").removesuffix("Fast").removesuffix("Pil")
+    # As in transformers, Pillow's is for where there is no torchvision.
+    return _shipped(name, f"{name}Pil")(**own)
+
+
+def _called(processor: Any, **given: Any) -> Inputs:
+    try:
+        with quietly():
+            made = processor(**given, return_tensors="pt")
+    except Exception as error:  # Each processor has its own way to say what it cannot take.
+        name = type(processor).__name__
+        raise PippinError(f"{name} cannot prepare this prompt: {error}") from None
+    inputs = {name: x for name, x in made.items() if name != "labels"}
+    return inputs | {name: x.float() for name, x in pixels_of(inputs).items()}
 
 
 def starts_with_bos(text: str, bos_token: str | None) -> bool:

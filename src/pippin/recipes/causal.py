@@ -41,6 +41,7 @@ from pippin.recipes.interfaces import (
 )
 from pippin.recipes.kernels import swapped_kernels
 from pippin.recipes.source import Source
+from pippin.sources.missing import require_none_missing
 from pippin.sources.notices import notify
 
 _EXAMPLE_TOKENS = 3
@@ -99,6 +100,7 @@ def weightless(model: Any, attention: str) -> Iterator[tuple[Any, Callable[[Capt
         real = {blank.data_ptr(): weight for weight, blank in blanks.items()}
         for node, (name, tensor) in captured.weights.items():
             if (weight := real.get(tensor.data_ptr())) is not None:
+                require_none_missing([weight] if node.users else [])
                 captured.weights[node] = Weight(name, plain(weight.detach()).cpu())
 
     with refusing(model), quietly(), swapped_kernels(model):

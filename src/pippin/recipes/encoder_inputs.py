@@ -6,18 +6,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
 from pippin.errors import PippinError, Refusal, Refused
+from pippin.generation.processor import source_processor
 from pippin.graph.passes.mixing import WITHOUT_CACHE
 from pippin.package.language_model import InputRole
 from pippin.recipes.source import Source, encoder_config
+from pippin.recipes.vision.source import VisionSource
 
 _USUAL_TOKENS, _MOST_TOKENS = 512, 1024
 _FIRST_RUNG = 64
 _SECONDS, _FRAME_RATE, _SAMPLE_RATE = (8, 30), 100, 16000
 _PATCHES = 2048
 _BESIDE_TEXT = ("pixel_values", "bbox", "input_features")
+_ROLES: dict[str, InputRole] = {"input_ids": "source_ids", "attention_mask": "source_mask"}
 
 Inputs = dict[str, Tensor]
 
@@ -37,11 +42,13 @@ def encoder_inputs(source: Source, sizes: Sequence[int] | None = None) -> Encode
     if name == "inputs":  # It is whatever the encoder takes.
         name = model.get_encoder().main_input_name
     takes = inspect.signature(model.forward).parameters
+    if isinstance(source, VisionSource) and "bbox" not in takes:
+        return _processed(source, sizes, takes_text=name == "input_ids")
     is_mixed = name == "input_ids" and not takes.keys().isdisjoint(_BESIDE_TEXT)
     if is_mixed or name not in _KINDS:
         read = ", ".join(each for each in (name, *_BESIDE_TEXT) if each in takes)
         reason = (
-            f"its encoder reads {read}, and a package's encoder takes one text, sound or picture"
+            f"its encoder reads {read}, which Pippin cannot make of a text, a sound or a picture"
         )
         raise Refused([Refusal(type(model).__name__, reason)], WITHOUT_CACHE)
     return _KINDS[name](source, sizes)
@@ -59,7 +66,30 @@ def _text(source: Source, sizes: Sequence[int] | None) -> EncoderInputs:
         size: {"input_ids": _ones(size), "attention_mask": _ones(size)}
         for size in sizes or _ladder(_FIRST_RUNG, longest)
     }
-    return EncoderInputs({"input_ids": "source_ids", "attention_mask": "source_mask"}, examples)
+    return EncoderInputs(_ROLES, examples)
+
+
+def _processed(
+    source: VisionSource, sizes: Sequence[int] | None, takes_text: bool
+) -> EncoderInputs:
+    """What the model's processor makes of any picture, and of a prompt if it takes one."""
+    process = source_processor(source.processor_settings, source.text if takes_text else None)
+    wide, tall = (process(Image.new("RGB", size), "?") for size in ((640, 480), (90, 300)))
+    if any(x.shape != tall[name].shape for name, x in wide.items()):
+        reason = "its processor gives each picture a shape of its own, and Core ML needs fixed ones"
+        raise Refused([Refusal(type(source.model).__name__, reason)], WITHOUT_CACHE)
+    roles: dict[str, InputRole] = {name: _ROLES.get(name, "features") for name in wide}
+    length = wide["attention_mask"].shape[1] if "attention_mask" in wide else 1
+    if not takes_text:
+        _require_no_sizes(sizes)
+        return EncoderInputs(roles, {length: wide})
+    examples = {
+        size: wide | {name: F.pad(wide[name], (0, size - length)) for name in _ROLES}
+        for size in sizes or [(length // _FIRST_RUNG + 2) * _FIRST_RUNG]
+    }
+    if min(examples) < length:
+        raise PippinError(f"A picture alone takes {length} tokens. Give larger sizes.")
+    return EncoderInputs({**_ROLES, **roles}, examples)
 
 
 def _picture(source: Source, sizes: Sequence[int] | None) -> EncoderInputs:

@@ -26,11 +26,12 @@ def bundle(source: Source, context: int, inputs: EncoderInputs) -> Bundle:
     if getattr(source.model.config.get_text_config(decoder=True), "num_channels", 1) > 1:
         raise uncacheable(source.model, "it writes several streams of sound codes, and not text")
     start = start_token(source.model)
+    examples = [{name: x[name] for name in inputs.roles} for x in inputs.examples.values()]
     encoders: list[Encoder] = []
     with weightless(source.model, NAME) as (model, restore_weights):
         fix_rotary_frequencies(model, context)
         _take_source(model, inputs)
-        decoders = [_capture(model, context, each) for each in inputs.examples.values()]
+        decoders = [_capture(model, context, each) for each in examples]
     for size, decoder in zip(inputs.examples, decoders, strict=True):
         restore_weights(decoder.capture)
         encoders.append(encoder := split_off_encoder(decoder, inputs.roles, size))

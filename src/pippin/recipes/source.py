@@ -86,7 +86,7 @@ class Source:
         """
         if isinstance(source, Checkpoint):
             kind = kind or encoder_decoder_class(source) or transformers.AutoModelForCausalLM
-            model = source.load_model(kind)
+            model = source.load_model(kind, may_lack_weights=bool(encoder_decoder_class(source)))
             checkpoint: Checkpoint | None = source
         else:
             model, checkpoint = source, origin_of(source, tokenizer is None)

@@ -5,15 +5,18 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from PIL import Image, ImageDraw
 from torch import Tensor
 
 from pippin.generation import Generator
+from pippin.generation.pictures import PictureGenerator
 from pippin.generation.speech import SpeechGenerator
 from pippin.package.interface import Feature
 from pippin.package.language_model import InputRole
 from pippin.package.speech import AUDIO
 from pippin.runtime.samples import listed
-from pippin.verification.prose import prose_tokens
+from pippin.verification.prose import passage, prose_tokens
+from pippin.verification.samples import picture
 from pippin.verification.speech import given_clips, passage_clip
 from pippin.verification.texts import read_text
 
@@ -25,6 +28,9 @@ def sample_sources(package: Generator, seed: int = 0) -> Iterator[tuple[str, dic
     """A title and the encoder's inputs, at least once for each size of source."""
     if isinstance(package, SpeechGenerator):
         yield from _speech(package, seed)
+        return
+    if isinstance(package, PictureGenerator):
+        yield from _pictures(package, seed)
         return
     roles = package.driver.contracts[0].inputs
     for features in package.driver.source_features():
@@ -40,7 +46,20 @@ def given_sources(package: Generator, given: Any) -> list[dict[str, Any]]:
     if isinstance(package, SpeechGenerator):
         clips = given_clips(given, package.sample_rate, package.window)
         return [{AUDIO: torch.tensor(clip)[None]} for clip in clips]
-    return [package.source_inputs(read_text(each)) for each in listed(given)]
+    read = (lambda file: file) if isinstance(package, PictureGenerator) else read_text
+    return [package.source_inputs(read(each)) for each in listed(given)]
+
+
+def _pictures(package: PictureGenerator, seed: int) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """Most of these models read text."""
+    pixels = picture((1, 3, 480, 640), torch.Generator().manual_seed(seed))[0]
+    words = passage().split()
+    line = Image.new("RGB", (480, 48), "white")
+    text = " ".join(words[5 * seed % len(words) :][:5])
+    ImageDraw.Draw(line).text((4, 8), text, "black", font_size=28)
+    yield "a picture of text", package.prepared(line)
+    scene = Image.fromarray(pixels.permute(1, 2, 0).byte().numpy())
+    yield "a made-up picture", package.prepared(scene, text)
 
 
 def _speech(package: SpeechGenerator, seed: int) -> Iterator[tuple[str, dict[str, Tensor]]]:

@@ -15,7 +15,7 @@ from pippin.conversion.pretrained.vision import dual_encoder, vision_model
 from pippin.conversion.vision_language import open_vision_language
 from pippin.errors import PippinError
 from pippin.recipes.source import Source, encoder_decoder_class, is_language_model
-from pippin.recipes.vision.source import is_vision_language
+from pippin.recipes.vision.source import VisionSource, encodes_pictures, is_vision_language
 from pippin.sources.adapters import with_adapters_merged
 from pippin.sources.checkpoint import Checkpoint
 
@@ -44,6 +44,8 @@ def open_pretrained(
         source = with_adapters_merged(source)
     if not has_example and is_vision_language(source):
         return open_vision_language(source, options), options
+    if not has_example and encodes_pictures(source) and (options.processor or _has_files(source)):
+        return VisionSource.with_processor(source, options.processor, options.tokenizer), options
     if not has_example and (is_language_model(source) or encoder_decoder_class(source)):
         return Source.open(source, options.tokenizer), options
     model = source
@@ -70,6 +72,10 @@ def open_pretrained(
         f"Pippin has no default interface for {type(model).__name__}. In Python, give an example"
         f" call: pippin.convert({checkpoint.source!r}, kwargs={{...}}, path=...)."
     )
+
+
+def _has_files(source: Any) -> bool:
+    return isinstance(source, Checkpoint) or bool(source.name_or_path)
 
 
 def _checkpoint(source: str | os.PathLike[str], options: Options) -> Checkpoint:

@@ -15,7 +15,7 @@ from pippin.errors import PippinError
 from pippin.generation.processor import Processor
 from pippin.generation.text import Text
 from pippin.package.vision import PROCESSOR_FILE
-from pippin.recipes.source import Source, origin_of
+from pippin.recipes.source import Source, encoder_config, encoder_decoder_class, origin_of
 from pippin.sources.checkpoint import Checkpoint
 
 _SETTINGS = ("processor_config.json", "preprocessor_config.json")
@@ -30,6 +30,12 @@ def is_vision_language(source: Any) -> bool:
     # The mapping also has models of text alone.
     is_listed = any(x in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values() for x in names)
     return is_listed and not source.config.is_encoder_decoder and bool(source.config.sub_configs)
+
+
+def encodes_pictures(source: Any) -> bool:
+    """Whether it is an encoder-decoder that reads them."""
+    kind = encoder_decoder_class(source)
+    return bool(kind) and kind.__name__ in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values()
 
 
 @dataclass
@@ -57,7 +63,12 @@ class VisionSource(Source):
                 "This vision-language model came with no processor to prepare its images. Pass one"
                 " as processor=, or text_only=True."
             )
-        opened = Source.open(source, tokenizer, transformers.AutoModelForImageTextToText)
+        kind = encoder_decoder_class(source) or transformers.AutoModelForImageTextToText
+        opened = Source.open(source, tokenizer, kind)
+        if opened.has_encoder:
+            # transformers puts no start token before Donut's prompts.
+            settings["prompt_is_start"] = "donut" in encoder_config(source.config).model_type
+            return cls(*(getattr(opened, each.name) for each in fields(opened)), settings, source)
         if opened.tokenizer is None:
             raise PippinError("A prompt with images needs a tokenizer. Pass one as tokenizer=.")
         # A processor may add tokens to its tokenizer.

@@ -1,0 +1,71 @@
+"""An encoder-decoder that takes a picture, such as one that reads text in it."""
+
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from pippin.errors import PippinError
+from pippin.generation.generator import Generator
+from pippin.generation.images import open_images
+from pippin.generation.options import Length, Options
+from pippin.generation.processor import Inputs, source_processor
+from pippin.generation.stream import Stream
+from pippin.package.metadata import damaged
+from pippin.package.vision import PROCESSOR_FILE
+
+
+class PictureGenerator(Generator):
+    def generate(self, prompt: Any = None, max_new_tokens: Length = "auto", **options: Any) -> str:
+        """The text for the picture in `images=`."""
+        return "".join(self.stream(prompt, max_new_tokens, **options))
+
+    def stream(  # type: ignore[override]
+        self,
+        prompt: Any = None,
+        max_new_tokens: Length = "auto",
+        *,
+        images: Any = None,
+        **options: Any,
+    ) -> Stream:
+        """The prompt goes to the encoder if that takes text too. Or else the reply starts with it.
+
+        Without `images`, the prompt may be a dict of the encoder's own inputs.
+        """
+        if not images and isinstance(prompt, Mapping):
+            return super().stream(prompt, max_new_tokens, **options)
+        chosen = Options.of(self.settings, None, max_new_tokens=max_new_tokens, **options)
+        start = self.start_tokens
+        if prompt and not self.source_vocabulary:
+            given = self.text.encode(prompt, add_special_tokens=False)
+            start = given if self._settings.get("prompt_is_start") else [*start, *given]
+        return Stream(self.session(source=self.prepared(images, prompt)), start, chosen)
+
+    def source_inputs(self, source: Any) -> dict[str, Any]:
+        """A source may also be a picture."""
+        is_ready = source is None or isinstance(source, Mapping)
+        return super().source_inputs(source if is_ready else self.prepared(source))
+
+    def prepared(self, images: Any, prompt: str | None = None) -> Inputs:
+        """The encoder's inputs, by the processor that the package carries."""
+        if len(opened := open_images(images)) != 1:
+            raise PippinError(
+                f"This model reads one picture, and was given {len(opened)}. Pass it as images=,"
+                " or --image."
+            )
+        made = self._process(opened[0], prompt)
+        return {each.name: made[each.name] for each in self.driver.source_features()[0]}
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.driver.parts[0].package.attachments[PROCESSOR_FILE]))
+        except (ValueError, TypeError) as error:
+            raise damaged(f"its processor cannot be read: {error}") from None
+
+    @cached_property
+    def _process(self) -> Any:
+        try:
+            return source_processor(self._settings, self.text if self.source_vocabulary else None)
+        except (LookupError, ValueError, TypeError, AttributeError) as error:
+            raise damaged(f"its processor cannot be made: {error!r}") from None
