@@ -223,7 +223,7 @@ def test_a_dual_encoder_gets_an_entry_point_for_each_side(cli, tmp_path, path):
 
 def test_a_model_with_no_default_interface_says_what_to_pass(cli, tmp_path, path):
     model, inputs = ZOO["t5"].build()
-    outcome = cli("convert", saved(tmp_path / "t5", model), "-o", path)
+    outcome = cli("convert", saved(tmp_path / "t5", tf.T5Model(model.config)), "-o", path)
 
     assert outcome.status == 2
     assert "give an example call" in outcome.err

@@ -6,7 +6,7 @@ import transformers as tf
 from transformers.models.auto import modeling_auto
 
 from tests.support.causal_types import _shrunk
-from tests.support.language import random_tokens, token_errors
+from tests.support.language import byte_tokenizer, random_tokens, token_errors
 from tests.support.zoo import randomize
 
 MAPPINGS = {
@@ -27,7 +27,12 @@ SETTINGS = {
         "alignment_head_config": {"word_timestamp_layer": 0, "word_boundary_layer": 1}
     },
     "florence2": {
-        "vision_config": {"embed_dim": [8] * 4, "num_heads": [2] * 4, "num_groups": [2] * 4}
+        "vision_config": {
+            "embed_dim": [8] * 4,
+            "num_heads": [2] * 4,
+            "num_groups": [2] * 4,
+            "projection_dim": 32,
+        }
     },
     "moonshine": dict.fromkeys(["encoder_num_key_value_heads", "decoder_num_key_value_heads"], 4),
     "moonshine_streaming": {"num_key_value_heads": 4},
@@ -35,15 +40,15 @@ SETTINGS = {
     "pp_formulanet": {"vision_config": {"image_size": 64, "post_conv_out_channels": 32}},
     "speecht5": {"conv_dim": [8] * 7, "vocab_size": 128},
     "wav2vec2": {"conv_dim": [8] * 7},
-    "vit": {"image_size": 32, "patch_size": 8},
+    "vit": {"image_size": 64, "patch_size": 16},
     "whisper": {"max_source_positions": 50, "suppress_tokens": None, "begin_suppress_tokens": None},
 }
 
 
-def _config(model_type, **changes):
+def _config(model_type, vocabulary=None, **changes):
     if model_type in JOINED:
         encoder, decoder = JOINED[model_type]
-        parts = _config(encoder, is_decoder=False), _config(decoder)
+        parts = _config(encoder, is_decoder=False), _config(decoder, vocabulary)
         return tf.CONFIG_MAPPING[model_type].from_encoder_decoder_configs(
             *parts, decoder_start_token_id=1, pad_token_id=0
         )
@@ -54,6 +59,8 @@ def _config(model_type, **changes):
     for name, value in (SETTINGS.get(model_type, {}) | changes).items():
         is_nested = isinstance(value, dict) and isinstance(defaults.get(name), dict)
         settings[name] = settings.get(name, defaults[name]) | value if is_nested else value
+    if vocabulary:
+        settings.get("text_config", settings)["vocab_size"] = vocabulary
     return tf.AutoConfig.for_model(model_type, **settings)
 
 
@@ -92,3 +99,21 @@ def decoding_errors(package, model, source, reference_source=None):
 
     expected = np.concatenate([one_pass(first), one_pass(second)[kept:]])
     return token_errors(np.concatenate(rows), expected)
+
+
+def picture_pair(model_type):
+    """An encoder-decoder that reads pictures, and its processor."""
+    tokenizer, changes = byte_tokenizer(None), {}
+    size = {"size": {"height": 64, "width": 64}}
+    if model_type == "florence2":
+        backend, named = tokenizer.backend_tokenizer, tokenizer.special_tokens_map
+        tokenizer = type(tokenizer)(tokenizer_object=backend, **named, image_token="<image>")
+        images = tf.CLIPImageProcessor(**size, do_center_crop=False, image_seq_length=5)
+        processor = tf.Florence2Processor(images, tokenizer)
+        changes = {"image_token_id": tokenizer.image_token_id}
+    elif model_type == "pix2struct":
+        images = tf.Pix2StructImageProcessor(max_patches=48)
+        processor = tf.Pix2StructProcessor(images, tokenizer)
+    else:
+        processor = tf.TrOCRProcessor(tf.ViTImageProcessor(**size), tokenizer)
+    return tiny_seq2seq(model_type, "image", vocabulary=264, **changes), processor

@@ -17,6 +17,7 @@ from pippin.package.metadata import ComputeUnits, Loading
 from pippin.package.program import Model
 from pippin.package.speech import Audio, Ctc
 from pippin.package.types import DType
+from pippin.package.vision import PROCESSOR_FILE
 from pippin.partition import Split
 from pippin.verification.agreement import Agreement
 
@@ -30,6 +31,8 @@ _MOST_LISTED = 4
 _USAGE = "pippin.load({path!r})"
 _LANGUAGE_USAGE = "pippin.load_lm({path!r}).generate('Hello')"
 _SPEECH_USAGE = "pippin.load_lm({path!r}).transcribe('talk.m4a')"
+_PICTURE_USAGE = "pippin.load_lm({path!r}).generate('What is this?', images=['photo.jpg'])"
+_READING_USAGE = "pippin.load_lm({path!r}).generate(images=['photo.jpg'])"
 _TOKEN_USAGE = "pippin.load_lm({path!r}).session().feed([1, 2, 3])  # it has no tokenizer"
 
 
@@ -87,7 +90,10 @@ class Report:
                 rules = (each.rule for each in faults_of_units(first, "all"))
                 facts["units_because"] = list(dict.fromkeys(rules))
             language = _LANGUAGE_USAGE if TOKENIZER_FILE in first.attachments else _TOKEN_USAGE
-            facts["usage"] = language if LanguageModel.read(first) else _USAGE
+            if (about := LanguageModel.read(first)) and PROCESSOR_FILE in first.attachments:
+                takes_no_text = about.start_tokens and not about.source_vocabulary
+                language = _READING_USAGE if takes_no_text else _PICTURE_USAGE
+            facts["usage"] = language if about else _USAGE
             if Ctc.read(first) or (Audio.read(first) and TOKENIZER_FILE in first.attachments):
                 facts["usage"] = _SPEECH_USAGE
         facts |= results

@@ -21,13 +21,13 @@ Prompt = str | Messages | npt.ArrayLike
 class Generator(TextModel):
     """Each running call and each chat has a state of its own, so threads can share a generator."""
 
-    def generate(self, prompt: Prompt, max_new_tokens: Length = "auto", **options: Any) -> str:
+    def generate(self, prompt: Prompt = "", max_new_tokens: Length = "auto", **options: Any) -> str:
         """The new text. Takes the options of `stream`."""
         return "".join(self.stream(prompt, max_new_tokens, **options))
 
     def stream(
         self,
-        prompt: Prompt,
+        prompt: Prompt = "",
         max_new_tokens: Length = "auto",
         *,
         chat: bool = False,
@@ -47,8 +47,7 @@ class Generator(TextModel):
         options, variables = split_options(options)
         usual = None if self.start_tokens else USUAL_LENGTH
         chosen = Options.of(self.settings, usual, max_new_tokens=max_new_tokens, **options)
-        if (images := open_images(images)) and not self.vision:
-            raise no_vision()
+        images = open_images(images)
         if self.start_tokens:
             if chat or session:
                 raise PippinError(
@@ -56,7 +55,10 @@ class Generator(TextModel):
                 )
             if variables:
                 raise unknown_option(min(variables))
-            return Stream(self.session(source=prompt), self.start_tokens, chosen)
+            source, start = self._source_and_start(prompt, images)
+            return Stream(self.session(source=source), start, chosen)
+        if images and not self.vision:
+            raise no_vision()
         tokens, continues = self._encode(prompt, chat, variables, images)
         if session is not None and getattr(session, "model", None) is not self:
             raise PippinError("session must be one that this model's session() gave.")
@@ -69,6 +71,12 @@ class Generator(TextModel):
     def chat(self, system: str | None = None, **options: Any) -> Chat:
         """`options` are those of `stream`, for every turn."""
         return Chat(self, system, **options)
+
+    def _source_and_start(self, prompt: Prompt, images: list[Any]) -> tuple[Any, list[int]]:
+        """What an encoder-decoder encodes, and the tokens that its reply starts with."""
+        if images:
+            raise no_vision()
+        return prompt, self.start_tokens
 
     @cached_property
     def _prefixes(self) -> PrefixCache:

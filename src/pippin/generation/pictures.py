@@ -8,38 +8,26 @@ from typing import Any
 from pippin.errors import PippinError
 from pippin.generation.generator import Generator
 from pippin.generation.images import open_images
-from pippin.generation.options import Length, Options
 from pippin.generation.processor import Inputs, source_processor
-from pippin.generation.stream import Stream
 from pippin.package.metadata import damaged
 from pippin.package.vision import PROCESSOR_FILE
 
 
 class PictureGenerator(Generator):
-    def generate(self, prompt: Any = None, max_new_tokens: Length = "auto", **options: Any) -> str:
-        """The text for the picture in `images=`."""
-        return "".join(self.stream(prompt, max_new_tokens, **options))
-
-    def stream(  # type: ignore[override]
-        self,
-        prompt: Any = None,
-        max_new_tokens: Length = "auto",
-        *,
-        images: Any = None,
-        **options: Any,
-    ) -> Stream:
+    def _source_and_start(self, prompt: Any, images: list[Any]) -> tuple[Any, list[int]]:
         """The prompt goes to the encoder if that takes text too. Or else the reply starts with it.
 
-        Without `images`, the prompt may be a dict of the encoder's own inputs.
+        With no image, it may be a dict of the encoder's own inputs.
         """
-        if not images and isinstance(prompt, Mapping):
-            return super().stream(prompt, max_new_tokens, **options)
-        chosen = Options.of(self.settings, None, max_new_tokens=max_new_tokens, **options)
         start = self.start_tokens
+        if not images and isinstance(prompt, Mapping):
+            return prompt, start
+        if not isinstance(prompt, str):
+            raise PippinError("With a picture, the prompt must be text.")
         if prompt and not self.source_vocabulary:
             given = self.text.encode(prompt, add_special_tokens=False)
             start = given if self._settings.get("prompt_is_start") else [*start, *given]
-        return Stream(self.session(source=self.prepared(images, prompt)), start, chosen)
+        return self.prepared(images, prompt), start
 
     def source_inputs(self, source: Any) -> dict[str, Any]:
         """A source may also be a picture."""

@@ -10,7 +10,13 @@ from torch import fx
 
 from pippin.capture.program import State
 from pippin.graph.decoder import BIDIRECTIONAL, Decoder, shape_of
-from pippin.graph.ops.attention import attend, attention_bias, cached_attention, relative_bias
+from pippin.graph.ops.attention import (
+    MEMORY_AXES,
+    attend,
+    attention_bias,
+    cached_attention,
+    relative_bias,
+)
 from pippin.graph.ops.cache import read_cache, write_cache
 from pippin.graph.ops.recurrence import RECURRENT
 from pippin.graph.ops.tokenwise import at_positions, embed_in_pieces, take
@@ -139,14 +145,23 @@ class Step(Copier, ABC):
                 self.store(cache, *each)
         key, value = (self.recall(cache, *each) for each in held)
         given: Any = fx.map_arg(call.args, self.copies.__getitem__)
-        query, *_, scale, softcap, sinks, relative = given
+        query, _, _, _, scale, softcap, sinks, relative, *memory = given
         bias = self._bias(call)
         if relative:
             example = self.example(*query.meta["val"].shape[:3], key.meta["val"].shape[2])
             arguments = *relative, self.positions, self.key_positions(cache), bias
             bias = self.call(relative_bias, *arguments, example=example)
+        if any(memory):
+            key, value, bias = map(self._joined_to, (key, value, bias), *memory, MEMORY_AXES)
         arguments = query, key, value, bias, scale, softcap, sinks
         return self.call(attend, *arguments, example=call.meta["val"], **call.kwargs)
+
+    def _joined_to(self, own: fx.Node, other: fx.Node, axis: int) -> fx.Node:
+        shape = list(own.meta["val"].shape)
+        shape[axis] += other.meta["val"].shape[axis]
+        return self.call(
+            torch.ops.aten.cat.default, [own, other], axis, example=self.example(*shape)
+        )
 
     def _up_to_last_seen(self, cache: Cache) -> fx.Node:
         if LAST_SEEN not in self.roles:

@@ -9,13 +9,15 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
 
 from pippin.errors import PippinError, Refusal, Refused
 from pippin.generation.processor import source_processor
 from pippin.graph.passes.mixing import WITHOUT_CACHE
 from pippin.package.language_model import InputRole
 from pippin.recipes.source import Source, encoder_config
-from pippin.recipes.vision.source import VisionSource
+from pippin.recipes.vision.source import VisionSource, encodes_pictures
+from pippin.sources.notices import notify
 
 _USUAL_TOKENS, _MOST_TOKENS = 512, 1024
 _FIRST_RUNG = 64
@@ -44,8 +46,15 @@ def encoder_inputs(source: Source, sizes: Sequence[int] | None = None) -> Encode
     takes = inspect.signature(model.forward).parameters
     if isinstance(source, VisionSource) and "bbox" not in takes:
         return _processed(source, sizes, takes_text=name == "input_ids")
-    is_mixed = name == "input_ids" and not takes.keys().isdisjoint(_BESIDE_TEXT)
-    if is_mixed or name not in _KINDS:
+    if (
+        model.config.model_type in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+        and name == "input_ids"
+    ):
+        if "pixel_values" in takes:
+            notify("The package takes only text: it leaves out this model's vision tower.")
+    elif encodes_pictures(model) and name == "input_ids" and "bbox" not in takes:
+        raise PippinError("This model needs its processor, for prompts. Pass it as processor=.")
+    elif name not in _KINDS or (name == "input_ids" and takes.keys() & _BESIDE_TEXT):
         read = ", ".join(each for each in (name, *_BESIDE_TEXT) if each in takes)
         reason = (
             f"its encoder reads {read}, which Pippin cannot make of a text, a sound or a picture"
@@ -56,6 +65,7 @@ def encoder_inputs(source: Source, sizes: Sequence[int] | None = None) -> Encode
 
 def _text(source: Source, sizes: Sequence[int] | None) -> EncoderInputs:
     config = encoder_config(source.model.config)
+    config = getattr(config, "text_config", config)
     learned = _setting(config, "max_encoder_position_embeddings", "max_position_embeddings")
     if sizes and learned and max(sizes) > learned:
         raise PippinError(f"This model reads at most {learned} tokens, not {max(sizes)}.")

@@ -9,6 +9,9 @@ from torch import Tensor
 from pippin.graph.masks import Mask
 from pippin.package.language_model import MASKED
 
+MEMORY_AXES = 2, 2, 3
+"""Along which a source's keys, values and bias follow those of the tokens."""
+
 
 @torch.library.custom_op("pippin::attend", mutates_args=())
 def _attend(
@@ -53,13 +56,20 @@ def cached_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     relative: tuple[Tensor, Tensor] | None = None,
+    memory: tuple[Tensor, Tensor, Tensor] | None = None,
     fused: bool = True,
 ) -> Tensor:
-    """Attends to these tokens and to earlier ones. Alone, it takes them to be the text's first."""
+    """Attends to these tokens and to earlier ones. Alone, it takes them to be the text's first.
+
+    `memory` has the keys, values and bias of a source that shares the softmax.
+    """
     positions = torch.arange(query.shape[2])
     first = mask.first[positions]
     bias = attention_bias(positions, positions, first, mask.slopes, None, mask.by_distance)
     bias = relative_bias(*relative, positions, positions, bias) if relative else bias
+    if memory:
+        pairs = zip((key, value, bias), memory, MEMORY_AXES, strict=True)
+        key, value, bias = (torch.cat([own, other], axis) for own, other, axis in pairs)
     return attend(query, key, value, bias, scale, softcap, sinks, fused)
 
 

@@ -75,11 +75,15 @@ class _Finder:
         """A call of `attend` among the tokens, under a bias that the model wrote out."""
         arguments: Any = call.args
         query, key, value, bias, *options = arguments
+        joined = [x.args[0] for x in (key, value, bias) if _joins_a_source(x)]
+        memory = None
+        if len(joined) == 3:
+            (key, value, bias), memory = zip(*joined, strict=True)
         if bias is None or bias in self.from_tokens or not _is_square(bias):
             return
         rows = self._at_rows(bias).reshape(-1, len(self._rows), self._decoder.context)
         if mask := from_bias(rows, self._rows):
-            arguments = query, key, value, self._decoder.intern(mask), *options[:3], None
+            arguments = query, key, value, self._decoder.intern(mask), *options[:3], None, memory
             call.target, call.args = cached_attention, arguments
 
     def _replace(
@@ -153,6 +157,14 @@ class _Finder:
         call = self._decoder.call(before, op, *args, example=example)
         self.from_tokens[call] = None
         return call
+
+
+def _joins_a_source(node: Any) -> bool:
+    """Whether it puts a fixed number of keys, values or scores after those of the tokens."""
+    if operator_of(node) is not aten.cat or len(node.args[0]) != 2:
+        return False
+    own, other = (shape_of(x)[arguments_of(node)["dim"]] for x in node.args[0])
+    return not isinstance(own, int) and isinstance(other, int)
 
 
 def _is_square(node: fx.Node) -> bool:

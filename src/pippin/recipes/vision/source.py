@@ -8,7 +8,10 @@ from functools import cached_property
 from typing import Any
 
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+)
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
 from pippin.errors import PippinError
@@ -35,7 +38,11 @@ def is_vision_language(source: Any) -> bool:
 def encodes_pictures(source: Any) -> bool:
     """Whether it is an encoder-decoder that reads them."""
     kind = encoder_decoder_class(source)
-    return bool(kind) and kind.__name__ in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values()
+    # One that also takes plain text converts for that.
+    return bool(kind) and (
+        kind.__name__ in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values()
+        and source.config.model_type not in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+    )
 
 
 @dataclass
