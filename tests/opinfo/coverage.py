@@ -22,7 +22,7 @@ _INTRODUCTION = """\
 
 These results are for the OpInfo database of PyTorch {version}. Each sample is converted, read back
 by Apple's loader, passed through `pippin check`, run on the portable runtime and compared with
-eager PyTorch. None was run on Apple hardware. [Numbers](numbers.md) gives the rules for dtypes.
+eager PyTorch. None was run on Apple hardware. [Numbers](ops.md#numbers) gives the rules for dtypes.
 
 The samples are a seeded choice, with up to 50,000 elements a tensor. Those that draw random numbers
 or that `torch.export` rejects are not counted. An op converts if every counted sample matches.
