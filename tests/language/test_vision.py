@@ -207,13 +207,18 @@ def test_a_checkpoint_in_bfloat16_with_older_files(tmp_path):
 
 def test_compression_takes_and_measures_the_encoder(tiled, tmp_path):
     model, processor, path, _ = tiled
-    calibration = [picture(60, 60), "Some text to calibrate on."]
+    calibration = [picture(60, 60), picture(70, 50), "Some text to calibrate on."]
     report = pippin.compress(path, tmp_path / "a.mlpackage", "int8", calibration=calibration)
-    assert "a reply about a made-up picture" in str(report)
+    assert "a reply about the image held out" in str(report)
     lm = pippin.load_lm(tmp_path / "a.mlpackage", backend="portable")
     operations = lm.driver.parts[0].package.functions["encode_image"].block.walk()
     assert any(each.type.startswith("constexpr") for each in operations)
     assert np.median(step_errors(lm, model, processor, [picture(90, 60)])) < 0.05
+
+
+def test_compression_makes_up_pictures_where_none_is_given(tiled, tmp_path):
+    report = pippin.compress(tiled[2], tmp_path / "a.mlpackage", "int8")
+    assert "a reply about a made-up picture" in str(report)
 
 
 def test_a_recording_keeps_its_picture(tiled, tmp_path):

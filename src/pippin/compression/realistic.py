@@ -166,14 +166,15 @@ class _Pictures(Realistic):
     def _pictures(self, seed: int) -> Inputs:
         def pixels(feature: Feature) -> torch.Tensor:
             *_, channels, height, width = feature.shape
-            picture = _dead_leaves(width, height, np.random.default_rng(seed))
+            picture = np.array(dead_leaves(width, height, seed), np.float32)
             return torch.from_numpy(picture[..., :channels]).permute(2, 0, 1).expand(feature.shape)
 
         return {each.name: pixels(each) for each in self._features}
 
 
-def _dead_leaves(width: int, height: int, random: np.random.Generator) -> np.ndarray:
+def dead_leaves(width: int, height: int, seed: int) -> Image.Image:
     """Shapes of all sizes that hide each other, which gives the edges and spectrum of a photo."""
+    random = np.random.default_rng(seed)
     colors = random.uniform(20, 235, (12, 1)) + random.normal(0, 28, (12, 3))
     picture = Image.new("RGB", (width, height), tuple(colors[0].clip(0, 255).astype(int)))
     draw, side = ImageDraw.Draw(picture), max(width, height)
@@ -189,4 +190,4 @@ def _dead_leaves(width: int, height: int, random: np.random.Generator) -> np.nda
         draw.polygon(outline, tuple(color.clip(0, 255).astype(int)))
     blurred = np.asarray(picture.filter(ImageFilter.GaussianBlur(random.uniform(0.4, 1))))
     grain = random.normal(0, random.uniform(1, 5), (height, width, 1))
-    return (blurred + grain).clip(0, 255).round().astype(np.float32)
+    return Image.fromarray((blurred + grain).clip(0, 255).round().astype(np.uint8))

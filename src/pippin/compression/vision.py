@@ -8,8 +8,10 @@ import torch
 from PIL import Image
 
 from pippin.compression.loss import LanguageLoss, Outputs, language_loss
+from pippin.compression.realistic import dead_leaves
 from pippin.compression.recording import Recorder
 from pippin.compression.texts import TextWorkload
+from pippin.compression.workload import hold_out
 from pippin.generation import from_models
 from pippin.generation.media import MediaToken
 from pippin.package.language_model import LOGITS
@@ -28,8 +30,11 @@ class VisionWorkload(TextWorkload):
         assert self._about.vision
         self._vision = self._about.vision
         self._are_given = bool(images)
-        self._images = images or made_up_images(self._vision, seed=1)
-        self.measured_on += " and a reply about a made-up picture"
+        images, kept = hold_out(images, 1, 1)
+        self._images = images or self._made_up(seed=1)
+        self._shown, *_ = kept or self._made_up(seed=2)
+        subject = "the image held out" if kept else "a made-up picture"
+        self.measured_on += f" and a reply about {subject}"
 
     def calibrate(self, recorder: Recorder, rows: int, steps: Steps) -> None:
         super().calibrate(recorder, rows, steps)
@@ -55,7 +60,7 @@ class VisionWorkload(TextWorkload):
     @cached_property
     def _question(self) -> tuple[list[int], list[int]]:
         """A prompt with the first tile of a picture, and the float model's reply."""
-        prompt = self._prompt(made_up_images(self._vision, seed=2)[0])
+        prompt = self._prompt(self._shown)
         calls = {at: x.row[0] for at, x in enumerate(prompt) if isinstance(x, MediaToken) and x.row}
         if others := [at for at, call in calls.items() if call is not calls[min(calls)]]:
             del prompt[others[0] : others[-1] + 1]
@@ -64,6 +69,9 @@ class VisionWorkload(TextWorkload):
         while len(reply) < min(_REPLY, self._about.context - len(prompt)):
             reply.append(int(session.advance(reply[-1:]).argmax()))
         return prompt, reply
+
+    def _made_up(self, seed: int) -> list[Image.Image]:
+        return [dead_leaves(*each.size, seed) for each in made_up_images(self._vision)]
 
     def _prompt(self, image: Image.Image) -> list[int]:
         return self._vision.encode(self._vision.about.example, [image])
