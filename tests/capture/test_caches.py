@@ -42,7 +42,14 @@ def ramp(length, dtype):
     return torch.arange(length, dtype=dtype)
 
 
+def by_its_own_shape(self, x):
+    if self.grid.shape != x.shape:
+        self.grid = torch.arange(x.numel()).view(x.shape).to(x)
+    return x + self.grid
+
+
 @each(
+    by_its_own_shape=by_its_own_shape,
     memoized=lambda self, x: x + ramp(x.shape[1], x.dtype),
     by_shape=by_shape,
     by_dict=by_dict,

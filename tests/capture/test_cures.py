@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import pippin
 from tests.capture.test_python import keeps
+from tests.capture.test_state import counts_in_python, grows
 from tests.support.compare import Fn, assert_converts, rand
 
 X, LINE = rand(4, 6), rand(6)
@@ -69,16 +70,6 @@ def catches(x):
     except AssertionError:
         return -x
     return x
-
-
-def counts(self, x):
-    self.calls += 1
-    return x * self.calls
-
-
-def grows(self, x):
-    self.total = torch.cat([self.total, x])
-    return self.total.sum()
 
 
 def fills(self, x):
@@ -166,7 +157,7 @@ CURES = {
         Try(recurrent, (PackedSequence(X, tensor([2, 2])),)),
         Try(lambda x, n: recurrent(pack_padded_sequence(x, n)), (X.view(2, 2, 6), tensor([2, 2]))),
     ),
-    "Keep it in a buffer of fixed shape": (stateful(counts), stateful(adds)),
+    "Keep it in a buffer of fixed shape": (stateful(counts_in_python), stateful(adds)),
     "Make it at its full size": (
         stateful(grows),
         Try(keeps(fills, {"total": torch.zeros(4, 6), "position": tensor([0])}), (LINE,)),

@@ -19,7 +19,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "model-types.md"
 
 # The cause, and what the refusal says of it.
 REFUSED = {
-    "blt": ("Patches whose sizes depend on the text", r"data-dependent Python in model\.patcher"),
+    "blt": ("Patches whose sizes depend on the text", "makes a mask from what its layers"),
     "cpmant": ("A mask made in Python for each length", r"cpmant\.py.*works only for length"),
     "dbrx": ("Experts in a loop of its own", r"data-dependent Python in .*experts"),
     "deepseek_v4": ("Attention to compressed groups of tokens", "more than the keys of single"),

@@ -133,6 +133,9 @@ def _capture(model: Any, context: int, attention: str) -> Decoder:
     lengths = ({1: torch.export.Dim("length", min=1, max=context)},)
     with recording(Recording(context)):
         captured = capture(_as_text_pass(model), (_example(_EXAMPLE_TOKENS),), None, lengths)
+    for branch in captured.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond):
+        reason = "it branches on the text, so a token's way may depend on those after it"
+        raise Refused([refusal_of(branch, reason, "", "data-dependent")], WITHOUT_CACHE)
     decoder = Decoder(captured, context)
     simplify(decoder)
     _attach_masks(decoder, masks)
@@ -151,6 +154,8 @@ def _attach_masks(decoder: Decoder, masks: list[Mask | None]) -> None:
         ):
             given = given.args[0]
         if given is None or getattr(given, "target", None) is numbered_mask:
+            if given is not None and given.args[1] >= len(masks):
+                raise Uncacheable("it makes a mask from what its layers have computed")
             mask = causal if given is None else masks[given.args[1]]
             if mask is None:
                 raise Uncacheable(

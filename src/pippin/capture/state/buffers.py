@@ -12,9 +12,9 @@ from pippin.capture.nodes import arguments_of, dtype_of, operator_of
 from pippin.capture.origins import origin_of, refusal_at
 from pippin.capture.program import Update
 from pippin.capture.state.objects import ObjectSnapshot
+from pippin.capture.trace.changes import has_same_form
 from pippin.capture.trace.internals import pytree
 from pippin.capture.trace.result import Trace
-from pippin.capture.trace.tracer import has_same_form
 from pippin.errors import Refused
 
 aten = torch.ops.aten

@@ -17,10 +17,10 @@ from pippin.capture.sizes.guards import SizeCheck
 from pippin.capture.state.objects import ObjectSnapshot
 from pippin.capture.state.places import ByValue, Change, outline
 from pippin.capture.state.unchanged import Snapshot
+from pippin.capture.trace.changes import has_same_form
 from pippin.capture.trace.comparison import differ_when_run
 from pippin.capture.trace.merging import Unmergeable, constant_node, held_node, with_selection
 from pippin.capture.trace.result import Trace
-from pippin.capture.trace.tracer import has_same_form
 from pippin.sources.mapping import InFloat32
 
 

@@ -23,6 +23,7 @@ from pippin.capture.state.objects import ObjectSnapshot
 from pippin.capture.state.places import Change
 from pippin.capture.trace.assumptions import Assumptions, Guard, RaiseSite
 from pippin.capture.trace.branches import Ways
+from pippin.capture.trace.changes import Changes, replacements, sort_changes
 from pippin.capture.trace.cleanup import clean_up
 from pippin.capture.trace.detectors import without_loops_over_detections
 from pippin.capture.trace.fakes import Fakes
@@ -48,7 +49,7 @@ from pippin.capture.trace.numbers import flexible_builtins
 from pippin.capture.trace.packing import PackedSequences
 from pippin.capture.trace.pooling import GlobalPooling
 from pippin.capture.trace.quantized_ops import QuantizedOps
-from pippin.capture.trace.recorder import Recorder, is_real
+from pippin.capture.trace.recorder import Recorder
 from pippin.capture.trace.recurrent import WholeRecurrentLayers
 from pippin.capture.trace.result import Trace, TraceError
 from pippin.capture.trace.torchscript import interpreted_torchscript
@@ -225,7 +226,8 @@ class _Run:
         results: Any = module.graph.output_node().args[0]
         if self._seeded_at and any(map(is_draw, value_sources(results))):
             raise Refused([refusal_at(self._seeded_at, *_SEEDED)])
-        results, kept = (results[: (end := len(results) - len(self._kept))], results[end:])
+        end = len(results) - len(self._kept)
+        results, kept = results[:end], results[end:]
         count = len(results) - len(self.replaced)
         updates = {tensor: written[node] for node, tensor in held.items() if node in written}
         replaced = list(zip((old for old, _ in self.replaced), results[count:], strict=True))
@@ -260,7 +262,7 @@ class _Run:
         if between:
             # Only what the earlier call did to Python objects remains: the rest is state.
             with DisableTorchFunction():
-                for change in self._sorted_changes()[0]:
+                for change in self._changes().swaps:
                     change.undo()
             self.keys.compare_with_old_keys(changes := tracer.objects.changes())
             between(changes)
@@ -271,7 +273,7 @@ class _Run:
             self.result = nesting.map_leaves(
                 recorder.substitute, nesting.without_caches(result, calls)
             )
-            swaps, refills, others = self._sorted_changes()
+            swaps, refills, others = self._changes()
             self.changes = [*others, *refills]
             self.keys.compare_with_old_keys(others)
             pairs = [pair for change in (*swaps, *others) for pair in replacements(change)]
@@ -289,34 +291,8 @@ class _Run:
         new = (new for _, new in self.replaced)
         return [*_computed(self.result), *new, *self._kept.values()]
 
-    def _sorted_changes(self) -> tuple[list[Change], list[Change], list[Change]]:
-        """The changes that swap tensors for their like, that refill a cache, and the rest.
-
-        A cache is refilled along with its key, with tensors that owe nothing to the data.
-        """
-        changes = self.tracer.objects.changes()
-        has_key = not all(map(replacements, changes))
-        swaps, refills, others = groups = [], [], []  # type: ignore[var-annotated]
-        for change in changes:
-            pairs = replacements(change)
-            if has_key and pairs and all(self._is_refill(*pair) for pair in pairs):
-                refills.append(change)
-            else:
-                (swaps if pairs and all(has_same_form(*x) for x in pairs) else others).append(
-                    change
-                )
-        return groups
-
-    def _is_refill(self, old: Tensor, new: Tensor) -> bool:
-        recorder, changing = self.recorder, self.tracer.changing
-        tracked = recorder.tracer.tensor_tracker.get(recorder.substitute(new))
-        sources = value_sources([tracked.proxy.node]) if tracked else set()
-        held = [recorder.held.get(node) for node in sources if node.op == "placeholder"]
-        if any(x is None or x is old or x in changing for x in held) or old in changing:
-            return False
-        # If one of these turns out to be state, the call is traced again.
-        recorder.constants.read.update([old, *cast(list[Tensor], held)])
-        return not any(map(is_draw, sources))
+    def _changes(self) -> Changes:
+        return sort_changes(self.tracer.objects.changes(), self.recorder, self.tracer.changing)
 
     def _forget_call(self) -> None:
         """Sets apart what the first of two calls has drawn, asserted and tested."""
@@ -349,19 +325,6 @@ class _Run:
 
     def _seed(self, _: int) -> None:
         self._seeded_at = self.assumptions.place()
-
-
-def replacements(change: Change) -> list[tuple[Tensor, Tensor]]:
-    """Each old tensor with its new one, if the change swaps only tensors, alone or in a tuple."""
-    old, new = (x if isinstance(x, tuple | list) else (x,) for x in (change.old, change.new))
-    old, new = nesting.leaves(old), nesting.leaves(new)
-    are_tensors = all(map(is_real, old)) and all(map(torch.is_tensor, new))
-    return list(zip(old, new, strict=True)) if are_tensors and len(old) == len(new) else []
-
-
-def has_same_form(old: Tensor, new: Tensor) -> bool:
-    is_same_kind = new.dtype == old.dtype or (new.is_floating_point() and old.is_floating_point())
-    return is_same_kind and str(tuple(new.shape)) == str(tuple(old.shape))
 
 
 def _uncast(node: fx.Node) -> fx.Node:
