@@ -43,7 +43,7 @@ class TextModel:
         self.source_vocabulary = about.source_vocabulary
         package = driver.parts[0].package
         seeing = Vision.read(package)
-        self.vision = seeing and ImagePrompts(seeing, package.attachments, text)
+        self.vision = ImagePrompts(seeing, package.attachments, text) if seeing else None
         """Set if its prompts may have images."""
 
     def encode(self, text: str, images: Any = None) -> list[int]:
