@@ -14,6 +14,7 @@ import transformers
 
 from benchmarks.measure import measured
 
+torch.manual_seed(0)
 IMAGE = {"pixel_values": torch.rand(1, 3, 224, 224)}
 TOKENS = torch.arange(1000, 1128, dtype=torch.int32)[None]
 EXAMPLES = {

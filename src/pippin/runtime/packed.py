@@ -17,7 +17,7 @@ from torch import Tensor
 from pippin.package.constant import Constant
 from pippin.package.program import Operation
 from pippin.package.types import DType
-from pippin.runtime.tensors import from_array
+from pippin.runtime.tensors import from_array, mapped_zeros
 
 USES = {("linear", "weight"), ("conv", "weight"), ("gather", "x")}
 """The parameters of ops whose kernels take a `Packed`."""
@@ -119,15 +119,15 @@ class Packed:
         return (sums[0] if len(sums) == 1 else torch.cat(sums, 1)).view(*x.shape[:-1], -1)
 
     def decoded_pieces(self) -> Iterator[Tensor]:
-        """The matrix, some rows at a time."""
+        """The matrix's rounded values in fp32, some rows at a time."""
         bags = _input_bags(self._blocks, self._block, self._offset is not None)
         for table, scales in self._pieces:
             steps = self._kernel(table, *bags, False, 0, False, None, None, False)
             steps.view(self._blocks, self._block, -1).mul_(scales[:, None])
-            yield steps.to(self.dtype).T
+            yield steps.copy_(steps.to(self.dtype)).T
 
     def decoded(self) -> Tensor:
-        return torch.cat(list(self.decoded_pieces())).view(self.shape)
+        return torch.cat([each.to(self.dtype) for each in self.decoded_pieces()]).view(self.shape)
 
     def rows(self, places: Tensor) -> Tensor:
         """`decoded()[places]`."""
@@ -155,34 +155,42 @@ class Packed:
 
     @functools.cached_property
     def _pieces(self) -> list[_Piece]:
+        """In NumPy, since the C heap seldom reuses the aligned blocks that PyTorch frees."""
         scales = self._by_block(self._scale)
         offsets = None if self._offset is None else self._by_block(self._offset)
-        pieces = []
+        pieces: list[_Piece] = []
         for codes in _regrouped(self._data, self._step):
             span = slice(start := len(pieces) * self._step, start + len(codes))
-            blocks = codes.view(len(codes), self._blocks, self._block)
+            blocks = codes.reshape(len(codes), self._blocks, self._block)
             if offsets is not None:
-                blocks = torch.cat((blocks, offsets[span, :, None]), 2)
-            own = scales[span].T.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-            pieces.append(_Piece(self._table(blocks), own))
+                blocks = np.concatenate((blocks, offsets[span, :, None]), 2)
+            table = _lasting(self._table(blocks), torch.uint8)
+            pieces.append(_Piece(table, _lasting(scales[span].T, torch.float32)))
         for constant in filter(None, (self._data, self._scale, self._offset)):
             constant.release()
         return pieces
 
-    def _by_block(self, table: Constant) -> Tensor:
-        values = from_array(np.atleast_1d(table.array())).view(_grid(table))
-        return values.expand(self._outputs, self._blocks)
+    def _by_block(self, table: Constant) -> np.ndarray:
+        return np.broadcast_to(table.array().reshape(_grid(table)), (self._outputs, self._blocks))
 
-    def _table(self, blocks: Tensor) -> Tensor:
-        codes = blocks.flatten(1).view(torch.uint8) ^ self._zero
+    def _table(self, blocks: np.ndarray) -> np.ndarray:
+        codes = blocks.reshape(len(blocks), -1).view(np.uint8) ^ self._zero
         if self._is_nibbles:
             codes = codes[0::2] & 15 | codes[1::2] << 4
         # Codes are centred, so that little cancels between a sum and its offset's.
         centre = self._zero if self._offset is None else 1 << self._data.dtype.bits - 1
-        ends = torch.tensor([1.0, -centre]).repeat(*blocks.shape[1:], 1)
-        ends[:, self._block :] *= -1
-        ends = ends.to(torch.float16 if self._is_nibbles else torch.float32).flatten(0, 1)
-        return torch.cat((codes.T, ends.view(torch.uint8)), 1)
+        ends = np.empty((*blocks.shape[1:], 2), np.float16 if self._is_nibbles else np.float32)
+        ends[:, : self._block], ends[:, self._block :] = (1, -centre), (-1, centre)
+        # PyTorch transposes several times as fast.
+        table = np.empty((codes.shape[1], len(codes)), np.uint8)
+        torch.from_numpy(table).copy_(torch.from_numpy(codes).T)
+        return np.concatenate((table, ends.reshape(-1, 2).view(np.uint8)), 1)
+
+
+def _lasting(values: np.ndarray, dtype: torch.dtype) -> Tensor:
+    copy = mapped_zeros(values.shape, dtype, torch.device("cpu"))
+    copy.numpy()[...] = values
+    return copy
 
 
 def _grid(table: Constant) -> tuple[int, int]:
@@ -201,11 +209,12 @@ def _suits(table: Constant, data: Constant) -> bool:
     )
 
 
-def _regrouped(data: Constant, step: int) -> Iterator[Tensor]:
+def _regrouped(data: Constant, step: int) -> Iterator[np.ndarray]:
     """Its rows, `step` at a time."""
-    pending: list[Tensor] = []
+    pending: list[np.ndarray] = []
     for chunk in data.chunks():
-        *whole, last = torch.cat([*pending, from_array(chunk).flatten(1)]).split(step)
+        rows = np.concatenate([*pending, chunk])
+        *whole, last = np.split(rows, range(step, len(rows), step))
         yield from whole
         pending = [last]
     yield from pending

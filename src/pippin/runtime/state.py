@@ -1,9 +1,7 @@
 """The tensors that a package keeps between predictions."""
 
-import math
-import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +12,7 @@ from torch import Tensor
 from pippin.errors import PippinError
 from pippin.package.interface import Feature
 from pippin.runtime.features import closest, to_array, to_tensor
-from pippin.runtime.tensors import held_as, within_limit
-
-_LEAST_MAPPED = 1 << 20
+from pippin.runtime.tensors import held_as, mapped_zeros, within_limit
 
 
 class State(ABC):
@@ -92,7 +88,9 @@ class PortableState(State):
                 shape = within_limit(feature.shape)
             except ValueError as error:
                 raise PippinError(f"State {wanted.name!r}: {error}.") from None
-            self._cells[wanted.name] = Cell(_zeros(shape, held_as(feature.dtype), self.device))
+            self._cells[wanted.name] = Cell(
+                mapped_zeros(shape, held_as(feature.dtype), self.device)
+            )
         return self._cells[wanted.name]
 
     @torch.inference_mode()
@@ -102,11 +100,3 @@ class PortableState(State):
     @torch.inference_mode()
     def _write(self, feature: Feature, value: Tensor) -> None:
         self.cell(feature).write(value.to(self.device))
-
-
-def _zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A large cache takes memory only as far as it has been filled."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < _LEAST_MAPPED or device.type != "cpu":
-        return torch.zeros(shape, dtype=dtype, device=device)
-    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(shape)

@@ -1,6 +1,7 @@
 """How MIL's element types are held in PyTorch, and the limits on what a prediction may use."""
 
 import math
+import mmap
 from collections.abc import Sequence
 from functools import cache
 from itertools import zip_longest
@@ -15,6 +16,7 @@ from pippin.package.types import DType
 MAX_ELEMENTS = 1 << 31
 MAX_LOOP_TRIPS = 100_000
 
+_LEAST_MAPPED = 1 << 16
 _FEW = 64
 """Up to this many values, Python is quicker than a kernel."""
 
@@ -49,6 +51,14 @@ def from_array(array: np.ndarray) -> Tensor:
     array = np.require(array, _HELD_AS.get(dtype, dtype).numpy, ["C", "A"])
     # Unlike `from_numpy`, this takes a read-only mapping without a warning.
     return torch.from_dlpack(array)
+
+
+def mapped_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For what lasts. It takes memory only as it is filled, and leaves no holes in the heap."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _LEAST_MAPPED or device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(shape)
 
 
 def narrow(values: Tensor, dtype: DType) -> Tensor:
