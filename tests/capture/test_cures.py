@@ -298,6 +298,10 @@ CURES = {
         lambda x: x.to_sparse().coalesce().values().storage()[0] + x,
         lambda x: x[0, 0] + x,
     ),
+    "Or pass fallback=True": (
+        torch.linalg.svdvals,
+        Try(lambda x: torch.linalg.svdvals(x * 2), options={"fallback": True}),
+    ),
     "Write it with other ops": (
         lambda x: torch.linalg.svdvals(x).square().sum(),
         lambda x: x.square().sum(),

@@ -115,3 +115,15 @@ def test_a_quantized_file(tmp_path):
     torch.jit.trace(model := q.convert(model), x).save(tmp_path / "net.pt")
     pippin.convert(tmp_path / "net.pt", x, path=tmp_path / "m.mlpackage")
     assert_same(pippin.load(tmp_path / "m.mlpackage")(x), model(x), 0.05)
+
+
+class Spectrum(nn.Module):
+    def forward(self, x):
+        return torch.linalg.svdvals(x)
+
+
+@pytest.mark.parametrize("make", [torch.jit.script, lambda net: torch.jit.trace(net, rand(2, 2))])
+def test_a_refusal_names_the_line_that_was_compiled(make, tmp_path):
+    make(Spectrum().eval()).save(tmp_path / "net.pt")
+    (refusal,) = pippin.explain(tmp_path / "net.pt", rand(2, 2))
+    assert refusal.site == f"{__file__}:{Spectrum.forward.__code__.co_firstlineno + 1}"

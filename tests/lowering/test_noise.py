@@ -79,7 +79,7 @@ def test_noise_that_is_drawn_once_is_kept(tmp_path):
 
 def test_noise_in_a_partitioned_package(tmp_path):
     def function(x):
-        return torch.linalg.svdvals(x) + torch.randn(2)
+        return torch.linalg.svdvals(x) + torch.randn(2) + torch.poisson(x.abs() + 9)
 
     report = pippin.convert(function, rand(2, 2), path=tmp_path / "m.mlpackage", fallback=True)
     assert report.verification.matches

@@ -19,6 +19,8 @@ from pippin.errors import Refusal, RefusalCode
 from pippin.package.program import Origin
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+# Scripting quotes a line as Python does, and tracing as `file(line)`.
+_SCRIPT_LINE = re.compile(r'(?:^|File ")(/[^"(\n]+\.py)(?:", line |\()(\d+)', re.MULTILINE)
 PYTORCH = f"{Path(torch.__file__).parent}/"
 _PIPPIN = f"{Path(__file__).parents[1]}/"
 _FRAMEWORK = (PYTORCH, _PIPPIN, "<string>", "<frozen", "<eval_with_key>", "<lambdifygenerated")
@@ -55,6 +57,11 @@ def call_model(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+def call_script_node(function: Callable[..., Any], node: Any, inputs: Any) -> Any:
+    """Runs a node of TorchScript, in a frame from which its line can be read."""
+    return function(node, inputs)
+
+
 def model_frames(frames: Iterable[tuple[FrameType, int]]) -> Iterable[tuple[FrameType, int]]:
     """The frames inside `call_model`, innermost first."""
     return itertools.takewhile(lambda pair: pair[0].f_code is not call_model.__code__, frames)
@@ -78,6 +85,9 @@ def place_of(frames: Iterable[tuple[FrameType, int]], paths: Mapping[nn.Module, 
             module = paths.get(frame.f_locals["self"])
         elif code is _RUNS_NODE:
             return origin_of(frame.f_locals["n"])
+        elif code is call_script_node.__code__:
+            found = _SCRIPT_LINE.findall(frame.f_locals["node"].sourceRange())
+            lines += [(file, int(number)) for file, number in found]
         elif provenance_of(code.co_filename):
             lines.append((code.co_filename, line))
     return _origin(module or "", lines)

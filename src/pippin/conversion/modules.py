@@ -114,7 +114,8 @@ class Captured:
                 bounds = self._input_bounds(name)
                 functions |= {key: each._replace(bounds=bounds) for key, each in own.items()}
         if refusals:
-            raise Refused(refusals, FALLBACK_ADVICE)
+            are_calls = all(refusal.call for refusal in refusals)
+            raise Refused(refusals, FALLBACK_ADVICE if are_calls else "")
         return functions
 
     def draft(self, functions: dict[str, Lowered], ops: Mapping[str, Any] | None = None) -> Draft:

@@ -28,7 +28,9 @@ class FixedNoise(TorchDispatchMode):
             return drawn.to(kwargs.get("device"), kwargs.get("dtype"))
         writes = func._schema.is_mutable
         if not (sampler := look_up(DISTRIBUTIONS, functional_variant(func) if writes else func)):
-            return func(*args, **kwargs)
+            takes_one = any(each.name == "generator" for each in func._schema.arguments)
+            fixed = {"generator": fixed_generator(())} if takes_one else {}
+            return func(*args, **kwargs | fixed)
         with self:
             drawn = sampler(*args, **kwargs)
         return kwargs.get("out", args[0]).copy_(drawn) if writes else drawn

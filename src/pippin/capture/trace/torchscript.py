@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from pippin.capture.nodes import SYMBOLIC
+from pippin.capture.origins import call_script_node
 from pippin.capture.trace.internals import parse_schema, script_type_of
 from pippin.capture.trace.numbers import SYMBOLIC_BUILTINS
 from pippin.capture.trace.recorder import Untraceable, is_real
@@ -153,7 +154,7 @@ class _Interpreter:
         self._bind(block.inputs(), arguments)
         for node in block.nodes():
             inputs = [self._values[each.unique()] for each in node.inputs()]
-            self._bind(node.outputs(), self._results(node, inputs))
+            self._bind(node.outputs(), call_script_node(self._results, node, inputs))
         return [self._values[each.unique()] for each in block.outputs()]
 
     def store_containers(self) -> None:
