@@ -16,7 +16,7 @@ from pippin.compression.formats import Format
 from pippin.compression.options import Compression
 from pippin.compression.plan import Plan
 from pippin.compression.recording import Recorder, powers
-from pippin.compression.rotation.bases import PLAIN, Basis
+from pippin.compression.rotation.bases import Basis
 from pippin.compression.rotation.changes import Change
 from pippin.compression.rotation.choice import choose, gains_from_rotation
 from pippin.compression.rotation.rewrite import changed
@@ -118,15 +118,13 @@ class Encoder:
         if self._options.method == "round" or not formats:
             return self.rounded(formats)
         encoded: dict[Constant, Encoded] = {}
-        key, feedback = None, None
+        shared, feedback = None, None
         for weight in (steps or Steps()).each("Compressing weights", formats, len(formats)):
             old, basis = self._origin(weight)
-            samples = self._recorder.samples(old)
             # Query, key and value follow each other, and share their inputs.
-            if key != (key := (samples, basis, old.is_looked_up, old.columns)):
-                feedback = None
-                if (samples or basis is not PLAIN) and (moments := self._recorder.moments(old)):
-                    feedback = Feedback(basis.second_moments(moments, old.is_looked_up))
+            inputs = self._recorder.samples(old), basis, old.is_looked_up
+            if inputs != shared:
+                shared, feedback = inputs, self._feedback(old, basis)
             encoded[weight.constant] = Calibrated(weight, formats[weight], self._scratch, feedback)
         return encoded
 
@@ -147,6 +145,13 @@ class Encoder:
             )
         recorder = self._rotated_recorder if self.changes else self._recorder
         return fit_activations(weights, recorder, self.workload.headroom)
+
+    def _feedback(self, weight: Weight, basis: Basis) -> Feedback | None:
+        # Errors in a lookup cannot make up for each other, unless its basis is skewed.
+        if not self._recorder.samples(weight) and basis.scale is None and basis.matrix is None:
+            return None
+        moments = self._recorder.moments(weight)
+        return moments and Feedback(basis.second_moments(moments, weight.is_looked_up))
 
     def _origin(self, weight: Weight) -> tuple[Weight, Basis]:
         """The weight whose inputs were recorded, and the basis that they now take."""

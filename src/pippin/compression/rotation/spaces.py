@@ -9,8 +9,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-import networkx
 import torch
 
 from pippin.compression.rotation.bases import Basis, block_for
@@ -76,7 +76,7 @@ class Layers:
 
     def siblings(self) -> list[list[Weight]]:
         """In sets that read the same value."""
-        sets = networkx.utils.UnionFind(self.weights)
+        sets = _disjoint_sets()
         for weight in self.weights:
             sets.union(weight, *(use.operation.operand("x") for use in _products(weight)))
         found = defaultdict(list)
@@ -112,7 +112,7 @@ class _Finder:
                 width(y := use.operation.outputs[0]) and y not in returned for use in weight.uses
             )
         }
-        self._sets = networkx.utils.UnionFind()
+        self._sets = _disjoint_sets()
         self._ports: list[Port] = []
         self._values: list[Operand] = []
         self._offsets: dict[Operand, int] = {}
@@ -223,6 +223,13 @@ class _Finder:
                 yield from (reader for each in op.outputs for reader in self._readers(each, flow))
             else:
                 yield op
+
+
+def _disjoint_sets() -> Any:
+    # The import takes a tenth of a second, which most conversions need not pay.
+    from networkx.utils import UnionFind
+
+    return UnionFind()
 
 
 def _with_stages(models: Sequence[Model]) -> list[Model]:
