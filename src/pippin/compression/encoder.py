@@ -122,7 +122,7 @@ class Encoder:
         for weight in (steps or Steps()).each("Compressing weights", formats, len(formats)):
             old, basis = self._origin(weight)
             # Query, key and value follow each other, and share their inputs.
-            inputs = self._recorder.samples(old), basis, old.is_looked_up
+            inputs = self._recorder.samples(old), basis, old.is_looked_up, old.is_vocabulary
             if inputs != shared:
                 shared, feedback = inputs, self._feedback(old, basis)
             encoded[weight.constant] = Calibrated(weight, formats[weight], self._scratch, feedback)
@@ -151,7 +151,7 @@ class Encoder:
         if not self._recorder.samples(weight) and basis.scale is None and basis.matrix is None:
             return None
         moments = self._recorder.moments(weight)
-        return moments and Feedback(basis.second_moments(moments, weight.is_looked_up))
+        return moments and Feedback(basis.second_moments(moments, weight))
 
     def _origin(self, weight: Weight) -> tuple[Weight, Basis]:
         """The weight whose inputs were recorded, and the basis that they now take."""

@@ -8,6 +8,7 @@ import torch
 
 from pippin.compression.formats import Rounder
 from pippin.compression.recording import Moments, typical
+from pippin.compression.weights import Weight
 
 _BATCH = 64
 _LEAST_SHRINKAGE, _MOST_SHRINKAGE = 0.25, 0.9
@@ -47,16 +48,16 @@ class Feedback:
         return columns.T.contiguous()
 
 
-def shrunk(moments: Moments, looked_up: bool) -> torch.Tensor:
+def shrunk(moments: Moments, weight: Weight) -> torch.Tensor:
     """Second moments that trust the correlations as far as the count of rows allows."""
     powers = moments.second.diagonal()
     columns = len(powers)
     shrinkage = min(max(columns / (columns + 4 * moments.rows), _LEAST_SHRINKAGE), _MOST_SHRINKAGE)
     # A floor keeps channels that were quiet in calibration. A lookup needs all of them alike.
-    floor = typical(powers) * (1 if looked_up else 0.1) + 1e-4 * powers.mean()
+    floor = typical(powers) * (1 if weight.is_looked_up else 0.1) + 1e-4 * powers.mean()
     # The mean is well known, so it escapes most of the shrinkage. Inside a language model, trusting
-    # all of it was measured to do harm; at the head, which is the one looked up, to help.
-    mean, trust = moments.mean, 1 if looked_up else _TRUST_IN_MEAN
+    # all of it was measured to do harm; at the head, to help.
+    mean, trust = moments.mean, 1 if weight.is_vocabulary else _TRUST_IN_MEAN
     result = moments.second.addr(mean, mean, beta=1 - shrinkage, alpha=shrinkage * trust)
     result.diagonal().copy_(powers + floor)
     return result

@@ -14,6 +14,8 @@ from pippin.package.program import Model, Operand, Operation, Variable
 from pippin.package.types import DType, Target
 
 FEWEST_ELEMENTS = 1024
+# For each column. The widest layers have 8.
+_ROWS_OF_A_HEAD = 12
 
 _PARAMETERS = {
     "linear": ["weight"],
@@ -81,6 +83,11 @@ class Weight:
     @property
     def is_looked_up(self) -> bool:
         return any(use.operation.type == "gather" for use in self.uses)
+
+    @property
+    def is_vocabulary(self) -> bool:
+        """Whether it is a table or a head, with a row for each token."""
+        return self.is_looked_up or self.rows >= _ROWS_OF_A_HEAD * self.columns
 
     @property
     def outputs(self) -> int:

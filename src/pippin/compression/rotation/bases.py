@@ -12,6 +12,7 @@ import torch
 
 from pippin.compression.feedback import shrunk
 from pippin.compression.recording import Moments
+from pippin.compression.weights import Weight
 from pippin.runtime.products import project
 
 SMALLEST_BLOCK, LARGEST_BLOCK = 16, 64
@@ -63,7 +64,7 @@ class Basis:
         rows = rows if self.shift is None else rows - self.shift
         return self._mixed(rows * self._gain)
 
-    def second_moments(self, moments: Moments, looked_up: bool) -> torch.Tensor:
+    def second_moments(self, moments: Moments, weight: Weight) -> torch.Tensor:
         """Of the new inputs. Shrinking comes before mixing, while outliers are channels apart."""
         mean, second = moments.mean, moments.second
         if (shift := self.shift) is not None:
@@ -71,7 +72,7 @@ class Basis:
             second.diagonal().clamp_(min=0)
         if self.scale is not None:
             second, mean = (second * self._gain).mul_(self._gain[:, None]), mean * self._gain
-        return self._mixed(self._mixed(shrunk(Moments(mean, second, moments.rows), looked_up)).T)
+        return self._mixed(self._mixed(shrunk(Moments(mean, second, moments.rows), weight)).T)
 
     def _mixed(self, rows: torch.Tensor) -> torch.Tensor:
         if self.matrix is not None:

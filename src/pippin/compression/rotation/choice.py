@@ -48,7 +48,7 @@ def choose(
     adds_ops: bool,
     steps: Steps,
 ) -> tuple[list[Change], list[Space]]:
-    """Unless `adds_ops`, only tables and the ends of a space get new ops."""
+    """Unless `adds_ops`, only tables, heads and the ends of a space get new ops."""
     space_of = {weight: space for space in layers.spaces() for weight in space.readers}
     spaces = dict.fromkeys(space_of.values())
     kinds = {space: frozenset(each.role for each in space.readers) for space in spaces}
@@ -89,7 +89,7 @@ def choose(
 
 
 def _ways(group: Siblings, formats: Mapping[Weight, Format], adds_ops: bool) -> list[_Way]:
-    first, is_table = group[0], all(weight.is_looked_up for weight in group)
+    first, is_table = group[0], all(weight.is_vocabulary for weight in group)
     ways: list[_Way] = [Trial.plain]
     if (adds_ops or is_table) and gains_from_rotation(formats[first]) and block_for(first.columns):
         ways += [Trial.rotated, Trial.balanced]

@@ -86,7 +86,7 @@ class Layers:
 
     def spaces(self) -> list[Space]:
         """Those that take fewer ops to rotate than their readers' inputs would, one by one."""
-        finder = _Finder([each for each in self.weights if not each.is_looked_up], self._flows)
+        finder = _Finder([each for each in self.weights if not each.is_vocabulary], self._flows)
         for model, functions in self._models:
             # An app never looks into a language model's cache.
             rows = cache_rows(functions) if LanguageModel.read(model) else {}

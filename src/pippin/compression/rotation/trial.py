@@ -83,7 +83,7 @@ class Trial:
 
     def _noises(self, basis: Basis, moments: Moments, samples: list[torch.Tensor]) -> torch.Tensor:
         first = self.weights[0]
-        second = basis.second_moments(moments, first.is_looked_up)
+        second = basis.second_moments(moments, first)
         feedback, noises, of_inputs = Feedback(second), [], 0.0
         if self._quantizes_inputs:
             of_inputs = rounding_noise(map(basis.inputs, self._recorder.rows(first)))
