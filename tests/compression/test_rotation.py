@@ -229,6 +229,18 @@ def test_weights_that_a_rule_keeps_dense_keep_their_values(spiky, tmp_path):
     assert first_layer(report.path) == first_layer(spiky) != {}
 
 
+def test_a_norm_may_have_weights_near_zero_and_large_biases(tmp_path):
+    """As Whisper's have. Little is then known of what such a weight multiplies."""
+    torch.manual_seed(0)
+    model = Stream(nn.Identity()).eval()
+    for norm, *_ in model.blocks:
+        norm.weight.data[:16], norm.bias.data[:16] = 1e-4, 30 * torch.randn(16)
+    calls = [torch.randn(4, 64, 48) for _ in range(5)]
+    options = {"compress": "palette6", "calibration": calls}
+    report = pippin.convert(model, (calls[0],), path=tmp_path / "m", **options)
+    assert report.compression.loss.sqnr > 25
+
+
 def test_w8a8_takes_its_ranges_from_the_rotated_inputs(tmp_path):
     torch.manual_seed(0)
     model = nn.Linear(512, 512).eval()

@@ -13,20 +13,17 @@ from pippin.compression.weights import Weight
 _BATCH = 64
 _LEAST_SHRINKAGE, _MOST_SHRINKAGE = 0.25, 0.9
 _TRUST_IN_MEAN = 0.7
+_LEAST_DAMPING = 1e-3
 
 
 class Feedback:
     def __init__(self, moments: torch.Tensor) -> None:
-        """`moments` are the second moments of the layer's inputs, and positive definite."""
+        """`moments` are the second moments of the layer's inputs."""
         # The columns with the largest inputs go first, while most others can still make up.
         backwards = moments.diagonal().argsort(stable=True)
         self._order = backwards.flip(0)
         ordered = moments.index_select(0, backwards).index_select(1, backwards)
-        ordered /= ordered.diagonal().mean()
-        factor, failed = torch.linalg.cholesky_ex(ordered)
-        if failed:  # A rotated outlier can leave too few of float32's digits for the rest.
-            ordered.diagonal().mul_(1.001)
-            factor = torch.linalg.cholesky(ordered.double()).float()
+        factor = _cholesky(ordered.div_(ordered.diagonal().mean()).nan_to_num_(0, 0, 0))
         pivots = factor.diagonal().flip(0)
         self._carry = factor.T.flip(0, 1).div_(pivots[:, None]).contiguous()
         self.importance = torch.empty_like(pivots).index_copy_(0, self._order, pivots**2)
@@ -61,3 +58,12 @@ def shrunk(moments: Moments, weight: Weight) -> torch.Tensor:
     result = moments.second.addr(mean, mean, beta=1 - shrinkage, alpha=shrinkage * trust)
     result.diagonal().copy_(powers + floor)
     return result
+
+
+def _cholesky(moments: torch.Tensor) -> torch.Tensor:
+    """Damped as far as it takes: a change of basis can leave too few of float32's digits."""
+    damping = _LEAST_DAMPING
+    while (found := torch.linalg.cholesky_ex(moments)).info:
+        moments.diagonal().add_(damping)
+        damping *= 4
+    return found.L

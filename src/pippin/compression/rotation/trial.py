@@ -76,10 +76,9 @@ class Trial:
             return [[0.0] * len(self.weights) for _ in bases]
         samples = [_sample(each, self._formats[each]) for each in self.weights]
         signals = [(rows @ moments.second * rows).sum() for rows in samples]
-        return [
-            (self._noises(basis, moments, samples) / torch.stack(signals)).nan_to_num(0, 0).tolist()
-            for basis in bases
-        ]
+        noises = torch.stack([self._noises(basis, moments, samples) for basis in bases])
+        # A basis that float32 cannot follow must not win.
+        return (noises / torch.stack(signals)).where(noises >= 0, math.inf).tolist()
 
     def _noises(self, basis: Basis, moments: Moments, samples: list[torch.Tensor]) -> torch.Tensor:
         first = self.weights[0]
