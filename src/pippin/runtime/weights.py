@@ -60,8 +60,10 @@ class Store:
 
     def forget(self) -> None:
         """Frees the copies now. Weights sit in cycles, which Python collects only rarely."""
-        for weight in (*self._weights.values(), *filter(None, self._packed.values())):
+        for weight in self._weights.values():
             weight.forget()
+        for packed in filter(None, self._packed.values()):
+            packed.forget()
 
     def reserve(self, nbytes: int) -> bool:
         """Whether a copy of this size may be kept. An accelerator keeps them all."""
