@@ -90,8 +90,11 @@ def test_private_names_of_pytorch_are_imported_in_one_place():
     assert wrong == []
 
 
-def test_importing_prints_nothing():
-    code = "import pippin; [getattr(pippin, name) for name in dir(pippin)]"
+def test_importing_prints_nothing_and_leaves_out_the_slow_libraries():
+    code = (
+        "import pippin, sys; [getattr(pippin, name) for name in dir(pippin)];"
+        " assert not {'coremltools', 'scipy', 'transformers'} & set(sys.modules)"
+    )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
 

@@ -13,7 +13,6 @@ from pippin.errors import PippinError
 from pippin.generation import Generator
 from pippin.generation.images import ImagePrompts, open_image
 from pippin.generation.processor import is_per_token
-from pippin.recipes.causal import for_text
 from pippin.runtime.samples import listed
 from pippin.verification.samples import picture
 from pippin.verification.texts import Text, TextVerifier, sample_texts
@@ -64,6 +63,8 @@ class VisionVerifier(TextVerifier):
         return super()._logits(trial, routing)
 
     def _source_of(self, trial: Text) -> Any:
+        from pippin.recipes.causal import for_text  # It imports transformers, which takes seconds.
+
         model = super()._source_of(trial)
         return model if trial.images else for_text(model)
 
