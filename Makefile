@@ -32,7 +32,7 @@ WILD := OMP_NUM_THREADS=1 HF_HUB_DISABLE_TELEMETRY=1 .venv-wild/bin/pytest -n 2 
 
 wild: .venv-wild/installed
 	$(WILD) -m wild tests/wild
-	$(WILD) -m "not wild" -k "timm or detr or detect or torchvision or ultralytics"
+	$(WILD) -m "not wild" -k "timm or detr or detect or torchvision or torchaudio or ultralytics"
 
 bench: .venv/installed
 	$(BIN)/pip install --quiet --pre --upgrade --no-deps --target .venv/peer coremltools

@@ -173,11 +173,11 @@ class ConvertOptions:
     )
     processor: Any = option(
         None,
-        "The Hub id or folder of a vision-language model's processor, if not the checkpoint's own.",
+        "The Hub id or folder of the processor of images or sound, if not the checkpoint's own.",
         Flag(str),
         python="Or a processor.",
     )
-    text_only: bool | None = option(None, "Leave out a vision-language model's image encoder.")
+    text_only: bool | None = option(None, "Leave out a language model's image or audio encoder.")
     adapters: Mapping[str, Any] | None = option(
         None,
         "The folders or Hub ids of peft adapters to keep over one copy of the weights, by name.",

@@ -60,6 +60,9 @@ def generate(
     image: Annotated[
         list[Path] | None, typer.Option(help="An image that the prompt is about. May be repeated.")
     ] = None,
+    audio: Annotated[
+        list[Path] | None, typer.Option(help="A recording that it is about. May be repeated.")
+    ] = None,
     max_new_tokens: MaxNewTokens = None,
     chat: Annotated[
         bool | None,
@@ -94,6 +97,7 @@ def generate(
         sys.stdin.read() if prompt == "-" else prompt,
         usual if max_new_tokens is None else max_new_tokens,
         images=image,
+        audio=audio,
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,

@@ -1,11 +1,13 @@
-"""A vision-language model also calibrates on images, and is measured on a reply about one."""
+"""A vision-language model also calibrates on images, and is measured on a reply about one.
+
+An audio language model has recordings in their place.
+"""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
-from PIL import Image
 
 from pippin.compression.loss import LanguageLoss, Outputs, language_loss
 from pippin.compression.realistic import dead_leaves
@@ -18,30 +20,32 @@ from pippin.package.language_model import LOGITS
 from pippin.package.program import Model
 from pippin.progress import Steps
 from pippin.runtime import Observer
-from pippin.verification.vision import images_and_others, made_up_images
+from pippin.verification.vision import made_up_media, made_up_title, media_and_others
 
 _REPLY = 32
 
 
 class VisionWorkload(TextWorkload):
     def __init__(self, models: Sequence[Model], given: str | Iterable[Any] | None) -> None:
-        images, texts = images_and_others(given)
+        vision = from_models(models).vision
+        assert vision
+        self._vision = vision
+        images, texts = media_and_others(given, vision)
         super().__init__(models, None if given is None or (images and not texts) else texts)
-        assert self._about.vision
-        self._vision = self._about.vision
         self._are_given = bool(images)
         images, kept = hold_out(images, 1, 1)
         self._images = images or self._made_up(seed=1)
         self._shown, *_ = kept or self._made_up(seed=2)
-        subject = "the image held out" if kept else "a made-up picture"
+        subject = f"the {vision.item} held out" if kept else made_up_title(vision)
         self.measured_on += f" and a reply about {subject}"
 
     def calibrate(self, recorder: Recorder, rows: int, steps: Steps) -> None:
         super().calibrate(recorder, rows, steps)
         model = from_models(recorder.models, recorder)
-        for image in steps.each("Recording images", self._images, len(self._images)):
+        for image in steps.each("Recording media", self._images, len(self._images)):
             model.session().advance(self._prompt(image)[: model.context])
-        self.calibrated_on += " and " + ("the images given" if self._are_given else "a picture")
+        given = f"the {self._vision.item}s given"
+        self.calibrated_on += f" and {given if self._are_given else made_up_title(self._vision)}"
 
     def outputs(
         self, models: Sequence[Model], brief: bool = False, observer: Observer | None = None
@@ -70,8 +74,10 @@ class VisionWorkload(TextWorkload):
             reply.append(int(session.advance(reply[-1:]).argmax()))
         return prompt, reply
 
-    def _made_up(self, seed: int) -> list[Image.Image]:
-        return [dead_leaves(*each.size, seed) for each in made_up_images(self._vision)]
+    def _made_up(self, seed: int) -> list[Any]:
+        made = made_up_media(self._vision, seed)
+        hears = self._vision.about.hearing
+        return made if hears else [dead_leaves(x.width, x.height, seed) for x in made]
 
-    def _prompt(self, image: Image.Image) -> list[int]:
+    def _prompt(self, image: Any) -> list[int]:
         return self._vision.encode(self._vision.about.example, [image])

@@ -9,7 +9,7 @@ from pippin.conversion.adapters import adapted_sources, name_as_in_base
 from pippin.conversion.draft import Draft
 from pippin.conversion.options import INTERFACE_OPTIONS, Options
 from pippin.conversion.sizes import combinations
-from pippin.conversion.vision_language import image_sizes, leave_out_images
+from pippin.conversion.vision_language import durations, image_sizes, leave_out_images
 from pippin.errors import Mismatch, PippinError, Refused
 from pippin.generation import from_models
 from pippin.generation.speech import SpeechGenerator
@@ -18,6 +18,8 @@ from pippin.layouts.build import build, require_possible
 from pippin.lowering import Caution
 from pippin.package.program import Model
 from pippin.recipes import causal, seq2seq
+from pippin.recipes.audio_language import recipe as audio_language
+from pippin.recipes.audio_language.source import AudioSource, is_audio_language
 from pippin.recipes.bundle import Bundle
 from pippin.recipes.causal import for_text, with_own_weights
 from pippin.recipes.encoder_inputs import encoder_inputs
@@ -80,6 +82,8 @@ def _draft(source: Source, options: Options) -> Draft:
 
 
 def _bundle(source: Source, context: int, options: Options) -> Bundle:
+    if isinstance(source, AudioSource):
+        return audio_language.bundle(source, options.context, durations(options))
     if isinstance(source, VisionSource) and not source.has_encoder:
         return vision.bundle(source, options.context, image_sizes(options))
     if not source.has_encoder:
@@ -120,7 +124,9 @@ def _base_verifier(
     if source.has_encoder:
         return Seq2SeqVerifier(reference, package, tolerance, samples)
     if package.vision:
-        if not is_vision_language(reference):
-            raise Mismatch("The package takes images, and the source does not.")
+        hears = package.vision.about.hearing
+        if not (is_audio_language if hears else is_vision_language)(reference):
+            what = "audio" if hears else "images"
+            raise Mismatch(f"The package takes {what}, and the source does not.")
         return VisionVerifier(reference, package, tolerance, samples)
     return TextVerifier(for_text(reference), package, tolerance, sample_texts(samples, package))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from pippin.generation.images import with_images
+from pippin.generation.images import with_media
 from pippin.generation.options import Length, Options, split_options
 from pippin.generation.session import TextModel
 from pippin.generation.stream import Stream
@@ -43,11 +43,11 @@ class Chat:
         model = self._session.model
         if max_new_tokens != "auto":
             options["max_new_tokens"] = max_new_tokens
-        images = options.pop("images", None)
+        media = model.open_media(options.pop("images", None), options.pop("audio", None))
         options, variables = split_options(self._options | options)
         # A checkpoint's max_length would count the whole conversation.
         chosen = Options.of(model.settings.model_copy(update={"max_length": None}), None, **options)
-        said = with_images(_as_messages(message, model.context), images)
+        said = with_media(_as_messages(message, model.context), media)
         first, prompt = self._fit(said, variables, chosen.max_new_tokens)
         reply = Stream(self._session, prompt, chosen)
         if self._latest:

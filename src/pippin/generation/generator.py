@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 from pippin.errors import PippinError
 from pippin.generation.chat import Chat
-from pippin.generation.images import no_vision, open_images, with_images
+from pippin.generation.images import open_images, takes_no, with_media
 from pippin.generation.options import USUAL_LENGTH, Length, Options, split_options, unknown_option
 from pippin.generation.prefixes import PrefixCache
 from pippin.generation.session import Session, TextModel, checked_ids
@@ -32,6 +32,7 @@ class Generator(TextModel):
         *,
         chat: bool = False,
         images: Any = None,
+        audio: Any = None,
         session: Session | None = None,
         **options: Any,
     ) -> Stream:
@@ -39,7 +40,8 @@ class Generator(TextModel):
 
         The prompt is text, token ids or a list of messages; `chat` makes text a user's message.
         `images` are files, Pillow images or arrays, for a vision-language model to answer about.
-        To an encoder-decoder it is the source, as `session` takes it.
+        `audio` is a file or samples, for an audio language model. With no prompt, it transcribes.
+        To an encoder-decoder the prompt is the source, as `session` takes it.
         `options` are `stop`, `seed`, those of transformers' `generate`, such as `temperature` and
         `logits_processor`, and the chat template's, such as `tools`. `session` is the cache to
         use, in place of an earlier call's.
@@ -47,7 +49,7 @@ class Generator(TextModel):
         options, variables = split_options(options)
         usual = None if self.start_tokens else USUAL_LENGTH
         chosen = Options.of(self.settings, usual, max_new_tokens=max_new_tokens, **options)
-        images = open_images(images)
+        media = self.open_media(None if self.start_tokens else images, audio)
         if self.start_tokens:
             if chat or session:
                 raise PippinError(
@@ -55,11 +57,9 @@ class Generator(TextModel):
                 )
             if variables:
                 raise unknown_option(min(variables))
-            source, start = self._source_and_start(prompt, images)
+            source, start = self._source_and_start(prompt, open_images(images))
             return Stream(self.session(source=source), start, chosen)
-        if images and not self.vision:
-            raise no_vision()
-        tokens, continues = self._encode(prompt, chat, variables, images)
+        tokens, continues = self._encode(prompt, chat, variables, media)
         if session is not None and getattr(session, "model", None) is not self:
             raise PippinError("session must be one that this model's session() gave.")
         # Rounding depends on how a prompt was cut into calls, and a seed must repeat exactly.
@@ -75,7 +75,7 @@ class Generator(TextModel):
     def _source_and_start(self, prompt: Prompt, images: list[Any]) -> tuple[Any, list[int]]:
         """What an encoder-decoder encodes, and the tokens that its reply starts with."""
         if images:
-            raise no_vision()
+            raise takes_no("image")
         return prompt, self.start_tokens
 
     @cached_property
@@ -83,23 +83,28 @@ class Generator(TextModel):
         return PrefixCache()
 
     def _encode(
-        self, prompt: Prompt, chat: bool, variables: dict[str, Any], images: list[Any]
+        self, prompt: Prompt, chat: bool, variables: dict[str, Any], media: list[Any]
     ) -> tuple[Any, bool]:
         """The prompt's tokens, and whether the reply continues its text."""
         if isinstance(prompt, str):
-            require_text(prompt or " " * len(images), self.context)
-            placeholder = self.vision.about.placeholder if images and self.vision else ""
-            is_question = bool(images) and not (placeholder and placeholder in prompt)
+            hearing = self.vision and self.vision.about.hearing
+            if hearing and hearing.request and len(media) == 1 and not (prompt or variables):
+                return self.encode_with(hearing.request, media), False
+            require_text(prompt or " " * len(media), self.context)
+            placeholder = self.vision.about.placeholder if media and self.vision else ""
+            is_question = bool(media) and not (placeholder and placeholder in prompt)
             chat = chat or (is_question and self.text.has_chat_template)
             if chat or variables.keys() & TEMPLATE_ARGUMENTS:
                 prompt = [{"role": "user", "content": prompt}]
             elif is_question:
-                prompt = placeholder * len(images) + prompt
+                prompt = placeholder * len(media) + prompt
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
             continues = bool(variables.get("continue_final_message"))
-            return self.encode_chat(with_images(prompt, images), variables), continues
+            return self.encode_chat(with_media(prompt, media), variables), continues
         if variables:
             raise unknown_option(min(variables))
-        if images and not isinstance(prompt, str):
-            raise PippinError("With images, the prompt must be text or messages, not token ids.")
-        return self.encode(prompt, images) if isinstance(prompt, str) else prompt, True
+        if media and not isinstance(prompt, str):
+            raise PippinError(
+                "With images or audio, the prompt must be text or messages, not token ids."
+            )
+        return self.encode_with(prompt, media) if isinstance(prompt, str) else prompt, True

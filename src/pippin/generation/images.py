@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -29,11 +29,15 @@ from pippin.package.vision import PROCESSOR_FILE, ImageEncoder, Vision
 from pippin.runtime.files import read_image
 from pippin.runtime.images import as_shown
 
-# Where transformers' messages hold an image.
-_IMAGE_KEYS = ("image", "path", "url")
+# Where transformers' messages hold an image or a recording, and what each type of part holds.
+_KEYS = ("image", "audio", "path", "url", "audio_url")
+_KINDS = {"image": "image", "image_url": "image", "audio": "audio"}
 
 
 class ImagePrompts:
+    kind, item = "image", "image"
+    """The type of a message's part, and what an error calls one."""
+
     def __init__(self, about: Vision, attachments: Mapping[str, bytes], text: Text) -> None:
         self.about, self._attachments, self._text = about, attachments, text
 
@@ -45,8 +49,14 @@ class ImagePrompts:
             raise damaged(f"{PROCESSOR_FILE} is missing, or is not JSON") from None
         return Processor.carried(settings, self._text)
 
+    def open(self, given: Any) -> Any:
+        return open_image(given)
+
+    def render(self, messages: Messages, variables: Mapping[str, Any]) -> tuple[str, list[Any]]:
+        return render_chat(self._text, messages, variables, self.about.takes_parts, self.open)
+
     def encode_chat(self, messages: Messages, variables: Mapping[str, Any] = {}) -> list[int]:
-        text, images = render_chat(self._text, messages, variables, self.about.takes_parts)
+        text, images = self.render(messages, variables)
         if not images:
             opens = starts_with_bos(text, self._text.special_tokens.get("bos_token"))
             return self._text.encode(text, add_special_tokens=not opens)
@@ -81,8 +91,8 @@ class ImagePrompts:
         found = [encoders.get(geometry_of(piece)) for piece in pieces]
         if None in found:
             raise PippinError(
-                "The processor cuts this image otherwise than it cut those that the package was"
-                " made for. Crop the image, or convert again with this version of transformers."
+                f"The processor cuts this {self.item} otherwise than it did when the package was"
+                " made. Crop it, or convert again with this version of transformers."
             )
         pairs = zip(filter(None, found), map(pixels_of, pieces), strict=True)
         return [(encoder, TowerCall(encoder.function, pixels)) for encoder, pixels in pairs]
@@ -95,9 +105,10 @@ def marked(
     tokens, own = list(ids), frozenset(about.image_tokens)
     slots = [at for at, token in enumerate(ids) if token in own]
     if len(slots) != (made := sum(each.tokens for calls in images for each, _ in calls)):
+        what = "recording" if about.hearing else "image"
         raise PippinError(
-            f"The prompt has places for {len(slots)} embeddings, and its {len(images)} images give"
-            f" {made}. Give one image for each placeholder, and no more than the model takes."
+            f"The prompt has places for {len(slots)} embeddings, and its {len(images)} {what}s give"
+            f" {made}. Give one {what} for each placeholder, and no more than the model takes."
         )
 
     def mark(at: int, *key: Any) -> MediaToken:
@@ -135,21 +146,35 @@ def _blocks(ids: list[int], about: Vision) -> list[list[int]]:
 
 
 def render_chat(
-    text: Text, messages: Messages, variables: Mapping[str, Any], takes_parts: bool
-) -> tuple[str, list[Image.Image]]:
-    """The prompt, with a placeholder for each image of the messages, and those images."""
-    images: list[Image.Image] = []
+    text: Text,
+    messages: Messages,
+    variables: Mapping[str, Any],
+    takes_parts: bool,
+    opened: Callable[[Any], Any] = lambda given: given,
+    inline: str = "",
+) -> tuple[str, list[Any]]:
+    """The prompt, with a placeholder for each image or recording of the messages, and those.
+
+    `inline` is the placeholder, for a template that takes only strings.
+    """
+    images: list[Any] = []
 
     def without_image(part: Any) -> Any:
-        if not is_image_part(part):
+        if not (kind := _kind_of(part)):
             return part
-        images.append(open_image(next((part[key] for key in _IMAGE_KEYS if key in part), None)))
-        return {"type": "image"}
+        images.append(opened(next((part[key] for key in _KEYS if key in part), None)))
+        return {"type": kind}
+
+    def joined(parts: list[Any]) -> str:
+        texts = [str(x.get("text", "") if isinstance(x, Mapping) else x) for x in parts]
+        mark = "" if inline in "".join(texts) else inline
+        return "".join(mark if _kind_of(x) else own for x, own in zip(parts, texts, strict=True))
 
     def plain(message: Any) -> Any:
         content = message.get("content") if isinstance(message, Mapping) else None
         if isinstance(content, list | tuple):
-            return {**message, "content": list(map(without_image, content))}
+            parts = list(map(without_image, content))
+            return {**message, "content": joined(parts) if inline else parts}
         if isinstance(content, str) and takes_parts:
             return {**message, "content": [{"type": "text", "text": content}]}
         return message
@@ -157,22 +182,25 @@ def render_chat(
     return text.render_chat(list(map(plain, messages)), variables), images
 
 
-def is_image_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
+def _kind_of(part: Any) -> str | None:
+    return _KINDS.get(str(part.get("type"))) if isinstance(part, Mapping) else None
 
 
-def has_images(messages: Any) -> bool:
+def kinds_in(messages: Any) -> set[str]:
+    """Which of "image" and "audio" they hold."""
     contents = (each.get("content") for each in messages if isinstance(each, Mapping))
-    return any(is_image_part(part) for x in contents if isinstance(x, list | tuple) for part in x)
+    parts = (part for each in contents if isinstance(each, list | tuple) for part in each)
+    return set(filter(None, map(_kind_of, parts)))
 
 
-def with_images(messages: Any, images: Any) -> Any:
-    """The messages, with these images put before the text of the last."""
-    if not (opened := open_images(images)):
+def with_media(messages: Any, opened: Sequence[Any]) -> Any:
+    """The messages, with these images or arrays of samples put before the text of the last."""
+    if not opened:
         return messages
     content = messages[-1].get("content") or []
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    shown = [{"type": "image", "image": image} for image in opened]
+    kind = "image" if isinstance(opened[0], Image.Image) else "audio"
+    shown = [{"type": kind, kind: each} for each in opened]
     return [*messages[:-1], {**messages[-1], "content": [*shown, *parts]}]
 
 
@@ -201,7 +229,8 @@ def _is_picture(shape: tuple[int, ...]) -> bool:
     return len(shape) >= 2 and shape[2:] in ((), (3,), (4,))
 
 
-def no_vision() -> PippinError:
+def takes_no(kind: str) -> PippinError:
+    what, model = ("images", "a vision-") if kind == "image" else ("audio", "an audio ")
     return PippinError(
-        "This package takes no images. Convert a vision-language model, with its processor."
+        f"This package takes no {what}. Convert {model}language model, with its processor."
     )

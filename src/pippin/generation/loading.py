@@ -6,6 +6,7 @@ from typing import Any
 
 from pippin import runtime
 from pippin.errors import PippinError
+from pippin.generation.audio_language import AudioGenerator
 from pippin.generation.ctc import CtcModel
 from pippin.generation.drivers import Driver
 from pippin.generation.generator import Generator
@@ -20,7 +21,7 @@ from pippin.package.language_model import LanguageModel
 from pippin.package.layout import PathLike, packages_at
 from pippin.package.program import Model
 from pippin.package.speech import Audio, Ctc
-from pippin.package.vision import PROCESSOR_FILE
+from pippin.package.vision import PROCESSOR_FILE, Vision
 
 
 def load_lm(path: PathLike, adapter: str | None = None, **options: Any) -> Generator | CtcModel:
@@ -43,9 +44,10 @@ def load_generator(path: PathLike, **options: Any) -> Generator:
     return model
 
 
-def load_transcriber(path: PathLike, **options: Any) -> CtcModel | SpeechGenerator:
+def load_transcriber(path: PathLike, **options: Any) -> CtcModel | SpeechGenerator | AudioGenerator:
     """Like `load_lm`, for a model that must take sound."""
-    if not isinstance(model := load_lm(path, **options), CtcModel | SpeechGenerator):
+    model = load_lm(path, **options)
+    if not isinstance(model, CtcModel | SpeechGenerator | AudioGenerator):
         raise PippinError(f"{path} takes no sound. Convert a speech model, such as Whisper.")
     return model
 
@@ -97,5 +99,7 @@ def _assemble(
     kind: type[Generator] = SpeechGenerator if Audio.read(parts[0].package) else Generator
     if about.start_tokens and PROCESSOR_FILE in parts[0].package.attachments:
         kind = PictureGenerator
+    if (media := Vision.read(parts[0].package)) and media.hearing:
+        kind = AudioGenerator
     driver = WhisperKitDriver if about.layout == "whisperkit" else Driver
     return kind(driver(parts, contracts, about.context), about, text, settings, observer)

@@ -1,4 +1,4 @@
-"""transformers' own preprocessing of images and prompts, rebuilt from its settings.
+"""transformers' own preprocessing of prompts and their images or sound, rebuilt from its settings.
 
 The settings only choose among the classes that transformers ships, so no code comes with them.
 """
@@ -9,15 +9,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from pippin.errors import PippinError
+from pippin.generation import voxtral
 from pippin.generation.text import Text
 from pippin.quiet import quietly
 
 Inputs = dict[str, Any]
 """The keyword arguments of a call of the source model."""
+EXTRACTORS = ("feature_extractor", "audio_processor")
+"""The names that processors have for what prepares sound."""
 
 
 class _Absent:
@@ -30,7 +32,7 @@ class _Absent:
 
 class Processor:
     def __init__(self, settings: Mapping[str, Any], tokenizer: Any) -> None:
-        """`settings` are those of a processor_config.json. Video and audio are left out."""
+        """`settings` are those of a processor_config.json. It takes images, or else sound."""
         try:
             self._build(settings, tokenizer)
         except PippinError:
@@ -42,7 +44,12 @@ class Processor:
         kind = _shipped(settings["processor_class"])
         given: dict[str, Any] = dict.fromkeys(kind.get_attributes(), _Absent())
         with quietly():
-            given["image_processor"] = _image_processor(settings)
+            self.extractor: Any = None
+            if "image_processor" in settings:
+                given["image_processor"] = _image_processor(settings)
+            else:
+                self.extractor = feature_extractor(**settings["feature_extractor"])
+                given |= dict.fromkeys(EXTRACTORS, self.extractor)
             given |= {"tokenizer": tokenizer, "chat_template": None, "audio_tokenizer": None}
             taken = inspect.signature(kind.__init__).parameters
             self.inner = kind.__new__(kind)
@@ -59,15 +66,25 @@ class Processor:
         )
         return Processor(settings, tokenizer)
 
-    def __call__(self, text: str, images: Sequence[Image.Image], **options: Any) -> Inputs:
+    def __call__(self, text: str, media: Sequence[Any], **options: Any) -> Inputs:
+        """`media` are images, or arrays of samples."""
+        if self.extractor:
+            options |= {"audio": [*media], "sampling_rate": self.extractor.sampling_rate}
+        else:
+            options["images"] = [*media]
         if starts_with_bos(text, self.inner.tokenizer.bos_token):
             options["add_special_tokens"] = False
-        return _called(self.inner, text=[text], images=[*images], **options)
+        processor = (
+            voxtral.VoxtralProcessor(self.inner) if voxtral.is_its(self.inner) else self.inner
+        )
+        return _called(processor, text=[text], **options)
 
-    def for_model(self, model: Any, text: str, images: Sequence[Image.Image]) -> Inputs:
+    def for_model(self, model: Any, text: str, media: Sequence[Any]) -> Inputs:
         """With the token types that the model takes, which some processors give only if asked."""
-        takes_types = "mm_token_type_ids" in inspect.signature(model.forward).parameters
-        return self(text, images, **{"return_mm_token_type_ids": True} if takes_types else {})
+        taken = inspect.signature(model.forward).parameters
+        options = {"return_mm_token_type_ids": True} if "mm_token_type_ids" in taken else {}
+        # VibeVoice would add noise to what it hears.
+        return self(text, media, **options) | ({"sample": False} if "sample" in taken else {})
 
 
 def source_processor(settings: Mapping[str, Any], text: Text | None) -> Callable[..., Inputs]:
@@ -121,7 +138,7 @@ def geometry_of(inputs: Inputs) -> str:
     facts = [
         (name, [*x.shape] if name in pixels else x.tolist() if isinstance(x, Tensor) else x)
         for name, x in sorted(inputs.items())
-        if not is_per_token(name)
+        if not is_per_token(name) and name != "sample"
     ]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
@@ -141,17 +158,31 @@ def tiles_of(inputs: Inputs) -> list[Inputs]:
     ]
 
 
+def feature_extractor(feature_extractor_type: str, **settings: Any) -> Any:
+    try:
+        return _shipped(feature_extractor_type)(**settings)
+    except ImportError:
+        raise _needs(feature_extractor_type, "torchaudio") from None
+
+
+def _needs(name: str, library: str) -> PippinError:
+    return PippinError(
+        f"transformers' {name} needs {library}. Install the one that suits your PyTorch."
+    )
+
+
 def _shipped(*names: str) -> Any:
     """The first of these classes that transformers has, and can use here."""
     import transformers  # It takes seconds, which a prompt with no image does not wait for.
 
-    bases = transformers.ProcessorMixin, transformers.ImageProcessingMixin
-    kinds = [getattr(transformers, name, None) for name in names if "Processor" in name]
+    bases = (
+        *(transformers.ProcessorMixin, transformers.ImageProcessingMixin),
+        transformers.SequenceFeatureExtractor,
+    )
+    kinds = [getattr(transformers, x, None) for x in names if "Processor" in x or "Extractor" in x]
     for kind in kinds:
         if isinstance(kind, type) and issubclass(kind, bases):
             return kind
     if any(getattr(kind, "is_dummy", False) for kind in kinds):
-        raise PippinError(
-            f"transformers' {names[0]} needs torchvision. Install the one that suits your PyTorch."
-        )
+        raise _needs(names[0], "torchaudio" if "Extractor" in names[0] else "torchvision")
     raise PippinError(f"This version of transformers has no {names[0]}.")

@@ -8,8 +8,9 @@ import numpy.typing as npt
 import torch
 
 from pippin.errors import PippinError
+from pippin.generation.audio import AudioPrompts, recordings
 from pippin.generation.drivers import Driver, Encoded
-from pippin.generation.images import ImagePrompts, has_images, no_vision, open_images
+from pippin.generation.images import ImagePrompts, kinds_in, open_images, takes_no
 from pippin.generation.media import MediaToken
 from pippin.generation.state import TextState
 from pippin.generation.text import Messages, Text, require_text
@@ -43,20 +44,34 @@ class TextModel:
         self.source_vocabulary = about.source_vocabulary
         package = driver.parts[0].package
         seeing = Vision.read(package)
-        self.vision = ImagePrompts(seeing, package.attachments, text) if seeing else None
-        """Set if its prompts may have images."""
+        kind = AudioPrompts if seeing and seeing.hearing else ImagePrompts
+        self.vision = kind(seeing, package.attachments, text) if seeing else None
+        """Set if its prompts may have images, or else recordings."""
 
-    def encode(self, text: str, images: Any = None) -> list[int]:
-        """The tokens of a text that has a placeholder for each image. They carry their images."""
-        if not (opened := open_images(images)):
-            return self.text.encode(text)
-        if not self.vision:
-            raise no_vision()
-        return self.vision.encode(text, opened)
+    def open_media(self, images: Any = None, audio: Any = None) -> list[Any]:
+        """Pillow images or arrays of samples, whichever the model takes."""
+        if opened := open_images(images):
+            self._prompts_with("image")
+        return [self._prompts_with("audio").open(each) for each in recordings(audio)] or opened
+
+    def _prompts_with(self, kind: str) -> ImagePrompts:
+        if not self.vision or self.vision.kind != kind:
+            raise takes_no(kind)
+        return self.vision
+
+    def encode(self, text: str, images: Any = None, audio: Any = None) -> list[int]:
+        """The tokens of a text with a placeholder for each image or recording, which they carry."""
+        return self.encode_with(text, self.open_media(images, audio))
+
+    def encode_with(self, text: str, opened: list[Any]) -> list[int]:
+        """Like `encode`, given what `open_media` gave."""
+        return (
+            self.vision.encode(text, opened) if self.vision and opened else self.text.encode(text)
+        )
 
     def encode_chat(self, messages: Messages, variables: Mapping[str, Any] = {}) -> list[int]:
-        if not self.vision and has_images(messages):
-            raise no_vision()
+        for kind in kinds_in(messages):
+            self._prompts_with(kind)
         return (self.vision or self.text).encode_chat(messages, variables)
 
     def logits(self, token_ids: npt.ArrayLike, *, source: Any = None) -> np.ndarray:

@@ -10,16 +10,13 @@ from pippin.errors import PippinError
 from pippin.generation.generator import Generator
 from pippin.generation.options import Length, Options
 from pippin.generation.stream import Stream
-from pippin.generation.transcript import Span, Transcript, filled
+from pippin.generation.transcript import Span, Transcript, between_pauses, filled
 from pippin.generation.whisper import WhisperLoop, prompt_for, with_language
 from pippin.package.metadata import damaged
 from pippin.package.speech import AUDIO, FEATURES, LENGTH, MASK, Audio, Whisper
 from pippin.package.whisperkit import MEL
 from pippin.runtime import LoadedModel
 from pippin.runtime.audio import Recording, Sound, read_audio
-
-# With no timestamps to go by, a window ends in the quietest tenth of a second of its last third.
-_PAUSE_SECONDS, _SEARCHED = 0.1, 1 / 3
 
 
 class SpeechGenerator(Generator):
@@ -125,7 +122,11 @@ class SpeechGenerator(Generator):
         if not (about := self.whisper):
             if prompt or language or task:
                 raise PippinError("Only Whisper takes a prompt, a language or a task. Give none.")
-            return self._between_pauses(recording, options)
+            return between_pauses(
+                recording,
+                self.window,
+                lambda samples: Stream(self.session(source=samples), self.start_tokens, options),
+            )
         if "max_length" not in given and options.max_new_tokens is None:
             # Unlike other models', Whisper's limit does not count the prompt.
             options.max_new_tokens = options.max_length
@@ -133,15 +134,3 @@ class SpeechGenerator(Generator):
         loop = WhisperLoop(self, about, feature, self.window, options)
         prompt_tokens = prompt_for(about, language, task)
         return loop.spans(recording, transcript, loop.earlier(prompt), prompt_tokens, timestamps)
-
-    def _between_pauses(self, recording: Recording, options: Options) -> Iterator[Span]:
-        start, size = 0, round(_PAUSE_SECONDS * self.sample_rate)
-        while len(samples := recording.read(start, self.window + 1)):
-            if len(samples) > self.window:
-                count = max(int(self.window * _SEARCHED) // size, 1)
-                stretches = np.array_split(samples[self.window - count * size : -1], count)
-                quietest = np.argmin([np.square(each).sum() for each in stretches])
-                samples = samples[: self.window - (count - quietest) * size + size // 2]
-            reply = Stream(self.session(source=samples), self.start_tokens, options)
-            yield Span(start, start + len(samples), " " + "".join(reply).strip())
-            start += len(samples)

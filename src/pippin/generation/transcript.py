@@ -1,14 +1,18 @@
 """What was said in a recording, and when."""
 
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
 
 from pippin.progress import Steps
 from pippin.runtime.audio import Recording
 
 _SUBTITLE_WIDTH = 42
+# With no timestamps to go by, a window ends in the quietest tenth of a second of its last third.
+_PAUSE_SECONDS, _SEARCHED = 0.1, 1 / 3
 
 
 class Span(NamedTuple):
@@ -51,6 +55,21 @@ class Transcript:
 def _clock(seconds: float) -> str:
     minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
     return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}".replace(".", ",")
+
+
+def between_pauses(
+    recording: Recording, window: int, text_of: Callable[[np.ndarray], Iterable[str]]
+) -> Iterator[Span]:
+    """The text of each run of at most `window` samples."""
+    start, size = 0, round(_PAUSE_SECONDS * recording.rate)
+    while len(samples := recording.read(start, window + 1)):
+        if len(samples) > window:
+            count = max(int(window * _SEARCHED) // size, 1)
+            stretches = np.array_split(samples[window - count * size : -1], count)
+            quietest = np.argmin([np.square(each).sum() for each in stretches])
+            samples = samples[: window - (count - quietest) * size + size // 2]
+        yield Span(start, start + len(samples), " " + "".join(text_of(samples)).strip())
+        start += len(samples)
 
 
 def filled(

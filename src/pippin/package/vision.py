@@ -1,13 +1,14 @@
-"""What a vision-language model's package says of how images enter its text."""
+"""What a vision-language model's package says of how images, or sound, enter its text."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import pydantic
 
 from pippin.package.metadata import Section
 
-ENCODE_IMAGE = "encode_image"
+ENCODE_IMAGE, ENCODE_AUDIO = "encode_image", "encode_audio"
 PROCESSOR_FILE = "processor/processor_config.json"
+MOST_SAMPLE_RATE, MOST_SECONDS = 192_000, 3600
 
 
 class ImageEncoder(pydantic.BaseModel):
@@ -25,6 +26,18 @@ class ImageEncoder(pydantic.BaseModel):
     """How many of those tokens come before the first embedding."""
     advance: int = 0
     """Counted in the same way, the position of the token that follows."""
+
+
+class Hearing(pydantic.BaseModel):
+    sample_rate: int = pydantic.Field(gt=0, le=MOST_SAMPLE_RATE)
+    seconds: list[Annotated[int, pydantic.Field(gt=0, le=MOST_SECONDS)]] = pydantic.Field(
+        min_length=1
+    )
+    """A recording is padded with silence to the shortest of these durations that holds it."""
+    request: str | None = None
+    """The whole prompt that asks for a transcript, if the processor has one."""
+    is_inline: bool = False
+    """Whether the chat template takes only strings, in which the placeholder must be written."""
 
 
 class Vision(Section):
@@ -45,3 +58,5 @@ class Vision(Section):
     """Whose tokens see later ones too: those of each image, or all of a prompt with images."""
     block_tokens: tuple[int, ...] = ()
     """For "image", the ids of which each unbroken run sees itself whole."""
+    hearing: Hearing | None = None
+    """Set for an audio language model, whose recordings take the place of images."""

@@ -90,7 +90,7 @@ class Text(Trial):
     adapter: str | None = None
     prompt: str = ""
     images: Sequence[Tensor] = ()
-    """Of shape (height, width, 3). With the prompt, they give the first tokens."""
+    """Of shape (height, width, 3), or else samples. With the prompt, they give the first tokens."""
 
 
 class TextVerifier(Verifier[Text]):
@@ -165,7 +165,9 @@ class TextVerifier(Verifier[Text]):
         """
         tokens = trial.tokens
         if trial.images:
-            marked = package.encode(trial.prompt, [each.numpy() for each in trial.images])
+            prompts = package.vision
+            assert prompts
+            marked = prompts.encode(trial.prompt, [prompts.open(x.numpy()) for x in trial.images])
             tokens = marked + tokens[len(marked) :]
         prompt = len(tokens) - _ROWS + 1 if len(tokens) > _ROWS else 0
         single = range(max(len(tokens) - _DECODE_STEPS, 0), len(tokens) + 1)

@@ -1,5 +1,9 @@
-"""Verifies a vision-language model's package: its logits for texts, and for text after images."""
+"""Verifies a vision-language model's package: its logits for texts, and for text after images.
 
+An audio language model's is verified in the same way, with speech.
+"""
+
+import mimetypes
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,10 +15,11 @@ from torch import Tensor
 
 from pippin.errors import PippinError
 from pippin.generation import Generator
-from pippin.generation.images import ImagePrompts, open_image
+from pippin.generation.images import ImagePrompts
 from pippin.generation.processor import is_per_token
 from pippin.runtime.samples import listed
 from pippin.verification.samples import picture
+from pippin.verification.speech import given_clips, passage_clip
 from pippin.verification.texts import Text, TextVerifier, sample_texts
 
 # Text follows the prompt, but so little that some of the image's own tokens are compared too.
@@ -28,21 +33,22 @@ class VisionVerifier(TextVerifier):
         """`samples` are texts and images."""
         assert package.vision
         self._vision = package.vision
-        self._images, texts = images_and_others(samples)
+        self._images, texts = media_and_others(samples, self._vision)
         super().__init__(model, package, tolerance, sample_texts(texts, package))
 
     def _first_trials(self, package: Generator, samples: Sequence[list[int]]) -> list[Text]:
         first, *others = super()._first_trials(package, samples)
-        shown = [("a made-up picture", each) for each in made_up_images(self._vision)]
+        shown = [(made_up_title(self._vision), each) for each in made_up_media(self._vision)]
         shown += [("the samples", each) for each in self._images]
         return [first, *(self._after(*each) for each in shown), *others]
 
-    def _after(self, title: str, image: Image.Image) -> Text:
+    def _after(self, title: str, image: Any) -> Text:
         image, prompt = self._vision.fitted(image), self._vision.about.example
         ids = list(map(int, self._vision.encode(prompt, [image])))
         if len(ids) >= self._context:
+            what = "an image of {} x {}".format(*image.size) if _is_image(image) else "a recording"
             raise PippinError(
-                f"A prompt with an image of {image.width} x {image.height} takes {len(ids)} tokens,"
+                f"A prompt with {what} takes {len(ids)} tokens,"
                 f" and the context is {self._context}. Pass a larger context."
             )
         own = {*self._vision.about.image_tokens, *self._vision.about.block_tokens}
@@ -71,7 +77,7 @@ class VisionVerifier(TextVerifier):
     def _model_inputs(self, trial: Text, ids: Tensor) -> dict[str, Any]:
         if not trial.images:
             return {"input_ids": ids}
-        images = [open_image(each.numpy()) for each in trial.images]
+        images = [self._vision.open(each.numpy()) for each in trial.images]
         inputs = self._vision.processor.for_model(self._model, trial.prompt, images)
         # In PaliGemma's token types, text that follows the prompt is 1.
         is_prefix = self._vision.about.bidirectional == "prompt"
@@ -84,22 +90,41 @@ class VisionVerifier(TextVerifier):
 
     def _explain(self, trial: Text, package: Generator, worst: Any) -> str:
         if trial.images:
-            return "With text_only=True, the package leaves images out."
+            return "With text_only=True, the package takes text alone."
         return super()._explain(trial, package, worst)
 
 
-def made_up_images(vision: ImagePrompts, seed: int = 0) -> list[Image.Image]:
-    """One for each encoder."""
+def made_up_title(vision: ImagePrompts) -> str:
+    return "synthetic speech" if vision.about.hearing else "a made-up picture"
+
+
+def made_up_media(vision: ImagePrompts, seed: int = 0) -> list[Any]:
+    """A picture for each encoder, or speech for each duration, which leaves room for silence."""
+    if hearing := vision.about.hearing:
+        rate, durations = hearing.sample_rate, enumerate(hearing.seconds, seed)
+        return [passage_clip(rate, seconds * rate * 7 // 8, n)[1] for n, seconds in durations]
     random = torch.Generator().manual_seed(seed)
     sizes = [each.size or _STRIP for each in vision.about.encoders]
     pixels = (picture((1, 3, height, width), random)[0] for width, height in sizes)
     return [Image.fromarray(each.permute(1, 2, 0).byte().numpy()) for each in pixels]
 
 
-def images_and_others(samples: Any) -> tuple[list[Image.Image], list[Any]]:
-    is_one = isinstance(samples, Image.Image)
+def media_and_others(samples: Any, vision: ImagePrompts) -> tuple[list[Any], list[Any]]:
+    is_one = isinstance(samples, Image.Image) or _is_sound(samples)
     given = [] if samples is None else [samples] if is_one else list(listed(samples))
-    return [open_image(x) for x in given if _is_image(x)], [x for x in given if not _is_image(x)]
+    hearing = vision.about.hearing
+    is_own = _is_sound if hearing else _is_image
+    own, others = [x for x in given if is_own(x)], [x for x in given if not is_own(x)]
+    if hearing and own:
+        rate = hearing.sample_rate
+        return list(given_clips(own, rate, rate * max(hearing.seconds))), others
+    return list(map(vision.open, own)), others
+
+
+def _is_sound(sample: Any) -> bool:
+    if isinstance(sample, Path):
+        return (mimetypes.guess_type(sample)[0] or "").startswith(("audio/", "video/"))
+    return isinstance(sample, np.ndarray | Tensor) and "float" in str(sample.dtype)
 
 
 def _is_id(name: str, value: Any) -> bool:

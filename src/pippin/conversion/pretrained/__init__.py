@@ -14,6 +14,7 @@ from pippin.conversion.pretrained.text import embedder, is_embedder, text_model
 from pippin.conversion.pretrained.vision import dual_encoder, vision_model
 from pippin.conversion.vision_language import open_vision_language
 from pippin.errors import PippinError
+from pippin.recipes.audio_language.source import is_audio_language
 from pippin.recipes.source import Source, encoder_decoder_class, is_language_model
 from pippin.recipes.vision.source import VisionSource, encodes_pictures, is_vision_language
 from pippin.sources.adapters import with_adapters_merged
@@ -42,7 +43,7 @@ def open_pretrained(
             return embedder(source, options)
     elif not has_example:
         source = with_adapters_merged(source)
-    if not has_example and is_vision_language(source):
+    if not has_example and (is_vision_language(source) or is_audio_language(source)):
         return open_vision_language(source, options), options
     if not has_example and encodes_pictures(source) and (options.processor or _has_files(source)):
         return VisionSource.with_processor(source, options.processor, options.tokenizer), options

@@ -118,7 +118,7 @@ def probe(model: Any, inputs: Inputs) -> Probe:
         except Exception as error:  # The model's own code may raise anything.
             raise PippinError(
                 f"{type(model).__name__} fails in transformers itself, on what its processor makes"
-                f" of an image ({type(error).__name__}: {error}). Check that they belong together."
+                f" ({type(error).__name__}: {error}). Check that they belong together."
             ) from error
     if not watcher.found.slots.any():
         raise Uncacheable(
@@ -143,7 +143,8 @@ class _Watcher(TorchFunctionMode):
         if func is F.linear:
             return torch.ones(*args[0].shape[:-1], args[1].shape[0])
         if func is F.scaled_dot_product_attention and len(args) > 2:
-            return torch.ones(*args[0].shape[:-1], args[2].shape[-1])
+            batch = max(len(args[0]), len(args[2]))  # Learned queries may serve a whole batch.
+            return torch.ones(batch, *args[0].shape[1:-1], args[2].shape[-1])
         if func in SCATTERS and args[0].shape[:-1] == (1, len(self._ids)):
             self._has_scattered = True
             self._replaced = self._replaced | args[1].expand_as(args[0])[0, :, 0]

@@ -9,9 +9,10 @@ from PIL import Image
 from torch import Tensor
 
 from pippin.errors import PippinError
-from pippin.generation.images import marked, render_chat, with_images
+from pippin.generation.images import marked, render_chat, with_media
 from pippin.generation.media import TowerCall, ahead_of, rotary_positions
 from pippin.generation.processor import Inputs, geometry_of, is_per_token, tiles_of
+from pippin.generation.text import Text
 from pippin.graph.encoder import Encoder
 from pippin.graph.passes.norms import fuse_rms_norms
 from pippin.package.vision import ENCODE_IMAGE, ImageEncoder, Vision
@@ -52,7 +53,7 @@ class _Recipe:
         self._source, self._outline = source, outline(source.model)
         if others := [x for x in source.processor.inner.get_attributes() if "_tokenizer" in x]:
             raise Uncacheable(f"its encoder also reads text, from the processor's {others[0]}")
-        self._takes_parts = source.text.has_chat_template and not self._takes_strings()
+        self._takes_parts = takes_parts(source.text)
         self._placeholder = self._find_placeholder()
 
     def bundle(self, context: int | None, sizes: Sequence[Size]) -> Bundle:
@@ -77,7 +78,7 @@ class _Recipe:
                 about.takes_one_image = True
 
         prompts = usual if tile else [each.inputs for each in examples]
-        context = self._context(context, [each["input_ids"].numel() for each in prompts])
+        context = context_for(source, context, [each["input_ids"].numel() for each in prompts])
         decoder = capture_decoder(model, probes[0], context)
         if about.bidirectional:
             longest = max(int((x.ends - torch.arange(len(x.ends))).max()) + 1 for x in probes)
@@ -85,8 +86,7 @@ class _Recipe:
             decoder.longest_block = min(longest + spare, context)
         made = Bundle.of(source, [decoder])
         for info, example, found in zip(about.encoders, examples, probes, strict=True):
-            made.towers[info.function] = Encoder(capture_encoder(model, example.inputs, found), {})
-            fuse_rms_norms(made.towers[info.function].graph)
+            made.towers[info.function] = tower(model, example.inputs, found)
         made.sections.append(about)
         if "audio" in source.towers():
             notify("The package takes text and images: it leaves out this model's audio tower.")
@@ -97,12 +97,6 @@ class _Recipe:
                 f" will be resized to the nearest in shape of {shown}. Choose others with sizes."
             )
         return made
-
-    def _takes_strings(self) -> bool:
-        """Whether the chat template shows a message whose content is a plain string."""
-        with suppress(PippinError):
-            return _QUESTION in self._source.text.render_chat([_message()])
-        return False
 
     def _find_placeholder(self) -> str:
         inner, image = self._source.processor.inner, Image.new("RGB", _UNLIKE_SIZES[0])
@@ -125,7 +119,7 @@ class _Recipe:
     def _prompt(self, images: int) -> str:
         if not self._source.text.has_chat_template:
             return self._placeholder * images + _QUESTION
-        messages = with_images([_message()], [Image.new("RGB", (1, 1))] * images)
+        messages = with_media([_message()], [Image.new("RGB", (1, 1))] * images)
         return render_chat(self._source.text, messages, {}, self._takes_parts)[0]
 
     def _inputs(self, size: Size, images: int = 1, opening: str = "") -> Inputs:
@@ -198,16 +192,28 @@ class _Recipe:
                     "the positions of an image's tokens do not just move along with the text before"
                 )
 
-    def _context(self, wanted: int | None, prompts: list[int]) -> int:
-        """By default, there is room for two images and some text."""
-        source = self._source
-        context = source.context(wanted, at_least=1 << (2 * max(prompts) + 255).bit_length())
-        if context <= min(prompts):
-            raise PippinError(
-                f"A prompt with one image takes {min(prompts)} tokens, and the context is"
-                f" {context}. Pass a larger context."
-            )
-        return context
+
+def tower(model: Any, inputs: Inputs, found: Probe) -> Encoder:
+    fuse_rms_norms((encoder := Encoder(capture_encoder(model, inputs, found), {})).graph)
+    return encoder
+
+
+def takes_parts(text: Text) -> bool:
+    """Whether a chat template fails to show a message whose content is a plain string."""
+    with suppress(PippinError):
+        return _QUESTION not in text.render_chat([_message()])
+    return text.has_chat_template
+
+
+def context_for(source: VisionSource, wanted: int | None, prompts: list[int]) -> int:
+    """By default, there is room for two images or recordings, and some text."""
+    context = source.context(wanted, at_least=1 << (2 * max(prompts) + 255).bit_length())
+    if context <= min(prompts):
+        raise PippinError(
+            f"A prompt with one {source.item} takes {min(prompts)} tokens, and the context is"
+            f" {context}. Pass a larger context."
+        )
+    return context
 
 
 def _place(encoder: ImageEncoder, positions: Tensor, slots: list[int]) -> None:

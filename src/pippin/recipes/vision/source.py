@@ -5,7 +5,7 @@ import json
 import os
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import transformers
 from transformers.models.auto.modeling_auto import (
@@ -51,35 +51,59 @@ class VisionSource(Source):
     """What its processor_config.json holds."""
     origin: Any = None
     """The checkpoint or the loaded model that was given."""
+    item: ClassVar[str] = "image"
+
+    @staticmethod
+    def model_class(source: Any) -> Any:
+        return encoder_decoder_class(source) or transformers.AutoModelForImageTextToText
+
+    @staticmethod
+    def stored_part(checkpoint: Checkpoint) -> dict[str, Any]:
+        """The settings of the part of a checkpoint's processor that the package needs."""
+        stored = checkpoint.load(transformers.AutoImageProcessor)
+        return {"image_processor": json.loads(stored.to_json_string())}
+
+    @staticmethod
+    def given_part(processor: Any) -> dict[str, Any] | None:
+        """Likewise of an object, if it has that part."""
+        found = getattr(processor, "image_processor", None)
+        return found and {"image_processor": json.loads(found.to_json_string())}
+
+    @staticmethod
+    def own_template(processor: Any) -> str | None:
+        """The chat template of a processor that was given none."""
+        return None
 
     @classmethod
-    def with_processor(cls, source: Any, processor: Any, tokenizer: Any) -> "VisionSource":
+    def with_processor(cls, source: Any, processor: Any, tokenizer: Any) -> Self:
         """`processor` is a Hub id, a folder or an object. By default it is the checkpoint's own."""
         holder = source if isinstance(source, Checkpoint) else origin_of(source, False)
         if isinstance(processor, str | os.PathLike):
             holder, processor = Checkpoint(processor, holding=_SETTINGS), None
             tokenizer = holder.source if tokenizer is None else tokenizer
         if processor is not None:
-            settings, template = _settings_of(processor), processor.chat_template
+            settings, template = _settings_of(processor, cls), processor.chat_template
             tokenizer = processor.tokenizer if tokenizer is None else tokenizer
         elif holder and holder.fetch(_SETTINGS):
-            settings = stored_processor(holder, source.config.model_type)
+            settings = stored_processor(holder, source.config.model_type, cls)
             template = holder.settings("chat_template.json").get("chat_template")
         else:
             raise PippinError(
-                "This vision-language model came with no processor to prepare its images. Pass one"
+                f"This model came with no processor to prepare its {cls.item}s. Pass one"
                 " as processor=, or text_only=True."
             )
-        kind = encoder_decoder_class(source) or transformers.AutoModelForImageTextToText
-        opened = Source.open(source, tokenizer, kind)
+        opened = Source.open(source, tokenizer, cls.model_class(source))
         if opened.has_encoder:
             # transformers puts no start token before Donut's prompts.
             settings["prompt_is_start"] = "donut" in encoder_config(source.config).model_type
             return cls(*(getattr(opened, each.name) for each in fields(opened)), settings, source)
         if opened.tokenizer is None:
-            raise PippinError("A prompt with images needs a tokenizer. Pass one as tokenizer=.")
+            raise PippinError(
+                f"A prompt with {cls.item}s needs a tokenizer. Pass one as tokenizer=."
+            )
         # A processor may add tokens to its tokenizer.
-        opened.tokenizer = Processor(settings, copy.deepcopy(opened.tokenizer)).inner.tokenizer
+        rebuilt = Processor(settings, copy.deepcopy(opened.tokenizer)).inner
+        opened.tokenizer, template = rebuilt.tokenizer, template or cls.own_template(rebuilt)
         opened.tokenizer.chat_template = template or opened.tokenizer.chat_template
         return cls(*(getattr(opened, each.name) for each in fields(opened)), settings, source)
 
@@ -97,7 +121,9 @@ class VisionSource(Source):
         return super().attachments() | {PROCESSOR_FILE: settings}
 
 
-def stored_processor(checkpoint: Checkpoint, model_type: str) -> dict[str, Any]:
+def stored_processor(
+    checkpoint: Checkpoint, model_type: str, kind: type[VisionSource] = VisionSource
+) -> dict[str, Any]:
     """The settings of a checkpoint's processor, however its files divide them."""
     settings, older = map(checkpoint.settings, _SETTINGS)
     named = (settings, older, checkpoint.settings("tokenizer_config.json"))
@@ -105,26 +131,21 @@ def stored_processor(checkpoint: Checkpoint, model_type: str) -> dict[str, Any]:
         *(each.get("processor_class") for each in named),
         PROCESSOR_MAPPING_NAMES.get(model_type),
     ]
-    image_processor = checkpoint.load(transformers.AutoImageProcessor)
-    return _plain(settings) | {
-        "processor_class": next(filter(None, names), "processor for this model"),
-        "image_processor": json.loads(image_processor.to_json_string()),
-    }
+    name = next(filter(None, names), "processor for this model")
+    return _plain(settings) | {"processor_class": name} | kind.stored_part(checkpoint)
 
 
-def _settings_of(processor: Any) -> dict[str, Any]:
-    if not isinstance(processor, transformers.ProcessorMixin) or not hasattr(
-        processor, "image_processor"
-    ):
+def _settings_of(processor: Any, kind: type[VisionSource]) -> dict[str, Any]:
+    part = isinstance(processor, transformers.ProcessorMixin) and kind.given_part(processor)
+    if not part:
         raise PippinError(
             "processor must be a Hub id, a folder or a processor of transformers that takes text"
-            f" and images, not {type(processor).__name__}."
+            f" and {kind.item}s, not {type(processor).__name__}."
         )
     alone = copy.copy(processor)
-    for name in {*processor.get_attributes()} - {"tokenizer", "image_processor"}:
+    for name in {*processor.get_attributes()} - {"tokenizer"}:
         vars(alone).pop(name, None)
-    image_settings = json.loads(processor.image_processor.to_json_string())
-    return _plain(alone.to_dict()) | {"image_processor": image_settings}
+    return _plain(alone.to_dict()) | part
 
 
 def _plain(settings: dict[str, Any]) -> dict[str, Any]:
