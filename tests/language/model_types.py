@@ -13,6 +13,7 @@ from pippin.graph.ops.recurrence import RECURRENT, linear_attention, linear_recu
 from pippin.graph.ops.tokenwise import expert_linear
 from pippin.recipes.causal import trace
 from tests.language import vision_model_types
+from tests.seq2seq import model_types as seq2seq_types
 from tests.support.causal_types import TYPES, tiny_of
 
 PAGE = Path(__file__).parents[2] / "docs" / "model-types.md"
@@ -103,6 +104,7 @@ def page():
 |---|---|
 {rows(NOT_BUILT)}
 
+{seq2seq_types.section(rows)}
 {vision_model_types.section(rows)}"""
 
 

@@ -36,7 +36,7 @@ SETTINGS = {
     },
     "moonshine": dict.fromkeys(["encoder_num_key_value_heads", "decoder_num_key_value_heads"], 4),
     "moonshine_streaming": {"num_key_value_heads": 4},
-    "pix2struct": {"text_config": T5, "vision_config": {"d_kv": 8}},
+    "pix2struct": {"text_config": T5, "vision_config": {"d_kv": 8, "patch_embed_hidden_size": 768}},
     "pp_formulanet": {"vision_config": {"image_size": 64, "post_conv_out_channels": 32}},
     "speecht5": {"conv_dim": [8] * 7, "vocab_size": 128},
     "wav2vec2": {"conv_dim": [8] * 7},

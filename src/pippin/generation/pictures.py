@@ -54,6 +54,6 @@ class PictureGenerator(Generator):
     @cached_property
     def _process(self) -> Any:
         try:
-            return source_processor(self._settings, self.text if self.source_vocabulary else None)
+            return source_processor(self._settings, self.text, bool(self.source_vocabulary))
         except (LookupError, ValueError, TypeError, AttributeError) as error:
             raise damaged(f"its processor cannot be made: {error!r}") from None

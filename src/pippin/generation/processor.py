@@ -87,13 +87,19 @@ class Processor:
         return self(text, media, **options) | ({"sample": False} if "sample" in taken else {})
 
 
-def source_processor(settings: Mapping[str, Any], text: Text | None) -> Callable[..., Inputs]:
-    """From a picture and a prompt to an encoder's inputs. `text` is for one that takes both."""
-    if text:
+def source_processor(
+    settings: Mapping[str, Any], text: Text, takes_text: bool
+) -> Callable[..., Inputs]:
+    """From a picture and a prompt to an encoder's inputs."""
+    if takes_text:
         both = Processor.carried(settings, text)
         return lambda image, prompt: both(prompt or " ", [image])
-    with quietly():
-        alone = _image_processor(settings)
+    # A processor may have defaults that override its image processor's settings.
+    if text.has_tokenizer and settings["processor_class"].endswith("Processor"):
+        alone = Processor.carried(settings, text).inner
+    else:
+        with quietly():
+            alone = _image_processor(settings)
     return lambda image, _: _called(alone, images=[image])
 
 

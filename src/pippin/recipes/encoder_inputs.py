@@ -83,7 +83,7 @@ def _processed(
     source: VisionSource, sizes: Sequence[int] | None, takes_text: bool
 ) -> EncoderInputs:
     """What the model's processor makes of any picture, and of a prompt if it takes one."""
-    process = source_processor(source.processor_settings, source.text if takes_text else None)
+    process = source_processor(source.processor_settings, source.text, takes_text)
     wide, tall = (process(Image.new("RGB", size), "?") for size in ((640, 480), (90, 300)))
     if any(x.shape != tall[name].shape for name, x in wide.items()):
         reason = "its processor gives each picture a shape of its own, and Core ML needs fixed ones"

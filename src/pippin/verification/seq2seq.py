@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from pippin.generation import Generator
+from pippin.package.language_model import SOURCE_IDS
 from pippin.verification.sources import given_sources, sample_sources
 from pippin.verification.texts import Text, TextVerifier
 
@@ -48,5 +49,5 @@ class Seq2SeqVerifier(TextVerifier):
     def _source_for_model(self, source: dict[str, Tensor]) -> dict[str, Tensor]:
         """A text is compared as it is. Padding shows in sound, as in a batch of transformers."""
         if "source_ids" not in self._driver.contracts[0].inputs.values():
-            source = self._driver.padded(source)[1]
-        return source
+            return self._driver.padded(source)[1]
+        return {"attention_mask": source[SOURCE_IDS].new_ones(source[SOURCE_IDS].shape)} | source

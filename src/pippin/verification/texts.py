@@ -104,7 +104,9 @@ class TextVerifier(Verifier[Text]):
         """`model` is the source with eager attention. `package` gives the tokenizer and context."""
         super().__init__(from_models, tolerance)
         self._model, self._context, self._text = model, package.context, package.text
-        self._vocabulary = min(model.get_input_embeddings().weight.shape[0], package.vocabulary)
+        self._vocabulary = package.vocabulary
+        if not package.start_tokens:
+            self._vocabulary = min(len(model.get_input_embeddings().weight), package.vocabulary)
         self._weights = sum(weight.numel() for weight in model.parameters())
         self._usual_length = min(
             max(_LONG_TEXT_WORK // self._weights, _SHORTEST_LONG), _LONGEST_LONG

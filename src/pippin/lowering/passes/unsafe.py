@@ -70,6 +70,7 @@ class Hazards:
         return {
             *self._lowered.exact,
             *self._feeding(suppressions),
+            *self._feeding(filter(self._takes_ids_from_floats, self.flow.ops)),
             *self._on_large_integers(),
             *self._feeding([*guards, *roots]),
             *self._until_squashed(unfit),
@@ -138,6 +139,13 @@ class Hazards:
 
         reads += filter(_casts_integer, self.flow.descendants(reads, carries_count))
         return self.flow.descendants(reads, lambda op: not self._squashes(op))
+
+    def _takes_ids_from_floats(self, op: Operation) -> bool:
+        """Whether it casts part of a float input to the indices of a lookup."""
+        if op.type != "cast" or not (_is_integer(op.outputs[0]) and _is_float(op.operand("x"))):
+            return False
+        is_lookup = any(each.type.startswith("gather") for each in self.flow.after(op))
+        return is_lookup and all(x is op or x.type in MOVES for x in self.flow.ancestors([op]))
 
     def _on_large_integers(self) -> set[Operation]:
         holders = (
