@@ -4,7 +4,7 @@ import json
 
 import torch
 import transformers as tf
-from tokenizers import pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 LETTERS = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ETAONIHSRD'"]
 _SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -76,3 +76,9 @@ def whisper_checkpoint(folder, seconds=2, positions=24, **changes):
     for each in (model, extractor, tokenizer):
         each.save_pretrained(folder)
     return model, extractor, tokenizer
+
+
+def letter_tokenizer(size):
+    """Each token is one character."""
+    backend = Tokenizer(models.BPE({chr(0x100 + n): n for n in range(size)}, []))
+    return tf.PreTrainedTokenizerFast(tokenizer_object=backend)

@@ -22,7 +22,7 @@ _CALIBRATION_WINDOWS = 6
 
 def whisper_cpp_encoder(source: Source, options: Options) -> tuple[dict[str, Entry], Options]:
     options.forbid(
-        ("dynamic_shapes", "sizes", "context", "parts", *INTERFACE_OPTIONS),
+        ("dynamic_shapes", "sizes", "context", "parts", "adapters", *INTERFACE_OPTIONS),
         "whisper.cpp sets the interface",
     )
     if options.fallback:
