@@ -20,8 +20,8 @@ ENCODERS = [
     "sentence-transformers/all-MiniLM-L6-v2",
     "microsoft/resnet-50",
     "google/vit-base-patch16-224",
-    "openai/whisper-tiny",
 ]
+WHISPER, WAV2VEC2 = "openai/whisper-tiny", "facebook/wav2vec2-base-960h"
 TRANSLATORS = {"google-t5/t5-small": "translate English to German: ", "facebook/bart-large-cnn": ""}
 PLAIN_INT4 = {"compress": {"format": "int4", "method": "round"}}
 CALIBRATED_INT4 = {"compress": {"format": "int4"}}
@@ -117,6 +117,20 @@ def small_models(bench):
     for source in ENCODERS:
         default_rows(bench, source.partition("/")[2], source, bench.peer_routes(source))
     conversion_row("`istft` of 4,096 points", bench.convert("benchmarks.istft", path="i.mlpackage"))
+
+
+def speech(bench):
+    conversion_table()
+    peer = bench.convert("benchmarks.peer_whisper", WHISPER, path="peer.mlpackage", as_peer=True)
+    default_rows(bench, "whisper-tiny", WHISPER, peer)
+    table("On the portable runtime", "Pippin", "PyTorch in float32")
+    for source, lengths in ((WHISPER, (30, 180)), (WAV2VEC2, (10,))):
+        bench.ours(source, verify=True)
+        for seconds in lengths:
+            package = bench.work / "ours.mlpackage"
+            _, (times,) = bench.run("benchmarks.transcribe", package, source, seconds)
+            cells = (f"{times[who]:.2f} s" for who in ("pippin", "transformers"))
+            row(f"{source.partition('/')[2]}, {seconds} s of speech", *cells)
 
 
 def compression(bench):
@@ -228,6 +242,7 @@ SECTIONS = {
     each.__name__: each
     for each in (
         small_models,
+        speech,
         compression,
         large_models,
         traffic,

@@ -24,13 +24,6 @@ EXAMPLES = {
     },
     "microsoft/resnet-50": IMAGE,
     "google/vit-base-patch16-224": IMAGE,
-    "openai/whisper-tiny": {
-        "input_features": torch.rand(1, 80, 3000),
-        "decoder_input_ids": TOKENS[:, :16].clone(),
-        # Without a mask transformers calls `diff`, which coremltools lacks.
-        "decoder_attention_mask": torch.ones_like(TOKENS[:, :16]),
-        "use_cache": False,
-    },
 }
 
 

@@ -113,7 +113,10 @@ def text_verifier(
 def _base_verifier(
     source: Source, models: Sequence[Model], tolerance: float, samples: Any
 ) -> TextVerifier:
-    reference, package = with_own_weights(source.model, "eager"), from_models(models)
+    package = from_models(models)
+    # Whisper's attention is plain, and over 1,500 frames the fused kernel halves the time.
+    is_fused = source.is_whisper and package.layout != "whisperkit"
+    reference = with_own_weights(source.model, "sdpa" if is_fused else "eager")
     if bool(package.start_tokens) != source.has_encoder:
         raise Mismatch("Only one of the package and the source is an encoder-decoder.")
     if isinstance(package, SpeechGenerator):
