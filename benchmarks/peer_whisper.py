@@ -38,7 +38,9 @@ def heads(x, attention):
 
 
 def attend(attention, x, keys, values, mask=None):
-    mixed = F.scaled_dot_product_attention(heads(attention.q_proj(x), attention), keys, values, mask)
+    mixed = F.scaled_dot_product_attention(
+        heads(attention.q_proj(x), attention), keys, values, mask
+    )
     return attention.out_proj(mixed.transpose(1, 2).flatten(2))
 
 

@@ -19,6 +19,9 @@ def transcribe(
         Literal["transcribe", "translate"] | None,
         typer.Option(help="translate writes English, whatever is spoken."),
     ] = None,
+    prompt: Annotated[
+        str | None, typer.Option(help="Text that might have come before, such as names to spell.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with timestamps.")] = False,
     srt: Annotated[bool, typer.Option("--srt", help="Print subtitles.")] = False,
     adapter: Adapter = None,
@@ -30,6 +33,6 @@ def transcribe(
     from pippin.generation.loading import load_transcriber
 
     transcript = load_transcriber(package, adapter=adapter, backend=backend).transcribe(
-        audio, language=language, task=task, timestamps=as_json or srt, progress=True
+        audio, language=language, task=task, prompt=prompt, timestamps=as_json or srt, progress=True
     )
     emit(transcript, transcript.srt().removesuffix("\n") if srt else transcript.text, as_json)
