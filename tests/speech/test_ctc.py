@@ -15,7 +15,7 @@ from tests.support.speech import ctc_checkpoint
 SPEECH = spoken_passage(RATE)
 OTHER_KINDS = [
     *("data2vec-audio", "hubert", "sew", "sew-d", "unispeech", "unispeech-sat"),
-    *("wav2vec2-conformer", "wavlm"),
+    *("wav2vec2-conformer", "wavlm", "wav2vec2-bert", "parakeet_ctc"),
 ]
 
 
@@ -42,18 +42,14 @@ def test_the_text_is_transformers(converted, level):
     assert pippin.load_lm(path).generate(audio=samples) == text_of(source, samples)
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        "wav2vec2-bert",
-        "parakeet_ctc",
-        *(pytest.param(kind, marks=pytest.mark.sweep) for kind in OTHER_KINDS),
-    ],
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", OTHER_KINDS)
 def test_other_kinds(tmp_path, kind):
     source = ctc_checkpoint(tmp_path / "source", kind)
-    path = pippin.convert(tmp_path / "source", path=tmp_path / "ctc", precision="float32").path
     samples = SPEECH[5000:53_080]
+    # SEW branches on whether it has an odd number of frames.
+    options = {"precision": "float32", "sizes": {"samples": [48_080]} if "sew" in kind else None}
+    path = pippin.convert(tmp_path / "source", path=tmp_path / "ctc", **options).path
     assert pippin.load_lm(path).generate(audio=samples) == text_of(source, samples)
 
 
@@ -109,6 +105,7 @@ def test_the_command(converted, cli, tmp_path):
         assert message in outcome.err
 
 
+@pytest.mark.sweep
 def test_for_the_neural_engine_compressed_on_the_users_recordings(tmp_path):
     source = ctc_checkpoint(tmp_path / "source", "wav2vec2-bert")
     files = [write_sound(tmp_path / f"{n}.wav", SPEECH[: n * RATE]) for n in (3, 12)]

@@ -63,6 +63,7 @@ def test_from_samples_to_text(tmp_path, family):
         package.transcribe(loud, language="de")
 
 
+@pytest.mark.sweep
 def test_with_an_extractor_that_cannot_be_rebuilt_it_takes_features(tmp_path, caplog):
     extractor = tf.Speech2TextFeatureExtractor(normalize_vars=False)
     _, report = converted(tmp_path, "speech_to_text", extractor, 8)

@@ -195,6 +195,15 @@ def test_for_the_neural_engine_compressed_on_the_users_recordings(tmp_path):
     assert pippin.load_lm(report.path).transcribe(file).segments
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("layout", ["gpu", "whisperkit", "whisper.cpp"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_checkpoint_stored_in_16_bits(tmp_path, layout, dtype):
+    whisper_checkpoint(tmp_path / "source")[0].to(dtype).save_pretrained(tmp_path / "source")
+    report = pippin.convert(tmp_path / "source", path=tmp_path / "whisper", layout=layout)
+    assert report.verification.matches
+
+
 @pytest.mark.hub
 @pytest.mark.sweep
 def test_whisper_tiny(tmp_path):
