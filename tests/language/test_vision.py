@@ -13,7 +13,7 @@ from PIL import Image
 import pippin
 from pippin.cli.output import printable
 from pippin.generation.processor import Processor
-from pippin.package.vision import PROCESSOR_FILE
+from pippin.package.media import PROCESSOR_FILE
 from tests.support.vision import SIZES, converted, picture, source_inputs, step_errors
 from tests.support.vision_types import tiny_pair
 
@@ -50,7 +50,7 @@ def lm(tiled):
 
 def test_one_encoder_takes_the_tiles_of_any_images(tiled, lm):
     model, processor, _, report = tiled
-    assert [each.function for each in lm.vision.about.encoders] == ["encode_image"]
+    assert [each.function for each in lm.media.about.encoders] == ["encode_image"]
     assert "a made-up picture" in str(report)
     images = [picture(300, 90), picture(50, 50, seed=1)]
     assert step_errors(lm, model, processor, images).max() < 0.01
@@ -103,7 +103,7 @@ def test_a_cache_serves_only_the_same_image(lm):
     session.feed(first)
     assert session.keep_prefix(lm.encode("<image>What?", [picture(60, 60)])) == len(first)
     kept = session.keep_prefix(second)
-    assert kept == next(at for at, x in enumerate(second) if int(x) in lm.vision.about.image_tokens)
+    assert kept == next(at for at, x in enumerate(second) if int(x) in lm.media.about.media_tokens)
     np.testing.assert_allclose(session.feed(second[kept:])[-1], lm.logits(second)[-1], atol=0.01)
     assert np.abs(lm.logits(first)[-1] - lm.logits(second)[-1]).max() > 0.05
 

@@ -24,7 +24,7 @@ def pair_of(model_type):
 
 
 def errors_of(package, model, processor):
-    takes_one = package.vision.about.takes_one_image or not processor.chat_template
+    takes_one = package.media.about.takes_one_image or not processor.chat_template
     images = [picture(112, 84, seed) for seed in range(1 if takes_one else 2)]
     return step_errors(package, model, processor, images)
 

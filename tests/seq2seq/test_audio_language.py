@@ -100,7 +100,7 @@ def test_a_prompt_may_have_several_recordings(model_type, encoders, tmp_path):
     model, processor = tiny_audio_pair(model_type)
     options = QUICK | {"context": 1024, "sizes": {"seconds": [1, 2]}}
     lm = converted(model, processor, tmp_path, **options)
-    assert len(lm.vision.about.encoders) == encoders
+    assert len(lm.media.about.encoders) == encoders
     assert step_errors(lm, model, processor, [LONG, SHORT], [2, 1]).max() < 0.005
 
 

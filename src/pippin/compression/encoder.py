@@ -32,8 +32,8 @@ from pippin.errors import PippinError
 from pippin.package.adapters import adapter_names
 from pippin.package.constant import Constant
 from pippin.package.language_model import LanguageModel
+from pippin.package.media import Media
 from pippin.package.program import Model
-from pippin.package.vision import Vision
 from pippin.progress import Steps
 
 _FEWEST_ROWS, _MOST_ROWS = 256, 2048
@@ -72,7 +72,7 @@ class Encoder:
     def _workload_for(self, models: Sequence[Model]) -> Workload:
         if (about := LanguageModel.read(models[0])) and about.start_tokens:
             return Seq2SeqWorkload(models, self._options.calibration)
-        if Vision.read(models[0]):
+        if Media.read(models[0]):
             return VisionWorkload(models, self._options.calibration)
         if as_language_model(models):
             return TextWorkload(models, self._options.calibration)

@@ -27,16 +27,16 @@ _REPLY = 32
 
 class VisionWorkload(TextWorkload):
     def __init__(self, models: Sequence[Model], given: str | Iterable[Any] | None) -> None:
-        vision = from_models(models).vision
-        assert vision
-        self._vision = vision
-        images, texts = media_and_others(given, vision)
+        prompts = from_models(models).media
+        assert prompts
+        self._media = prompts
+        images, texts = media_and_others(given, prompts)
         super().__init__(models, None if given is None or (images and not texts) else texts)
         self._are_given = bool(images)
         images, kept = hold_out(images, 1, 1)
         self._images = images or self._made_up(seed=1)
         self._shown, *_ = kept or self._made_up(seed=2)
-        subject = f"the {vision.item} held out" if kept else made_up_title(vision)
+        subject = f"the {prompts.item} held out" if kept else made_up_title(prompts)
         self.measured_on += f" and a reply about {subject}"
 
     def calibrate(self, recorder: Recorder, rows: int, steps: Steps) -> None:
@@ -44,8 +44,8 @@ class VisionWorkload(TextWorkload):
         model = from_models(recorder.models, recorder)
         for image in steps.each("Recording media", self._images, len(self._images)):
             model.session().advance(self._prompt(image)[: model.context])
-        given = f"the {self._vision.item}s given"
-        self.calibrated_on += f" and {given if self._are_given else made_up_title(self._vision)}"
+        given = f"the {self._media.item}s given"
+        self.calibrated_on += f" and {given if self._are_given else made_up_title(self._media)}"
 
     def outputs(
         self, models: Sequence[Model], brief: bool = False, observer: Observer | None = None
@@ -75,9 +75,9 @@ class VisionWorkload(TextWorkload):
         return prompt, reply
 
     def _made_up(self, seed: int) -> list[Any]:
-        made = made_up_media(self._vision, seed)
-        hears = self._vision.about.hearing
+        made = made_up_media(self._media, seed)
+        hears = self._media.about.hearing
         return made if hears else [dead_leaves(x.width, x.height, seed) for x in made]
 
     def _prompt(self, image: Any) -> list[int]:
-        return self._vision.encode(self._vision.about.example, [image])
+        return self._media.encode(self._media.about.example, [image])

@@ -126,8 +126,8 @@ def _base_verifier(
         return SpeechVerifier(*arguments)
     if source.has_encoder:
         return Seq2SeqVerifier(reference, package, tolerance, samples)
-    if package.vision:
-        hears = package.vision.about.hearing
+    if package.media:
+        hears = package.media.about.hearing
         if not (is_audio_language if hears else is_vision_language)(reference):
             what = "audio" if hears else "images"
             raise Mismatch(f"The package takes {what}, and the source does not.")

@@ -13,11 +13,11 @@ from pippin.checker.eligibility import Exit
 from pippin.checker.graph import result_type
 from pippin.compression import CompressionReport
 from pippin.package.language_model import TOKENIZER_FILE, LanguageModel
+from pippin.package.media import PROCESSOR_FILE
 from pippin.package.metadata import ComputeUnits, Loading
 from pippin.package.program import Model
 from pippin.package.speech import Audio, Ctc
 from pippin.package.types import DType
-from pippin.package.vision import PROCESSOR_FILE
 from pippin.partition import Split
 from pippin.verification.agreement import Agreement
 

@@ -25,13 +25,13 @@ from pippin.package.atomic import staged
 from pippin.package.labels import TokenLabels
 from pippin.package.language_model import LanguageModel
 from pippin.package.layout import PathLike
+from pippin.package.media import Media
 from pippin.package.metadata import ComputeUnits
 from pippin.package.pipelines import final_suppression
 from pippin.package.program import Model
 from pippin.package.signature import Leaf, Signature, Signatures, leaves
 from pippin.package.speech import WhisperCpp
 from pippin.package.suppression import Suppression
-from pippin.package.vision import Vision
 from pippin.progress import Steps
 from pippin.quiet import quietly
 from pippin.recipes.detectors import Detector
@@ -191,7 +191,7 @@ def _verifier(
     if is_language_package := LanguageModel.read(parts[0]) is not None:
         from pippin.sources.tokenizer import is_the_checkpoints
 
-        options = replace(options, text_only=Vision.read(parts[0]) is None)
+        options = replace(options, text_only=Media.read(parts[0]) is None)
         if not is_the_checkpoints(parts[0].attachments):
             options = replace(options, tokenizer=False)
     if WhisperCpp.read(parts[0]):

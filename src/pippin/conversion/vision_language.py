@@ -6,7 +6,7 @@ from pippin.conversion.options import Options
 from pippin.conversion.sizes import combinations
 from pippin.errors import PippinError
 from pippin.package.hub import Unreachable
-from pippin.package.vision import MOST_SECONDS
+from pippin.package.media import MOST_SECONDS
 from pippin.recipes.audio_language.source import AudioSource, is_audio_language
 from pippin.recipes.source import Source, is_language_model
 from pippin.recipes.vision.source import VisionSource

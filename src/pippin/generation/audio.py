@@ -9,7 +9,7 @@ import numpy as np
 from pippin.errors import PippinError
 from pippin.generation.images import ImagePrompts, render_chat
 from pippin.generation.text import Messages
-from pippin.package.vision import Hearing
+from pippin.package.media import Hearing
 from pippin.runtime.audio import Recording
 
 

@@ -14,7 +14,7 @@ _TEXT_MARK = "<asr_text>"
 
 
 class AudioGenerator(Generator):
-    vision: AudioPrompts
+    media: AudioPrompts
 
     def transcribe(
         self,
@@ -33,7 +33,7 @@ class AudioGenerator(Generator):
         """
         if language or task:
             raise PippinError("Only Whisper takes a language or a task. Give neither.")
-        hearing = self.vision.hearing
+        hearing = self.media.hearing
         prompt = prompt or ("" if hearing.request else _QUESTION)
         options.setdefault("max_new_tokens", None)
 

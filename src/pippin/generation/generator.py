@@ -87,11 +87,11 @@ class Generator(TextModel):
     ) -> tuple[Any, bool]:
         """The prompt's tokens, and whether the reply continues its text."""
         if isinstance(prompt, str):
-            hearing = self.vision and self.vision.about.hearing
+            hearing = self.media and self.media.about.hearing
             if hearing and hearing.request and len(media) == 1 and not (prompt or variables):
                 return self.encode_with(hearing.request, media), False
             require_text(prompt or " " * len(media), self.context)
-            placeholder = self.vision.about.placeholder if media and self.vision else ""
+            placeholder = self.media.about.placeholder if media and self.media else ""
             is_question = bool(media) and not (placeholder and placeholder in prompt)
             chat = chat or (is_question and self.text.has_chat_template)
             if chat or variables.keys() & TEMPLATE_ARGUMENTS:

@@ -24,8 +24,8 @@ from pippin.generation.processor import (
     tiles_of,
 )
 from pippin.generation.text import Messages, Text
+from pippin.package.media import PROCESSOR_FILE, Media, MediaEncoder
 from pippin.package.metadata import damaged
-from pippin.package.vision import PROCESSOR_FILE, ImageEncoder, Vision
 from pippin.runtime.files import read_image
 from pippin.runtime.images import as_shown
 
@@ -38,7 +38,7 @@ class ImagePrompts:
     kind, item = "image", "image"
     """The type of a message's part, and what an error calls one."""
 
-    def __init__(self, about: Vision, attachments: Mapping[str, bytes], text: Text) -> None:
+    def __init__(self, about: Media, attachments: Mapping[str, bytes], text: Text) -> None:
         self.about, self._attachments, self._text = about, attachments, text
 
     @cached_property
@@ -85,7 +85,7 @@ class ImagePrompts:
     def _alone(self, image: Image.Image) -> Inputs:
         return self.processor(self.about.example, [image])
 
-    def _calls(self, inputs: Inputs) -> list[tuple[ImageEncoder, TowerCall]]:
+    def _calls(self, inputs: Inputs) -> list[tuple[MediaEncoder, TowerCall]]:
         encoders = {each.geometry: each for each in self.about.encoders}
         pieces = (not self.about.encoders[0].size and tiles_of(inputs)) or [inputs]
         found = [encoders.get(geometry_of(piece)) for piece in pieces]
@@ -99,10 +99,10 @@ class ImagePrompts:
 
 
 def marked(
-    ids: list[int], images: Sequence[Sequence[tuple[ImageEncoder, TowerCall]]], about: Vision
+    ids: list[int], images: Sequence[Sequence[tuple[MediaEncoder, TowerCall]]], about: Media
 ) -> list[int]:
     """The ids, with a `MediaToken` wherever an image changes what a token means."""
-    tokens, own = list(ids), frozenset(about.image_tokens)
+    tokens, own = list(ids), frozenset(about.media_tokens)
     slots = [at for at, token in enumerate(ids) if token in own]
     if len(slots) != (made := sum(each.tokens for calls in images for each, _ in calls)):
         what = "recording" if about.hearing else "image"
@@ -138,7 +138,7 @@ def marked(
     return tokens
 
 
-def _blocks(ids: list[int], about: Vision) -> list[list[int]]:
+def _blocks(ids: list[int], about: Media) -> list[list[int]]:
     """The runs of tokens that see each other in both directions."""
     inside = frozenset(ids if about.bidirectional == "prompt" else about.block_tokens)
     runs = itertools.groupby(range(len(ids)), lambda at: ids[at] in inside)

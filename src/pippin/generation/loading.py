@@ -19,9 +19,9 @@ from pippin.package.adapters import with_adapter
 from pippin.package.generation import GenerationSettings
 from pippin.package.language_model import LanguageModel
 from pippin.package.layout import PathLike, packages_at
+from pippin.package.media import PROCESSOR_FILE, Media
 from pippin.package.program import Model
 from pippin.package.speech import Audio, Ctc
-from pippin.package.vision import PROCESSOR_FILE, Vision
 
 
 def load_lm(path: PathLike, adapter: str | None = None, **options: Any) -> Generator | CtcModel:
@@ -99,7 +99,7 @@ def _assemble(
     kind: type[Generator] = SpeechGenerator if Audio.read(parts[0].package) else Generator
     if about.start_tokens and PROCESSOR_FILE in parts[0].package.attachments:
         kind = PictureGenerator
-    if (media := Vision.read(parts[0].package)) and media.hearing:
+    if (media := Media.read(parts[0].package)) and media.hearing:
         kind = AudioGenerator
     driver = WhisperKitDriver if about.layout == "whisperkit" else Driver
     return kind(driver(parts, contracts, about.context), about, text, settings, observer)

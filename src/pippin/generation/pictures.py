@@ -9,8 +9,8 @@ from pippin.errors import PippinError
 from pippin.generation.generator import Generator
 from pippin.generation.images import open_images
 from pippin.generation.processor import Inputs, source_processor
+from pippin.package.media import PROCESSOR_FILE
 from pippin.package.metadata import damaged
-from pippin.package.vision import PROCESSOR_FILE
 
 
 class PictureGenerator(Generator):

@@ -16,7 +16,7 @@ from pippin.generation.state import TextState
 from pippin.generation.text import Messages, Text, require_text
 from pippin.package.generation import GenerationSettings
 from pippin.package.language_model import SOURCE_IDS, LanguageModel
-from pippin.package.vision import Vision
+from pippin.package.media import Media
 from pippin.runtime import Observer, features
 
 
@@ -43,9 +43,9 @@ class TextModel:
         """What an encoder-decoder's text begins with. Empty for any other model."""
         self.source_vocabulary = about.source_vocabulary
         package = driver.parts[0].package
-        seeing = Vision.read(package)
-        kind = AudioPrompts if seeing and seeing.hearing else ImagePrompts
-        self.vision = kind(seeing, package.attachments, text) if seeing else None
+        media = Media.read(package)
+        kind = AudioPrompts if media and media.hearing else ImagePrompts
+        self.media = kind(media, package.attachments, text) if media else None
         """Set if its prompts may have images, or else recordings."""
 
     def open_media(self, images: Any = None, audio: Any = None) -> list[Any]:
@@ -55,9 +55,9 @@ class TextModel:
         return [self._prompts_with("audio").open(each) for each in recordings(audio)] or opened
 
     def _prompts_with(self, kind: str) -> ImagePrompts:
-        if not self.vision or self.vision.kind != kind:
+        if not self.media or self.media.kind != kind:
             raise takes_no(kind)
-        return self.vision
+        return self.media
 
     def encode(self, text: str, images: Any = None, audio: Any = None) -> list[int]:
         """The tokens of a text with a placeholder for each image or recording, which they carry."""
@@ -65,14 +65,12 @@ class TextModel:
 
     def encode_with(self, text: str, opened: list[Any]) -> list[int]:
         """Like `encode`, given what `open_media` gave."""
-        return (
-            self.vision.encode(text, opened) if self.vision and opened else self.text.encode(text)
-        )
+        return self.media.encode(text, opened) if self.media and opened else self.text.encode(text)
 
     def encode_chat(self, messages: Messages, variables: Mapping[str, Any] = {}) -> list[int]:
         for kind in kinds_in(messages):
             self._prompts_with(kind)
-        return (self.vision or self.text).encode_chat(messages, variables)
+        return (self.media or self.text).encode_chat(messages, variables)
 
     def logits(self, token_ids: npt.ArrayLike, *, source: Any = None) -> np.ndarray:
         """Float32 logits of shape (len, vocabulary), from a fresh state."""

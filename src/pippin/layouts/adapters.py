@@ -8,8 +8,8 @@ from pippin.lowering.lowered import LoweredModel
 from pippin.lowering.sharing import share_constants
 from pippin.package.adapters import AdapterInfo, Adapters
 from pippin.package.language_model import EncoderInfo, FunctionInfo, LanguageModel
+from pippin.package.media import Media
 from pippin.package.names import legal
-from pippin.package.vision import Vision
 
 
 def function_prefixes(names: Collection[str]) -> dict[str, str]:
@@ -51,7 +51,7 @@ def _add(package: LoweredModel, own: LoweredModel, prefix: str) -> AdapterInfo:
     infos: list[FunctionInfo | EncoderInfo] = [*about.contract.functions, *about.contract.encoders]
     for info in infos:
         info.name = moved(info.name)
-    for tower in vision.encoders if (vision := Vision.read(own.shell)) else ():
+    for tower in media.encoders if (media := Media.read(own.shell)) else ():
         tower.function = moved(tower.function)
     usual, files = package.shell.attachments, own.shell.attachments
     folder = f"adapters/{prefix.strip('_')}"
@@ -60,5 +60,5 @@ def _add(package: LoweredModel, own: LoweredModel, prefix: str) -> AdapterInfo:
     places = {file: f"{folder}/{file}" for file in differing}
     package.shell.attachments = usual | {place: files[file] for file, place in places.items()}
     return AdapterInfo(
-        language_model=about, vision=vision, attachments=dict.fromkeys(lacking) | places
+        language_model=about, media=media, attachments=dict.fromkeys(lacking) | places
     )

@@ -7,15 +7,15 @@ import pydantic
 
 from pippin.errors import PippinError
 from pippin.package.language_model import LanguageModel
+from pippin.package.media import Media
 from pippin.package.metadata import KEY, Section, stored_sections
 from pippin.package.program import Model
-from pippin.package.vision import Vision
 
 
 class AdapterInfo(pydantic.BaseModel):
     language_model: LanguageModel
     """What stands for the package's own section. Its contract names the adapter's functions."""
-    vision: Vision | None = None
+    media: Media | None = None
     """Likewise, with its own image encoders."""
     attachments: dict[str, str | None] = {}
     """For each of the tokenizer's files that differs, the attachment in its place, if any."""
@@ -42,8 +42,8 @@ def with_adapter(model: Model, name: str | None) -> Model:
     view = replace(model, user_metadata=model.user_metadata | {KEY: json.dumps(sections)})
     if stored and name is not None:
         (own := stored.adapters[name]).language_model.store(view)
-        if own.vision:
-            own.vision.store(view)
+        if own.media:
+            own.media.store(view)
         places = {file: file for file in model.attachments} | own.attachments
         files = model.attachments
         view.attachments = {file: files[place] for file, place in places.items() if place in files}

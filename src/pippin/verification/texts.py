@@ -167,7 +167,7 @@ class TextVerifier(Verifier[Text]):
         """
         tokens = trial.tokens
         if trial.images:
-            prompts = package.vision
+            prompts = package.media
             assert prompts
             marked = prompts.encode(trial.prompt, [prompts.open(x.numpy()) for x in trial.images])
             tokens = marked + tokens[len(marked) :]

@@ -31,27 +31,27 @@ _STRIP = (1024, 256)
 class VisionVerifier(TextVerifier):
     def __init__(self, model: Any, package: Generator, tolerance: float, samples: Any) -> None:
         """`samples` are texts and images."""
-        assert package.vision
-        self._vision = package.vision
-        self._images, texts = media_and_others(samples, self._vision)
+        assert package.media
+        self._media = package.media
+        self._images, texts = media_and_others(samples, self._media)
         super().__init__(model, package, tolerance, sample_texts(texts, package))
 
     def _first_trials(self, package: Generator, samples: Sequence[list[int]]) -> list[Text]:
         first, *others = super()._first_trials(package, samples)
-        shown = [(made_up_title(self._vision), each) for each in made_up_media(self._vision)]
+        shown = [(made_up_title(self._media), each) for each in made_up_media(self._media)]
         shown += [("the samples", each) for each in self._images]
         return [first, *(self._after(*each) for each in shown), *others]
 
     def _after(self, title: str, image: Any) -> Text:
-        image, prompt = self._vision.fitted(image), self._vision.about.example
-        ids = list(map(int, self._vision.encode(prompt, [image])))
+        image, prompt = self._media.fitted(image), self._media.about.example
+        ids = list(map(int, self._media.encode(prompt, [image])))
         if len(ids) >= self._context:
             what = "an image of {} x {}".format(*image.size) if _is_image(image) else "a recording"
             raise PippinError(
                 f"A prompt with {what} takes {len(ids)} tokens,"
                 f" and the context is {self._context}. Pass a larger context."
             )
-        own = {*self._vision.about.image_tokens, *self._vision.about.block_tokens}
+        own = {*self._media.about.media_tokens, *self._media.about.block_tokens}
         own |= {
             value for name, value in self._model.config.to_dict().items() if _is_id(name, value)
         }
@@ -77,10 +77,10 @@ class VisionVerifier(TextVerifier):
     def _model_inputs(self, trial: Text, ids: Tensor) -> dict[str, Any]:
         if not trial.images:
             return {"input_ids": ids}
-        images = [self._vision.open(each.numpy()) for each in trial.images]
-        inputs = self._vision.processor.for_model(self._model, trial.prompt, images)
+        images = [self._media.open(each.numpy()) for each in trial.images]
+        inputs = self._media.processor.for_model(self._model, trial.prompt, images)
         # In PaliGemma's token types, text that follows the prompt is 1.
-        is_prefix = self._vision.about.bidirectional == "prompt"
+        is_prefix = self._media.about.bidirectional == "prompt"
         for name, types in inputs.items():
             if is_per_token(name):
                 value = int(is_prefix or name == "attention_mask")
@@ -94,36 +94,36 @@ class VisionVerifier(TextVerifier):
         return super()._explain(trial, package, worst)
 
 
-def made_up_title(vision: ImagePrompts) -> str:
-    return "synthetic speech" if vision.about.hearing else "a made-up picture"
+def made_up_title(prompts: ImagePrompts) -> str:
+    return "synthetic speech" if prompts.about.hearing else "a made-up picture"
 
 
-def made_up_media(vision: ImagePrompts, seed: int = 0) -> list[Any]:
+def made_up_media(prompts: ImagePrompts, seed: int = 0) -> list[Any]:
     """A picture for each encoder, or speech for each duration, which leaves room for silence."""
-    if hearing := vision.about.hearing:
+    if hearing := prompts.about.hearing:
         rate, durations = hearing.sample_rate, enumerate(hearing.seconds, seed)
         return [passage_clip(rate, seconds * rate * 7 // 8, n)[1] for n, seconds in durations]
     random = torch.Generator().manual_seed(seed)
-    sizes = [each.size or _STRIP for each in vision.about.encoders]
+    sizes = [each.size or _STRIP for each in prompts.about.encoders]
     pixels = (picture((1, 3, height, width), random)[0] for width, height in sizes)
     return [Image.fromarray(each.permute(1, 2, 0).byte().numpy()) for each in pixels]
 
 
-def media_and_others(samples: Any, vision: ImagePrompts) -> tuple[list[Any], list[Any]]:
+def media_and_others(samples: Any, prompts: ImagePrompts) -> tuple[list[Any], list[Any]]:
     is_one = isinstance(samples, Image.Image) or _is_sound(samples)
     given = [] if samples is None else [samples] if is_one else list(listed(samples))
-    hearing = vision.about.hearing
+    hearing = prompts.about.hearing
     is_own = _is_sound if hearing else _is_image
     own, others = [x for x in given if is_own(x)], [x for x in given if not is_own(x)]
     if hearing and own:
         rate = hearing.sample_rate
         return list(given_clips(own, rate, rate * max(hearing.seconds))), others
-    return list(map(vision.open, own)), others
+    return list(map(prompts.open, own)), others
 
 
 def _is_sound(sample: Any) -> bool:
     if isinstance(sample, Path):
-        return (mimetypes.guess_type(sample)[0] or "").startswith(("audio/", "video/"))
+        return not (mimetypes.guess_type(sample)[0] or "").startswith("text/")
     return isinstance(sample, np.ndarray | Tensor) and "float" in str(sample.dtype)
 
 

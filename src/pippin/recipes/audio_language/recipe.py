@@ -11,7 +11,7 @@ from pippin.errors import PippinError
 from pippin.generation import voxtral
 from pippin.generation.images import render_chat, with_media
 from pippin.generation.processor import Inputs, geometry_of, pixels_of
-from pippin.package.vision import ENCODE_AUDIO, Hearing, ImageEncoder, Vision
+from pippin.package.media import ENCODE_AUDIO, Hearing, Media, MediaEncoder
 from pippin.quiet import quietly
 from pippin.recipes.audio_language.source import AudioSource
 from pippin.recipes.bundle import Bundle
@@ -49,13 +49,13 @@ def bundle(source: AudioSource, context: int | None, seconds: Sequence[int]) -> 
         encoders, own = [], set()
         for (geometry, (duration, inputs)), found in zip(distinct.items(), probes, strict=True):
             name, ids = f"{ENCODE_AUDIO}_{duration}s", inputs["input_ids"][0, found.slots]
-            encoders.append(ImageEncoder(function=name, tokens=len(ids), geometry=geometry))
+            encoders.append(MediaEncoder(function=name, tokens=len(ids), geometry=geometry))
             own.update(ids.tolist())
             made.towers[name] = tower(model, inputs, found)
     made.sections.append(
-        Vision(
+        Media(
             encoders=encoders,
-            image_tokens=sorted(own),
+            media_tokens=sorted(own),
             placeholder=placeholder,
             example=example,
             takes_parts=not is_inline and takes_parts(source.text),

@@ -15,7 +15,7 @@ from pippin.generation.processor import Inputs, geometry_of, is_per_token, tiles
 from pippin.generation.text import Text
 from pippin.graph.encoder import Encoder
 from pippin.graph.passes.norms import fuse_rms_norms
-from pippin.package.vision import ENCODE_IMAGE, ImageEncoder, Vision
+from pippin.package.media import ENCODE_IMAGE, Media, MediaEncoder
 from pippin.recipes.bundle import Bundle
 from pippin.recipes.causal import refusing
 from pippin.recipes.interfaces import Uncacheable
@@ -148,13 +148,13 @@ class _Recipe:
         text = {name: x[:, kept] for name, x in inputs.items() if is_per_token(name)}
         return _Example(text | tiles[at][0])
 
-    def _describe(self, examples: list[_Example], probes: list[Probe]) -> Vision:
+    def _describe(self, examples: list[_Example], probes: list[Probe]) -> Media:
         encoders, own, in_blocks = [], set(), set()
         bidirectional: Literal["image", "prompt"] | None = None
         for (inputs, size), found in zip(examples, probes, strict=True):
             ids, slots = inputs["input_ids"][0], found.slots.nonzero()[:, 0].tolist()
             own.update(ids[slots].tolist())
-            encoder = ImageEncoder(
+            encoder = MediaEncoder(
                 function=ENCODE_IMAGE + ("_{}x{}".format(*size) if size else ""),
                 tokens=len(slots),
                 size=size,
@@ -167,9 +167,9 @@ class _Recipe:
                 ahead = found.ends > torch.arange(len(ids))
                 in_blocks.update([*ids[ahead].tolist(), *ids[found.ends[ahead]].tolist()])
             encoders.append(encoder)
-        return Vision(
+        return Media(
             encoders=encoders,
-            image_tokens=sorted(own),
+            media_tokens=sorted(own),
             placeholder=self._placeholder,
             example=self._prompt(1),
             takes_parts=self._takes_parts,
@@ -177,7 +177,7 @@ class _Recipe:
             block_tokens=tuple(sorted(in_blocks)) if bidirectional == "image" else (),
         )
 
-    def _require_same_places(self, about: Vision, size: Size, images: int) -> None:
+    def _require_same_places(self, about: Media, size: Size, images: int) -> None:
         """Holds the description to the model, on another prompt."""
         found = probe(self._outline, inputs := self._inputs(size, images, opening=_OPENING))
         encoder, ids = about.encoders[0], inputs["input_ids"][0].tolist()
@@ -216,7 +216,7 @@ def context_for(source: VisionSource, wanted: int | None, prompts: list[int]) ->
     return context
 
 
-def _place(encoder: ImageEncoder, positions: Tensor, slots: list[int]) -> None:
+def _place(encoder: MediaEncoder, positions: Tensor, slots: list[int]) -> None:
     """Stores the positions of the image's tokens, and of any around them that are not as text's."""
     lag = positions - torch.arange(positions.shape[1])
     start = min([slots[0], *lag.any(0).nonzero()[:, 0].tolist()])

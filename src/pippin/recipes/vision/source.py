@@ -17,7 +17,7 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from pippin.errors import PippinError
 from pippin.generation.processor import Processor
 from pippin.generation.text import Text
-from pippin.package.vision import PROCESSOR_FILE
+from pippin.package.media import PROCESSOR_FILE
 from pippin.recipes.source import Source, encoder_config, encoder_decoder_class, origin_of
 from pippin.sources.checkpoint import Checkpoint
 

@@ -1,4 +1,4 @@
-"""What a vision-language model's package says of how images, or sound, enter its text."""
+"""What a language model's package says of how images or recordings enter its text."""
 
 from typing import Annotated, Literal
 
@@ -11,7 +11,7 @@ PROCESSOR_FILE = "processor/processor_config.json"
 MOST_SAMPLE_RATE, MOST_SECONDS = 192_000, 3600
 
 
-class ImageEncoder(pydantic.BaseModel):
+class MediaEncoder(pydantic.BaseModel):
     function: str
     tokens: pydantic.PositiveInt
     """How many embeddings it gives."""
@@ -40,12 +40,12 @@ class Hearing(pydantic.BaseModel):
     """Whether the chat template takes only strings, in which the placeholder must be written."""
 
 
-class Vision(Section):
-    key = "vision"
+class Media(Section):
+    key = "media"
 
-    encoders: list[ImageEncoder] = pydantic.Field(min_length=1)
-    image_tokens: list[int]
-    """The ids whose embeddings come from an encoder, in a prompt with images."""
+    encoders: list[MediaEncoder] = pydantic.Field(min_length=1)
+    media_tokens: list[int]
+    """The ids whose embeddings come from an encoder, in a prompt with images or recordings."""
     placeholder: str
     """What stands for an image in plain text. Empty if the processor places images by itself."""
     example: str
