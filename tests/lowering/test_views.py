@@ -170,3 +170,11 @@ def test_refusals(function, shape, reason):
 def test_a_write_to_entries_that_share_memory_is_refused(write):
     (refusal,) = pippin.explain(Fn(lambda x: changed(x, write)).eval(), (rand(4, 6),))
     assert "share memory" in refusal.reason
+
+
+@pytest.mark.parametrize("precision", ["float32", "auto"])
+def test_a_split_into_many_pieces(precision):
+    def join(x):
+        return torch.cat([piece.flip(1).tanh() for piece in (x * 2).split(3, 1)], 1)
+
+    assert "split" in assert_converts(join, torch.randn(2, 200), precision=precision)

@@ -115,7 +115,7 @@ class Emitter:
 
         symbols: dict[Size, sympy.Symbol] = {}
         forms = tuple(
-            (name, tuple(self._form(value, symbols) for value in values))
+            (name, tuple(self._form(value, symbols, name) for value in values))
             for name, values in given.items()
         )
         inferred = infer(op_type, self.target, forms)
@@ -221,7 +221,7 @@ class Emitter:
             return item
         return (self.literal(item),)
 
-    def _form(self, value: Value, symbols: dict[Size, sympy.Symbol]) -> Form:
+    def _form(self, value: Value, symbols: dict[Size, sympy.Symbol], name: str) -> Form:
         operand = value.operand
         if isinstance(operand, Variable):
             shape = value.shape
@@ -233,6 +233,8 @@ class Emitter:
                     for size in shape
                 )
             return Form(value.dtype, shape, is_state=isinstance(operand.type, StateType))
+        if name == "split_sizes":  # However many they are, they give the results' shapes.
+            return Form(operand.dtype, operand.shape, True, tuple(operand.array().tolist()))
         if operand not in self._forms:
             if isinstance(operand, TorchConstant):
                 operand.require_fit()
