@@ -14,7 +14,7 @@ from pippin.package.types import DType
 from pippin.verification.metrics import kl_divergences
 from pippin.verification.speech import spoken_passage
 from tests.support.sound import RATE, write_sound
-from tests.support.speech import whisper_checkpoint
+from tests.support.speech import pretrained, whisper_checkpoint
 
 SPEECH = spoken_passage(RATE)[5000:]
 NAMES = ("MelSpectrogram", "AudioEncoder", "TextDecoder")
@@ -137,6 +137,13 @@ def test_other_alignment_heads_are_a_mismatch(source, folder, tmp_path):
         pippin.verify(folder, tmp_path)
 
 
+@pytest.mark.sweep
+def test_a_recording_verifies_the_folder_on_a_mac(source, folder, tmp_path, a_mac):
+    file = tmp_path / "trials.safetensors"
+    assert pippin.verify(folder, source[1], save=file).native[0].matches
+    assert pippin.verify(folder, file).matches
+
+
 def test_the_folder_compresses(source, folder, tmp_path):
     file = write_sound(tmp_path / "a.wav", SPEECH[: 3 * RATE])
     report = pippin.compress(folder, tmp_path / "small", "int8", calibration=file)
@@ -201,8 +208,7 @@ def test_what_does_not_fit(source, tmp_path, layout):
 @pytest.mark.sweep
 def test_whisper_tiny(tmp_path):
     name = "openai/whisper-tiny"
-    loaders = tf.AutoModelForSpeechSeq2Seq, tf.AutoFeatureExtractor, tf.AutoTokenizer
-    source = [each.from_pretrained(name) for each in loaders]
+    source = pretrained(name, tf.AutoModelForSpeechSeq2Seq)
     kit = WhisperKit(pippin.convert(name, path=tmp_path / "kit", layout="whisperkit").path)
     for samples in (SPEECH[: 30 * RATE], SPEECH[30 * RATE : 40 * RATE] * 0.03):
         text = source[0].generate(features_of(source[1], samples), language="en")[0].tolist()

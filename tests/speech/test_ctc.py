@@ -10,7 +10,7 @@ from pippin import PippinError
 from pippin.runtime.audio import read_audio
 from pippin.verification.speech import spoken_passage
 from tests.support.sound import RATE, speak, write_sound
-from tests.support.speech import ctc_checkpoint
+from tests.support.speech import ctc_checkpoint, pretrained
 
 SPEECH = spoken_passage(RATE)
 OTHER_KINDS = [
@@ -137,8 +137,7 @@ def test_a_checkpoint_without_its_feature_extractor(tmp_path):
 @pytest.mark.sweep
 def test_wav2vec2_base(tmp_path):
     name = "facebook/wav2vec2-base-960h"
-    loaders = tf.AutoModelForCTC, tf.AutoFeatureExtractor, tf.AutoTokenizer
-    source = [each.from_pretrained(name) for each in loaders]
+    source = pretrained(name, tf.AutoModelForCTC)
     samples = read_audio(speak("The old bridge will be replaced next year.", tmp_path / "a.wav"))
     model = pippin.load_lm(pippin.convert(name, path=tmp_path / "ctc").path)
     for level in (1, 0.03):

@@ -15,7 +15,7 @@ from pippin.package.speech import Timestamps
 from pippin.runtime.audio import read_audio
 from pippin.verification.speech import spoken_passage
 from tests.support.sound import RATE, speak, write_sound
-from tests.support.speech import whisper_checkpoint
+from tests.support.speech import pretrained, whisper_checkpoint
 
 SPEECH = spoken_passage(RATE)[5000:]
 SHORT = SPEECH[: 2 * RATE]
@@ -162,6 +162,13 @@ def test_the_command(converted, cli, tmp_path):
         assert message in outcome.err
 
 
+@pytest.mark.parametrize("length", [1, 159, 32_001, 32_159])
+def test_lengths_at_the_edges(converted, length):
+    transcript = converted[2].transcribe(SPEECH[:length], timestamps=True)
+    assert transcript.duration == length / RATE
+    assert all(0 <= x.start <= x.end <= transcript.duration + 0.01 for x in transcript.segments)
+
+
 def test_bad_calls(converted):
     model = converted[2]
     for call in (
@@ -208,8 +215,7 @@ def test_a_checkpoint_stored_in_16_bits(tmp_path, layout, dtype):
 @pytest.mark.sweep
 def test_whisper_tiny(tmp_path):
     name = "openai/whisper-tiny"
-    loaders = tf.AutoModelForSpeechSeq2Seq, tf.AutoFeatureExtractor, tf.AutoTokenizer
-    source = [each.from_pretrained(name) for each in loaders]
+    source = pretrained(name, tf.AutoModelForSpeechSeq2Seq)
     model = pippin.load_lm(pippin.convert(name, path=tmp_path / "a", precision="float32").path)
     german = read_audio(
         speak("Guten Morgen. Heute ist das Wetter schön.", tmp_path / "a.wav", "de")

@@ -82,3 +82,8 @@ def letter_tokenizer(size):
     """Each token is one character."""
     backend = Tokenizer(models.BPE({chr(0x100 + n): n for n in range(size)}, []))
     return tf.PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+def pretrained(name, kind):
+    """The model, its feature extractor and its tokenizer."""
+    return [x.from_pretrained(name) for x in (kind, tf.AutoFeatureExtractor, tf.AutoTokenizer)]
