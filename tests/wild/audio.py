@@ -67,7 +67,7 @@ def conv_tasnet():
 def deep_speech():
     from torchaudio.models import DeepSpeech
 
-    return Wild(DeepSpeech(8, 16, 5).eval(), lambda: (torch.randn(1, 1, 12, 8),))
+    return Wild(DeepSpeech(8, 16, 5).eval(), lambda: (torch.randn(1, 1, 12, 8) * 30,))
 
 
 @model("torchaudio")
@@ -167,7 +167,9 @@ def demucs(name):
 
     sources = ["drums", "vocals"]
     net = {
-        "Demucs": lambda: Demucs(sources, channels=4, depth=3, dconv_lstm=2, dconv_attn=2),
+        "Demucs": lambda: Demucs(
+            sources, channels=4, depth=3, dconv_lstm=2, dconv_attn=2, rescale=0.5
+        ),
         "HDemucs": lambda: HDemucs(sources, channels=8, depth=3, nfft=256),
         "HTDemucs": lambda: HTDemucs(
             sources,

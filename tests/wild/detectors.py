@@ -5,6 +5,8 @@ from torch.export import Dim
 
 from tests.wild.registry import Wild, models, picture, with_statistics
 
+# Their signals die out under the usual floor of `with_statistics`.
+DAMPED = ("yolov8", "yolo12", "yolo11n-cls", "ssdlite", "fasterrcnn")
 YOLOS = {
     f"yolo{version}{task.replace('-', '_')}{sizes}": (f"yolo{version}n{task}", sizes)
     for version in ("v8", "11", "26")
@@ -28,7 +30,8 @@ def yolo(name, sizes):
     net = YOLO(f"{name}.yaml").model.eval()
     head = net.model[-1]
     # This call also leaves anchors in the head's cache, for another shape than the example's.
-    with_statistics(net, torch.cat([picture(1, 3, 64, 64) for _ in range(4)]))
+    batch = torch.cat([picture(1, 3, 64, 64) for _ in range(4)])
+    with_statistics(net, batch, floor=0.2 if name.startswith(DAMPED) else 1)
     built = Wild(net, lambda: (picture(1, 3, 64, 64),))
     if getattr(head, "end2end", False):
         head.max_det = 10
@@ -68,7 +71,9 @@ def detector(name, options):
         for layer in net.head.classification_head.modules():
             if isinstance(layer, torch.nn.Conv2d):
                 torch.nn.init.kaiming_normal_(layer.weight)
-    net = with_statistics(net, [picture(3, 64, 80) for _ in range(2)])
+    net = with_statistics(
+        net, [picture(3, 64, 80) for _ in range(2)], floor=0.2 if name.startswith(DAMPED) else 1
+    )
     # A mask is pasted at whole pixels, so in float16 a box's edge now and then moves it by one.
     precision = {"precision": "float32"} if "mask" in name else {}
     return Wild(net, lambda: ([picture(3, 64, 80)],), precision, split=_rows_of_all)

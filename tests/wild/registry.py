@@ -58,14 +58,17 @@ def sound(*shape):
     return 0.3 * tone + 0.05 * torch.randn(shape)
 
 
-def with_statistics(module, *batch):
-    """Gives batch norms the statistics of a batch. With their first ones, signals die out."""
+def with_statistics(module, *batch, floor=1.0):
+    """Gives batch norms the statistics of a batch. With their first ones, signals die out.
+
+    A `floor`, as a share of the mean variance, keeps any channel from being magnified far more than
+    its neighbours. It also damps the signal, so deep networks need a lower one.
+    """
     norms = [x for x in module.eval().modules() if isinstance(x, nn.modules.batchnorm._BatchNorm)]
     for norm in norms:
         norm.train().momentum = 1.0
     with torch.no_grad():
         module(*batch)
     for norm in norms:
-        # As after training, no channel is magnified far more than its neighbours.
-        norm.running_var += norm.running_var.mean()
+        norm.running_var += floor * norm.running_var.mean()
     return module.eval()

@@ -7,9 +7,9 @@ import torch
 from tests.wild.registry import Wild, model, models, picture, with_statistics
 
 
-def on_pictures(net, *shape):
+def on_pictures(net, *shape, floor=1.0):
     return Wild(
-        with_statistics(net, torch.cat([picture(*shape) for _ in range(4)])),
+        with_statistics(net, torch.cat([picture(*shape) for _ in range(4)]), floor=floor),
         lambda: (picture(*shape),),
     )
 
@@ -47,7 +47,7 @@ def classifier(name):
     import timm
 
     options = {"img_size": 64} if "levit" in name else {}
-    return on_pictures(timm.create_model(name, num_classes=10, **options), 1, 3, 64, 64)
+    return on_pictures(timm.create_model(name, num_classes=10, **options), 1, 3, 64, 64, floor=0.05)
 
 
 @models(
