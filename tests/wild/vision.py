@@ -96,6 +96,9 @@ def transformer(module, name):
     options |= {"heads": 2, "depth": (1, 1) if name == "PiT" else 1}
     options |= {"cls_depth": 1, "layer_dropout": 0.0} if name == "CaiT" else {}
     net = getattr(importlib.import_module(f"vit_pytorch.{module}"), name)(**options)
+    for key, weight in net.named_parameters():
+        if key in ("cls_token", "pos_embedding"):
+            weight.data *= 0.02  # They start large enough to drown the picture.
     return Wild(net.eval(), lambda: (picture(1, 3, 32, 32),))
 
 
