@@ -38,6 +38,9 @@ CLIP = {
     "vision_feature_select_strategy": "default",
 }
 SAM = {"image_size": 128, "window_size": 4}
+WINDOWED_SAM = {
+    "sam_config": {"downsample_channels": [32, 32], "window_size": 16, "global_attn_indexes": []}
+}
 CODES = {"channel_multiplier": [1, 1, 1], "attn_resolutions": []}
 LAST_LAYERS = {"vision_feature_layer": [1, 0]}
 OMNI = "<vision_bos_token><image><vision_eos_token>"
@@ -117,13 +120,7 @@ SETTINGS = {
     "cosmos3_omni": Settings(kin="qwen3_vl"),
     "deepseek_ocr2": Settings(
         text={"mlp_layer_types": ["dense", "sparse"], "num_experts_per_tok": 2},
-        vision={
-            "sam_config": {
-                "downsample_channels": [32, 32],
-                "window_size": 16,
-                "global_attn_indexes": [],
-            }
-        },
+        vision=WINDOWED_SAM,
         image={"crop_to_patches": False},
     ),
     "deepseek_vl": Settings(
@@ -289,13 +286,7 @@ SETTINGS = {
         image={"patch_size": 504},
     ),
     "unlimited_ocr": Settings(
-        vision={
-            "sam_config": {
-                "downsample_channels": [32, 32],
-                "window_size": 16,
-                "global_attn_indexes": [],
-            }
-        },
+        vision=WINDOWED_SAM,
         image={"crop_to_patches": False},
     ),
     "vipllava": LLAVA._replace(

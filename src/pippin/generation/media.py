@@ -74,7 +74,7 @@ class MediaInputs:
         values = {}
         rows = [(at, x.row) for at, x in enumerate(tokens) if isinstance(x, MediaToken) and x.row]
         for name, (role, width) in self._driver.per_token.items():
-            value = np.zeros((1, length, width), np.float32)
+            value: np.ndarray = np.zeros((1, length, width), np.float32)
             if role == "media_embeddings":
                 for at, (call, row) in rows:
                     value[0, at] = call.outputs(self._driver, observer)[name][0, row].numpy(

@@ -65,7 +65,10 @@ def _take_embeddings(model: Any, found: Probe) -> None:
         return with_stream(args, kwargs, _plus_embeddings(kept, 0))
 
     def adding(number: int) -> Callable[..., Any]:
-        return lambda _, *call: with_stream(*call, _plus_embeddings(stream_of(*call), number))
+        def add(module: Any, args: Any, kwargs: Any) -> Any:
+            return with_stream(args, kwargs, _plus_embeddings(stream_of(args, kwargs), number))
+
+        return add
 
     hooks = [merge, *map(adding, range(1, len(found.additions) + 1))]
     for path, hook in zip([found.entry, *found.additions], hooks, strict=True):
@@ -82,7 +85,8 @@ def _take_rotations(model: Any, found: Probe, context: int) -> dict[str, Tensor]
     Each channel follows one axis. So a table has shape (axes, context, channels), with zeros in the
     channels of other axes, and the sum of a row from each axis is what the module gives.
     """
-    axes, tables = 0 if found.positions is None else len(found.positions), {}
+    axes = 0 if found.positions is None else len(found.positions)
+    tables: dict[str, Tensor] = {}
     names: dict[nn.Module, dict[Any, list[str]]] = {}
     causal.fix_rotary_frequencies(model, context)
     for path, others in sorted(found.rotations):

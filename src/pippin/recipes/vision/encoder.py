@@ -45,7 +45,8 @@ def capture_encoder(model: Any, inputs: Inputs, found: Probe) -> Capture:
         layer.forward = lambda *args, **kwargs: torch.zeros_like(stream_of(args, kwargs))
 
     def forward(**pixels: Tensor) -> dict[str, Tensor]:
-        rows, results = _ImageRows(slots, pixels), {}
+        rows = _ImageRows(slots, pixels)
+        results: dict[str, Tensor] = {}
 
         def keep(stream: Tensor) -> None:
             results[media_embeddings(len(results))] = rows.of(stream)

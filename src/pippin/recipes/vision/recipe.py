@@ -58,17 +58,13 @@ class _Recipe:
 
     def bundle(self, context: int | None, sizes: Sequence[Size]) -> Bundle:
         source, model = self._source, self._source.model
-        usual = [self._inputs(size) for size in sizes or _UNLIKE_SIZES]
+        usual = [] if sizes else list(map(self._inputs, _UNLIKE_SIZES))
         tile = None if sizes else self._one_tile(usual)
-        examples = [tile] if tile else self._examples(sizes or USUAL_SIZES)
+        whole = (_Example(self._inputs(size), size) for size in sizes or USUAL_SIZES)
+        examples = [tile] if tile else list(whole)
         probes = [probe(self._outline, each.inputs) for each in examples]
         about = self._describe(examples, probes)
-        plain, longer = (self._inputs(_UNLIKE_SIZES[0], opening=text) for text in ("", _OPENING))
-        for name in plain:
-            if geometry_of({name: plain[name]}) != geometry_of({name: longer[name]}):
-                raise Uncacheable(
-                    f"it takes `{name}`, which depends on both the text and the image"
-                )
+        self._require_apart_from_text()
         if about.bidirectional or probes[0].positions is not None:
             size = examples[0].size or _UNLIKE_SIZES[0]
             try:
@@ -86,7 +82,8 @@ class _Recipe:
             decoder.longest_block = min(longest + spare, context)
         made = Bundle.of(source, [decoder])
         for info, example, found in zip(about.encoders, examples, probes, strict=True):
-            made.towers[info.function] = tower(model, example.inputs, found)
+            if info.function not in made.towers:
+                made.towers[info.function] = tower(model, example.inputs, found)
         made.sections.append(about)
         if "audio" in source.towers():
             notify("The package takes text and images: it leaves out this model's audio tower.")
@@ -128,10 +125,6 @@ class _Recipe:
             self._outline, opening + self._prompt(images), [blank] * images
         )
 
-    def _examples(self, sizes: Sequence[Size]) -> list[_Example]:
-        made = (_Example(self._inputs(size), size) for size in sizes)
-        return list({geometry_of(each.inputs): each for each in made}.values())
-
     def _one_tile(self, prompts: list[Inputs]) -> _Example | None:
         """A call with one tile, if every image is some tiles that each give as many embeddings."""
         tiles = [tiles_of(each) or [each] for each in prompts]
@@ -150,12 +143,14 @@ class _Recipe:
 
     def _describe(self, examples: list[_Example], probes: list[Probe]) -> Media:
         encoders, own, in_blocks = [], set(), set()
+        functions: dict[str, str] = {}  # Sizes that the processor makes alike share one.
         bidirectional: Literal["image", "prompt"] | None = None
         for (inputs, size), found in zip(examples, probes, strict=True):
             ids, slots = inputs["input_ids"][0], found.slots.nonzero()[:, 0].tolist()
             own.update(ids[slots].tolist())
+            name = ENCODE_IMAGE + ("_{}x{}".format(*size) if size else "")
             encoder = MediaEncoder(
-                function=ENCODE_IMAGE + ("_{}x{}".format(*size) if size else ""),
+                function=functions.setdefault(geometry_of(inputs), name),
                 tokens=len(slots),
                 size=size,
                 geometry=geometry_of(inputs),
@@ -176,6 +171,12 @@ class _Recipe:
             bidirectional=bidirectional,
             block_tokens=tuple(sorted(in_blocks)) if bidirectional == "image" else (),
         )
+
+    def _require_apart_from_text(self) -> None:
+        plain, longer = (self._inputs(_UNLIKE_SIZES[0], opening=text) for text in ("", _OPENING))
+        for name in plain:
+            if geometry_of({name: plain[name]}) != geometry_of({name: longer[name]}):
+                raise Uncacheable(f"it takes `{name}`, which depends on both text and image")
 
     def _require_same_places(self, about: Media, size: Size, images: int) -> None:
         """Holds the description to the model, on another prompt."""

@@ -105,7 +105,8 @@ class VisionSource(Source):
         rebuilt = Processor(settings, copy.deepcopy(opened.tokenizer)).inner
         opened.tokenizer, template = rebuilt.tokenizer, template or cls.own_template(rebuilt)
         opened.tokenizer.chat_template = template or opened.tokenizer.chat_template
-        return cls(*(getattr(opened, each.name) for each in fields(opened)), settings, source)
+        common = {each.name: getattr(opened, each.name) for each in fields(opened)}
+        return cls(**common, processor_settings=settings, origin=source)
 
     @cached_property
     def text(self) -> Text:
