@@ -233,3 +233,13 @@ def test_the_commands_take_images(tiled, lm, tmp_path, cli, monkeypatch):
     asked = cli("generate", tiled[2], "What?", "--image", file, "-n", 4)
     monkeypatch.setattr("sys.stdin", io.StringIO(f"/image {file}\nWhat?\n"))
     assert asked.out == cli("chat", tiled[2], "-n", 4).out == printable(expected) + "\n"
+
+
+def test_a_model_that_has_already_run_converts(tmp_path):
+    """It then has transformers' hooks for the hidden states of its vision tower."""
+    model, processor = tiny_pair("llava")
+    images = [picture(70, 60)]
+    expected = generated(model, processor, "Why?", images)
+    lm = converted(model, processor, tmp_path, context=64, **EXACT)
+    assert step_errors(lm, model, processor, images).max() < 0.005
+    assert new_tokens(lm.stream("Why?", 8, images=images)) == expected

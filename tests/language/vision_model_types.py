@@ -34,6 +34,8 @@ ELSEWHERE = {
     "mistral4": "A causal model of text alone",
 }
 CONVERTED = [name for name in TYPES if name not in REFUSED | NOT_TRIED | ELSEWHERE]
+WINDOWED = ["deepseek_ocr2", "deepseek_vl_hybrid", "got_ocr2", "pp_chart2table", "unlimited_ocr"]
+"""Their SAM towers attend in many windows with a bias, for which the checker has a warning."""
 NEED_TORCHVISION = [
     *("apertus1p5", "cohere2_vision", "fast_vlm", "fuyu", "gemma4_unified", "inkling2"),
     *("inkling2_loop", "inkling_mm_model", "kimi_k25", "lfm2_vl", "llama4", "minicpm_ocr"),
@@ -61,6 +63,10 @@ def section(rows):
     return f"""## Vision-language models
 
 {summary}
+
+In `ane`, `chameleon` is refused, as it forbids tokens with a number beyond float16. In `gpu`, the
+SAM towers of {", ".join(f"`{name}`" for name in WINDOWED)}
+get the warning [`W-SDPA-GPU`](rules.md).
 
 | Its processor needs | Converts |
 |---|---|

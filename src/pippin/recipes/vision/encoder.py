@@ -8,10 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers.utils.output_capturing import maybe_install_capturing_hooks
+from transformers.utils.output_capturing import install_all_output_capturing_hooks
 
 from pippin.capture.api import capture
 from pippin.capture.program import Capture
@@ -34,9 +33,7 @@ from pippin.recipes.vision.probe import (
 def capture_encoder(model: Any, inputs: Inputs, found: Probe) -> Capture:
     """From the pixels to the embeddings of the image's tokens, and what later layers add."""
     model = with_own_weights(model, "sdpa" if model._supports_sdpa else "eager", NAME)
-    for module in model.modules():
-        if isinstance(module, transformers.PreTrainedModel):
-            maybe_install_capturing_hooks(module)  # Or else the first call would change it.
+    _install_capturing_hooks(model)
     text_model, whole_forward = model.get_submodule(found.text_model), model.forward
     readers = [model.get_submodule(path) for path in found.additions]
     slots = found.slots.nonzero()[:, 0].tolist()
@@ -70,6 +67,16 @@ def capture_encoder(model: Any, inputs: Inputs, found: Probe) -> Capture:
     model.forward = forward
     with recording(Recording(0)):
         return capture(model, (), pixels_of(inputs))
+
+
+def _install_capturing_hooks(model: Any) -> None:
+    """transformers would do it in the first call, and a trace must not change the model."""
+    for module in model.modules():
+        # Those that an earlier call left would record each layer twice.
+        for key, hook in list(module._forward_hooks.items()):
+            if getattr(hook, "__name__", "") == "output_capturing_hook":
+                del module._forward_hooks[key]
+    install_all_output_capturing_hooks(model)
 
 
 class _ImageRows(TorchFunctionMode):
