@@ -48,6 +48,7 @@ def lm(saved):
 def test_each_recording_is_padded_to_the_shortest_duration(saved, lm):
     model, processor, _, report = saved
     assert "synthetic speech" in str(report)
+    assert "audio=" in report.usage
     assert step_errors(lm, model, processor, [LONG], [2]).max() < 0.005
     expected = generated(model, source_inputs(processor, "Why?", [SHORT], [1]))
     assert [*lm.stream("Why?", 8, audio=SHORT).token_ids()] == expected

@@ -13,7 +13,7 @@ from pippin.checker.eligibility import Exit
 from pippin.checker.graph import result_type
 from pippin.compression import CompressionReport
 from pippin.package.language_model import TOKENIZER_FILE, LanguageModel
-from pippin.package.media import PROCESSOR_FILE
+from pippin.package.media import PROCESSOR_FILE, Media
 from pippin.package.metadata import ComputeUnits, Loading
 from pippin.package.program import Model
 from pippin.package.speech import Audio, Ctc
@@ -32,6 +32,7 @@ _USAGE = "pippin.load({path!r})"
 _LANGUAGE_USAGE = "pippin.load_lm({path!r}).generate('Hello')"
 _SPEECH_USAGE = "pippin.load_lm({path!r}).transcribe('talk.m4a')"
 _PICTURE_USAGE = "pippin.load_lm({path!r}).generate('What is this?', images=['photo.jpg'])"
+_HEARING_USAGE = 'pippin.load_lm({path!r}).generate("What is said?", audio="talk.m4a")'
 _READING_USAGE = "pippin.load_lm({path!r}).generate(images=['photo.jpg'])"
 _TOKEN_USAGE = "pippin.load_lm({path!r}).session().feed([1, 2, 3])  # it has no tokenizer"
 
@@ -93,6 +94,8 @@ class Report:
             if (about := LanguageModel.read(first)) and PROCESSOR_FILE in first.attachments:
                 takes_no_text = about.start_tokens and not about.source_vocabulary
                 language = _READING_USAGE if takes_no_text else _PICTURE_USAGE
+            if (media := Media.read(first)) and media.hearing:
+                language = _HEARING_USAGE
             facts["usage"] = language if about else _USAGE
             if Ctc.read(first) or (Audio.read(first) and TOKENIZER_FILE in first.attachments):
                 facts["usage"] = _SPEECH_USAGE

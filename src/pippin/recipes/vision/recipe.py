@@ -212,7 +212,7 @@ def context_for(source: VisionSource, wanted: int | None, prompts: list[int]) ->
     if context <= min(prompts):
         raise PippinError(
             f"A prompt with one {source.item} takes {min(prompts)} tokens, and the context is"
-            f" {context}. Pass a larger context."
+            f" {context}. Pass a larger context, or smaller sizes."
         )
     return context
 
