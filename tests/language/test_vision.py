@@ -14,7 +14,14 @@ import pippin
 from pippin.cli.output import printable
 from pippin.generation.processor import Processor
 from pippin.package.media import PROCESSOR_FILE
-from tests.support.vision import SIZES, converted, picture, source_inputs, step_errors
+from tests.support.vision import (
+    SIZES,
+    converted,
+    converted_from_folder,
+    picture,
+    source_inputs,
+    step_errors,
+)
 from tests.support.vision_types import tiny_pair
 
 EXACT = {"precision": "float32", "verify": False}
@@ -34,13 +41,9 @@ def new_tokens(stream):
 @pytest.fixture(scope="module")
 def tiled(tmp_path_factory):
     """SmolVLM's kind, converted from a folder."""
-    folder = tmp_path_factory.mktemp("tiled")
-    model, processor = tiny_pair("idefics3")
-    model.save_pretrained(folder / "source")
-    processor.save_pretrained(folder / "source")
-    path = folder / "vlm.mlpackage"
-    report = pippin.convert(str(folder / "source"), path=path, context=256)
-    return model, processor, path, report
+    return converted_from_folder(
+        *tiny_pair("idefics3"), tmp_path_factory.mktemp("tiled"), context=256
+    )
 
 
 @pytest.fixture(scope="module")

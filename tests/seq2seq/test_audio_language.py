@@ -20,7 +20,7 @@ from tests.support.audio_types import (
     tiny_audio_pair,
 )
 from tests.support.sound import write_sound
-from tests.support.vision import converted, picture
+from tests.support.vision import converted, converted_from_folder, picture
 
 RATE = 16_000
 SHORT, LONG, TOO_LONG = (passage_clip(RATE, round(x * RATE), 3)[1] for x in (0.6, 1.7, 5))
@@ -29,15 +29,9 @@ QUICK = {"precision": "float32", "verify": False, "context": 128}
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """Converted from a folder."""
+    options = {"sizes": {"seconds": [1, 2]}, "precision": "float32", "samples": SHORT}
     folder = tmp_path_factory.mktemp("audio")
-    model, processor = tiny_audio_pair("qwen3_asr")
-    model.save_pretrained(folder / "source")
-    processor.save_pretrained(folder / "source")
-    path, sizes = folder / "asr.mlpackage", {"seconds": [1, 2]}
-    options = {"context": 128, "sizes": sizes, "precision": "float32", "samples": SHORT}
-    report = pippin.convert(str(folder / "source"), path=path, **options)
-    return model, processor, path, report
+    return converted_from_folder(*tiny_audio_pair("qwen3_asr"), folder, context=128, **options)
 
 
 @pytest.fixture(scope="module")

@@ -12,9 +12,8 @@ from transformers.models.auto.feature_extraction_auto import FEATURE_EXTRACTOR_M
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
 from tests.seq2seq.audio_model_types import NEED_TORCHAUDIO
-from tests.support.seq2seq_types import MAPPINGS
+from tests.support.seq2seq_types import MAPPINGS, randomized
 from tests.support.vision_types import VOCABULARY, _merged, _shrunk
-from tests.support.zoo import randomize
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {% for part in m.content %}"
@@ -53,14 +52,7 @@ def tiny_audio_model(model_type, **changes):
     settings = _shrunk(tf.AutoConfig.for_model(model_type).to_dict())
     settings = _merged(_merged(settings, SETTINGS.get(model_type, {})), changes)
     kind = getattr(tf, (MAPPINGS["seq2seq"] | MAPPINGS["speech"])[settings.pop("model_type")])
-    config = tf.AutoConfig.for_model(model_type, **settings)
-    with torch.device("meta"):
-        assert kind(config).num_parameters() < 3e7, "not tiny"
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(0)
-        model = kind._from_config(config, attn_implementation="eager", dtype=torch.float32)
-        randomize(model.eval(), {})
-    return model
+    return randomized(kind, tf.AutoConfig.for_model(model_type, **settings))
 
 
 def tiny_audio_pair(model_type):

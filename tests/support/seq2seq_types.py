@@ -65,7 +65,10 @@ def _config(model_type, vocabulary=None, **changes):
 
 
 def tiny_seq2seq(model_type, mapping="seq2seq", **changes):
-    kind, config = getattr(tf, MAPPINGS[mapping][model_type]), _config(model_type, **changes)
+    return randomized(getattr(tf, MAPPINGS[mapping][model_type]), _config(model_type, **changes))
+
+
+def randomized(kind, config):
     with torch.device("meta"):
         assert kind(config).num_parameters() < 3e7, "not tiny"
     with torch.random.fork_rng(devices=[]), torch.no_grad():

@@ -22,6 +22,14 @@ def converted(model, processor, folder, **options):
     return pippin.load_lm(path, backend="portable")
 
 
+def converted_from_folder(model, processor, folder, **options):
+    """The model, its processor, the package's path and the report. The checkpoint is `source`."""
+    for each in (model, processor):
+        each.save_pretrained(folder / "source")
+    path = folder / "saved.mlpackage"
+    return model, processor, path, pippin.convert(str(folder / "source"), path=path, **options)
+
+
 def source_inputs(model, processor, question, images):
     """The prompt, and what transformers alone makes of it."""
     text = question

@@ -32,7 +32,7 @@ _USAGE = "pippin.load({path!r})"
 _LANGUAGE_USAGE = "pippin.load_lm({path!r}).generate('Hello')"
 _SPEECH_USAGE = "pippin.load_lm({path!r}).transcribe('talk.m4a')"
 _PICTURE_USAGE = "pippin.load_lm({path!r}).generate('What is this?', images=['photo.jpg'])"
-_HEARING_USAGE = 'pippin.load_lm({path!r}).generate("What is said?", audio="talk.m4a")'
+_HEARING_USAGE = "pippin.load_lm({path!r}).generate('What is said?', audio='talk.m4a')"
 _READING_USAGE = "pippin.load_lm({path!r}).generate(images=['photo.jpg'])"
 _TOKEN_USAGE = "pippin.load_lm({path!r}).session().feed([1, 2, 3])  # it has no tokenizer"
 

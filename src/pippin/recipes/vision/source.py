@@ -96,7 +96,7 @@ class VisionSource(Source):
         if opened.has_encoder:
             # transformers puts no start token before Donut's prompts.
             settings["prompt_is_start"] = "donut" in encoder_config(source.config).model_type
-            return cls(*(getattr(opened, each.name) for each in fields(opened)), settings, source)
+            return cls._around(opened, settings, source)
         if opened.tokenizer is None:
             raise PippinError(
                 f"A prompt with {cls.item}s needs a tokenizer. Pass one as tokenizer=."
@@ -105,8 +105,12 @@ class VisionSource(Source):
         rebuilt = Processor(settings, copy.deepcopy(opened.tokenizer)).inner
         opened.tokenizer, template = rebuilt.tokenizer, template or cls.own_template(rebuilt)
         opened.tokenizer.chat_template = template or opened.tokenizer.chat_template
+        return cls._around(opened, settings, source)
+
+    @classmethod
+    def _around(cls, opened: Source, settings: Any, origin: Any) -> Self:
         common = {each.name: getattr(opened, each.name) for each in fields(opened)}
-        return cls(**common, processor_settings=settings, origin=source)
+        return cls(**common, processor_settings=settings, origin=origin)
 
     @cached_property
     def text(self) -> Text:
