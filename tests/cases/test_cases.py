@@ -13,6 +13,7 @@ KEEP_STATE = (
     "buffer_updated_after_use",
     "state_that_starts_as_none",
 )
+SIZED_BY_DATA = ("early_return_when_nothing_is_left", "len_of_a_selection")
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +47,7 @@ def check(name, **options):
 @pytest.mark.parametrize("precision", ["float32", "auto"])
 @pytest.mark.parametrize("name", CASES)
 def test_matches_eager(name, precision):
-    assert "non_zero" not in check(name, precision=precision)
+    assert ("non_zero" in check(name, precision=precision)) == (name in SIZED_BY_DATA)
 
 
 @pytest.mark.sweep

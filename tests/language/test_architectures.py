@@ -164,7 +164,6 @@ def test_refused_with_the_reason(model_type, settings, reason, tmp_path):
         (lambda x: x + x.roll(1, 1), "between tokens"),
         (lambda x: x + F.pad(x, (0, 0, 1, -1)), "between tokens"),
         (lambda x: F.scaled_dot_product_attention(x, x, x), "between tokens"),
-        (lambda x: attend(x, lambda scores, far: scores + far.sin()), "between tokens"),
         (lambda x: attend(x, lambda scores, far: scores * far), "between tokens"),
         (lambda x: attend(x, lambda scores, far: (scores / 50).tanh() * 50), "between tokens"),
         (lambda x: attend(x, lambda scores, far: scores / x.shape[1]), "between tokens"),
@@ -196,6 +195,7 @@ def attend(x, steps):
         lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True, scale=0.05),
         lambda x: F.scaled_dot_product_attention(x, x, x, distances(x) // 5 == 0),
         lambda x: attend(x, lambda scores, far: scores / 3 - far / 4),
+        lambda x: attend(x, lambda scores, far: scores + far.sin()),
     ],
 )
 def test_attention_is_found_wherever_a_model_computes_it(change, tmp_path):

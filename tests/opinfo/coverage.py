@@ -16,7 +16,6 @@ from tests.opinfo.trial import FAULTS, Verdict, try_module
 from tests.opinfo.variants import VARIANTS
 
 PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"
-_UNJUDGED = (Verdict.NOT_EXPORTED, Verdict.RANDOM)
 _INTRODUCTION = """\
 # Op coverage
 
@@ -24,8 +23,8 @@ These results are for the OpInfo database of PyTorch {version}. Each sample is c
 by Apple's loader, passed through `pippin check`, run on the portable runtime and compared with
 eager PyTorch. None was run on Apple hardware. [Numbers](ops.md#numbers) gives the rules for dtypes.
 
-The samples are a seeded choice, with up to 50,000 elements a tensor. Those that draw random numbers
-or that `torch.export` rejects are not counted. An op converts if every counted sample matches.
+The samples are a seeded choice, with up to 50,000 elements a tensor. Those that `torch.export` rejects
+are not counted, and noise is fixed on both sides. An op converts if every counted sample matches.
 Integers and bools must be equal, and floats must agree to 1e-4 of the largest value (2e-2 in
 `auto`). For `kthvalue` and `topk` of integers only the values are compared, as PyTorch leaves ties
 open.
@@ -58,7 +57,7 @@ A row named after a dtype has samples of that dtype, with every tensor as an inp
 def _judged(ops):
     """By op, the outcomes that count."""
     kept = {
-        name: [outcome for outcome in outcomes if outcome.verdict not in _UNJUDGED]
+        name: [outcome for outcome in outcomes if outcome.verdict is not Verdict.NOT_EXPORTED]
         for name, outcomes in ops.items()
     }
     return {name: outcomes for name, outcomes in kept.items() if outcomes}
@@ -91,7 +90,7 @@ def _summary(results):
 
 def _comparison(peer):
     ours = {name: try_module(plainest(OPS[name])).verdict for name in peer["ops"]}
-    names = [name for name, verdict in ours.items() if verdict not in _UNJUDGED]
+    names = [name for name, verdict in ours.items() if verdict is not Verdict.NOT_EXPORTED]
     theirs = [name for name in names if peer["ops"][name]]
     matching = [name for name in names if ours[name] is Verdict.MATCHES]
     table = _table(

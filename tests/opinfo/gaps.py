@@ -15,12 +15,7 @@ from tests.opinfo.trial import Verdict
 from tests.opinfo.variants import VARIANTS
 
 TABLE = Path(__file__).with_name("gaps.csv")
-_LETTERS = {
-    Verdict.MATCHES: "+",
-    Verdict.REFUSED: "R",
-    Verdict.RANDOM: "?",
-    Verdict.NOT_EXPORTED: "?",
-}
+_LETTERS = {Verdict.MATCHES: "+", Verdict.REFUSED: "R", Verdict.NOT_EXPORTED: "?"}
 
 
 @functools.cache
@@ -49,7 +44,7 @@ def write(results):
                 each for some in outcomes for each in some if each.verdict is Verdict.REFUSED
             ]
             codes = " ".join(sorted({each.code for each in refused}))
-            reason = refused[0].detail if refused else "random, or torch.export rejects it"
+            reason = refused[0].detail if refused else "torch.export rejects it"
             if any(cells):
                 table.writerow([name, *cells, codes, reason])
 

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 
 import pippin
+from pippin.runtime.noise import fixed_noise
+from pippin.verification.noise import FixedNoise
 from tests.opinfo.samples import export, samples
 from tests.opinfo.variants import VARIANTS, flexed
 from tests.support.apple import read_back
@@ -21,7 +23,6 @@ from tests.support.zoo import tensors
 class Verdict(StrEnum):
     MATCHES = "matches"
     REFUSED = "refused"
-    RANDOM = "random"
     NOT_EXPORTED = "not exported"
     WRONG = "wrong"
     CRASHES = "crashes"
@@ -70,10 +71,11 @@ def try_module(module, variant=VARIANTS["float32"]):
         with tempfile.TemporaryDirectory() as folder:
             converted = _convert(source, Path(folder) / "op.mlpackage", variant, dims)
             calls = [module.inputs, *(call for call in others if _takes(converted, call))]
-            pairs = [(converted(*call), result) for call, result in _expected(module, calls)]
+            expected = _expected(module, calls, _draws_noise(program))
+            with fixed_noise():
+                pairs = [(converted(*call), result) for call, result in expected]
     except pippin.Refused as refused:
-        reason, code = refused.refusals[0].reason, refused.refusals[0].code
-        return Outcome(Verdict.RANDOM if "random" in reason else Verdict.REFUSED, reason, code)
+        return Outcome(Verdict.REFUSED, refused.refusals[0].reason, refused.refusals[0].code)
     except Exception as error:
         if isinstance(error, pippin.PippinError) and "does not fit in int32" in str(error):
             return Outcome(
@@ -102,11 +104,17 @@ def _compare(module, variant, actual, expected):
     assert_same(actual, expected, TOLERANCES[variant.precision])
 
 
-def _expected(module, calls):
+def _draws_noise(program):
+    tags = (getattr(node.target, "tags", ()) for node in program.graph.nodes)
+    return any(torch.Tag.nondeterministic_seeded in each for each in tags)
+
+
+def _expected(module, calls, draws_noise):
     """The calls that eager PyTorch accepts, each with its result."""
     found = []
     for call in calls:
-        with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
+        noise = FixedNoise() if draws_noise else contextlib.nullcontext()
+        with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError), noise:
             found.append((call, module.expected(call)))
     return found
 

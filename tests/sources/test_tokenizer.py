@@ -51,7 +51,7 @@ def test_swift_transformers_is_told_the_algorithm(make, wanted):
 
 def test_the_stored_hub_id_is_never_that_of_another_tokenizer(folder):
     checkpoint = Checkpoint(folder)
-    checkpoint.load_model = lambda _: tiny(vocab_size=259)
+    checkpoint.load_model = lambda *_, **__: tiny(vocab_size=259)
     assert checkpoint.config
     checkpoint.hub_id = "someone/model"
     assert Source.open(checkpoint, folder).hub_id is None
