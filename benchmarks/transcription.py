@@ -6,7 +6,6 @@ espeak-ng says the sentences, none of which is calibrated on. The format `none` 
 """
 
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -29,10 +28,6 @@ SPEECH = {
 }
 
 
-def words(text):
-    return " ".join(re.findall(r"[a-z0-9']+", text.lower()))
-
-
 def main(folder, source, *formats):
     folder = Path(folder, source.rpartition("/")[2])
     folder.mkdir(parents=True, exist_ok=True)
@@ -43,8 +38,8 @@ def main(folder, source, *formats):
         path = folder / f"{format}.mlpackage"
         report = pippin.convert(source, path=path, layout="ane", compress=format, verify=False)
         model = pippin.load_lm(path, backend="portable")
-        heard = [words(model.transcribe(clip, language="en").text) for clip in clips]
-        score = same_texts(list(map(words, SPEECH.values())), heard)
+        heard = [model.transcribe(clip, language="en").text for clip in clips]
+        score = same_texts(list(SPEECH.values()), heard)
         figures = {"format": format, "mb": round(report.size_bytes / 1e6, 1), "heard": heard}
         print(json.dumps(figures | {"word_errors": score.text}), flush=True)
 

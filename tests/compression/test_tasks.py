@@ -113,6 +113,12 @@ def test_words_that_differ_are_counted_as_edits():
     assert "the same transcript for 1 of 2" in score.text
 
 
+def test_case_and_punctuation_count_only_in_written_text():
+    texts = ["Well, it's late."], ["well its late"]
+    assert same_texts(*texts).value == 0
+    assert same_texts(*texts, is_speech=False).value == 1
+
+
 def test_a_detection_needs_its_label_and_its_place():
     cat, dog = Detection("cat", 0.9, (0, 0, 0.4, 0.4)), Detection("dog", 0.8, (0.5, 0.5, 1, 1))
     found = [cat._replace(box=(0, 0, 0.4, 0.45)), cat, dog._replace(label="cat")]
@@ -148,3 +154,10 @@ def test_verify_gives_the_perplexity_of_both_models(tmp_path, cli):
         assert found[name] == pytest.approx(math.exp(nats), rel=1e-3)
     assert found["sample_tokens"] == 399
     assert "Perplexity on the 399 tokens" in str(pippin.verify(path, source, samples=[text]))
+
+
+@pytest.mark.hub
+@pytest.mark.sweep
+def test_whisper_in_eight_bits_does_not_read_as_poor(tmp_path):
+    report = pippin.convert("openai/whisper-base", path=tmp_path / "w", compress="int8")
+    assert report.compression.task.value < 0.05

@@ -23,8 +23,9 @@ These results are for the OpInfo database of PyTorch {version}. Each sample is c
 by Apple's loader, passed through `pippin check`, run on the portable runtime and compared with
 eager PyTorch. None was run on Apple hardware. [Numbers](ops.md#numbers) gives the rules for dtypes.
 
-The samples are a seeded choice, with up to 50,000 elements a tensor. Those that `torch.export` rejects
-are not counted, and noise is fixed on both sides. An op converts if every counted sample matches.
+The samples are a seeded choice, with up to 50,000 elements a tensor. Those that `torch.export`
+rejects are not counted, nor in `auto` those that give only NaN. Noise is fixed on both sides. An op
+converts if every counted sample matches.
 Integers and bools must be equal, and floats must agree to 1e-4 of the largest value (2e-2 in
 `auto`). For `kthvalue` and `topk` of integers only the values are compared, as PyTorch leaves ties
 open.

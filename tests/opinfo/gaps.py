@@ -44,7 +44,7 @@ def write(results):
                 each for some in outcomes for each in some if each.verdict is Verdict.REFUSED
             ]
             codes = " ".join(sorted({each.code for each in refused}))
-            reason = refused[0].detail if refused else "torch.export rejects it"
+            reason = refused[0].detail if refused else "PyTorch exports nothing to compare"
             if any(cells):
                 table.writerow([name, *cells, codes, reason])
 

@@ -37,6 +37,7 @@ _SPREADS_NAN = re.compile(
     "fft|conv|interpolate|upsample|adaptive_avg|grid_sample|cdist|cholesky|_mean|group_norm|margin"
     "|stft|embedding_bag"
 )
+_NO_REFERENCE = re.compile("PyTorch itself fails|PyTorch gives an empty or NaN")
 
 
 class Outcome(NamedTuple):
@@ -81,7 +82,7 @@ def try_module(module, variant=VARIANTS["float32"]):
             return Outcome(
                 Verdict.REFUSED, "a value does not fit int32 at run time", "integer-range"
             )
-        if isinstance(error, pippin.PippinError) and "PyTorch itself fails" in str(error):
+        if isinstance(error, pippin.PippinError) and _NO_REFERENCE.search(str(error)):
             return Outcome(Verdict.NOT_EXPORTED)
         return Outcome(Verdict.CRASHES, traceback.format_exc(limit=-4))
     try:

@@ -226,7 +226,7 @@ def test_a_vision_language_model_does_not_become_a_text_encoder(tmp_path):
     )
     model.save_pretrained(tmp_path)
     for source in (tmp_path, model):
-        with pytest.raises(PippinError, match="no processor.*text_only=True"):
+        with pytest.raises(PippinError, match=r"no processor.*text_only=True"):
             pippin.explain(source)
     with pytest.raises(PippinError, match="no default interface"):
         pippin.explain(tf.LlavaModel.from_pretrained(tmp_path))

@@ -129,12 +129,12 @@ def show(reply: "Stream") -> None:
             print(printable(piece), end="", flush=True)
     finally:
         print(flush=True)
-    print(
-        "[prompt: {prompt_tokens} tokens, {prompt_tokens_per_second} tokens/s; reply: {new_tokens}"
-        " tokens, {tokens_per_second} tokens/s]".format(**_figures(reply))
-        + _ENDINGS[reply.ending],
-        file=sys.stderr,
-    )
+    speeds = ["reply: {new_tokens} tokens, {tokens_per_second} tokens/s"]
+    # An encoder-decoder's prompt is its start token alone.
+    if reply.prompt_tokens > 1:
+        speeds.insert(0, "prompt: {prompt_tokens} tokens, {prompt_tokens_per_second} tokens/s")
+    summary = "; ".join(speeds).format(**_figures(reply))
+    print(f"[{summary}]{_ENDINGS[reply.ending]}", file=sys.stderr)
 
 
 def _figures(reply: "Stream") -> dict[str, object]:

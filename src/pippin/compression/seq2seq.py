@@ -97,6 +97,9 @@ class Seq2SeqWorkload(Workload):
 
 def _written(model: Generator, source: dict[str, Any], sampler: Sampler) -> list[int]:
     session, pending = model.session(source=source), model.start_tokens
+    # Sampling is left to choose timestamps or none, so that calibration sees both.
+    if isinstance(model, SpeechGenerator) and not sampler.samples:
+        pending = model.opening(session)[len(session.tokens) :]
     while len(session.tokens) + len(pending) < min(_TARGET_TOKENS, model.context):
         pending = [sampler.choose(session.advance(pending))]
         if pending[0] in model.stop_tokens:

@@ -1,6 +1,7 @@
 """What compression costs in the terms of a model's task: labels, words, objects or neighbours."""
 
 import itertools
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -111,7 +112,8 @@ def same_texts(
     wanted: Sequence[str], got: Sequence[str], is_speech: bool = True
 ) -> TaskScore | None:
     """Other text may rightly be worded in many ways, and so is never called poor."""
-    pairs = [(x.split(), y.split()) for x, y in zip(wanted, got, strict=True)]
+    split = _spoken_words if is_speech else str.split
+    pairs = [(split(x), split(y)) for x, y in zip(wanted, got, strict=True)]
     if not (words := sum(len(x) for x, _ in pairs)):
         return None
     rate, same = sum(itertools.starmap(_edits, pairs)) / words, sum(x == y for x, y in pairs)
@@ -120,6 +122,12 @@ def same_texts(
         f" {rate:.1%} of {words} words differ"
     )
     return TaskScore("word_error_rate", rate, text, is_speech and rate > _MOST_WORD_ERRORS)
+
+
+def _spoken_words(text: str) -> list[str]:
+    """Without case or punctuation, which cannot be heard."""
+    kept = (x for x in text.casefold() if not unicodedata.category(x).startswith("P"))
+    return "".join(kept).split()
 
 
 def _edits(first: list[str], second: list[str]) -> int:

@@ -177,6 +177,7 @@ def _is_own_call(args: Any, kwargs: Any, inputs: Any) -> bool:
     return bool(inputs is not None or kwargs or not isinstance(args, tuple | list) or args)
 
 
+@quietly()
 def _verifier(
     path: PathLike,
     parts: Sequence[Model],
@@ -200,9 +201,8 @@ def _verifier(
         options = replace(options, detector=_detector(parts[0], stage, options.detector))
     if not _is_own_call(args, kwargs, None) and _has_no_sizes(model, parts[0]):
         options = replace(options, shapes=_default_shapes(parts[0]))
-    with quietly():
-        source, options = open_source(model, args, kwargs, options)
-        own_files = options.attachments if isinstance(source, dict) else source.attachments()
+    source, options = open_source(model, args, kwargs, options)
+    own_files = options.attachments if isinstance(source, dict) else source.attachments()
     if own_files:
         from pippin.sources.tokenizer import require_same_tokenizer
 
@@ -218,8 +218,7 @@ def _verifier(
         require_same_generation(parts[0], source.generation_settings, source.stop_tokens)
         for name in options.adapters if isinstance(options.adapters, Mapping) else ():
             with_adapter(parts[0], name)
-        with quietly():
-            adapted = adapted_sources(source, options)
+        adapted = adapted_sources(source, options)
         for name, each in adapted.items():
             require_same_tokenizer(with_adapter(parts[0], name).attachments, each.attachments())
         return text_verifier(source, parts, limit, samples, adapted)
@@ -230,8 +229,7 @@ def _verifier(
         source = {entry_of(package.package.default_function): source["main"]}
     stored = (Signatures.read(package.package) or Signatures(functions={})).functions
     is_own_call = _is_own_call(args, kwargs, inputs)
-    with quietly():
-        captures = {} if is_own_call and source.keys() <= stored.keys() else capture_entries(source)
+    captures = {} if is_own_call and source.keys() <= stored.keys() else capture_entries(source)
     examples = []
     for name, entry in source.items():
         signature = stored.get(name) or _paired(captures[name], package.entry(name))

@@ -24,6 +24,7 @@ class Sampler:
     """Takes the best scores, or with `samples` draws by their softmax."""
 
     def __init__(self, samples: bool = False, seed: int | None = None) -> None:
+        self.samples = samples
         self._random = np.random.default_rng(seed) if samples else None
 
     def choose(self, scores: np.ndarray) -> int:

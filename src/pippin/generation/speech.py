@@ -9,6 +9,7 @@ import numpy as np
 from pippin.errors import PippinError
 from pippin.generation.generator import Generator
 from pippin.generation.options import Length, Options
+from pippin.generation.session import Session
 from pippin.generation.stream import Stream
 from pippin.generation.transcript import Span, Transcript, between_pauses, filled
 from pippin.generation.whisper import WhisperLoop, prompt_for, with_language
@@ -60,11 +61,8 @@ class SpeechGenerator(Generator):
         """
         if audio is None and isinstance(prompt, Mapping):
             session = self.session(source=prompt)
-            start = self.start_tokens
-            if self.whisper:
-                start = with_language(self.whisper.prompt, self.whisper, session)
             chosen = Options.of(self.settings, None, max_new_tokens=max_new_tokens, **options)
-            return Stream(session, start, chosen)
+            return Stream(session, self.opening(session), chosen)
         if audio is None:
             raise PippinError("This model takes sound. Pass audio=, or use `pippin transcribe`.")
         recording = Recording(audio, self.sample_rate)
@@ -86,6 +84,11 @@ class SpeechGenerator(Generator):
         recording, transcript = Recording(audio, self.sample_rate), Transcript()
         spans = self._spans(recording, transcript, prompt, **options)
         return filled(transcript, spans, recording, progress)
+
+    def opening(self, session: Session) -> list[int]:
+        """The tokens that a transcript starts with. Whisper's language is detected."""
+        about = self.whisper
+        return with_language(about.prompt, about, session) if about else self.start_tokens
 
     def source_inputs(self, source: Any) -> dict[str, Any]:
         """A source may also be one window of sound, alone or under the name "audio"."""

@@ -19,7 +19,7 @@ from pippin.runtime.samples import listed
 _TAKES = {
     "speech": (1.0, 1.0, 0.0),
     "quiet speech": (1.15, 0.03, 1e-4),
-    "noisy speech": (0.9, 0.3, 1e-2),
+    "noisy speech": (0.9, 0.3, 2e-3),
 }
 # Seconds. Each clip starts this far after the one before.
 _STRIDE = 23
