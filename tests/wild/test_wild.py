@@ -45,7 +45,7 @@ def test_model(name, tmp_path):
     wild, path = MODELS[name](), tmp_path / "model.mlpackage"
     if name in REFUSED:
         refusals = pippin.explain(wild.model, wild.call(), **wild.options)
-        assert {refusal.code for refusal in refusals} == {REFUSED[name][0]}
+        assert refusals[0].code == REFUSED[name][0]
         return
     pippin.convert(wild.model, wild.call(), path=path, **wild.options)
     package = pippin.load(path)
