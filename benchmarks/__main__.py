@@ -6,6 +6,7 @@
 """
 
 import argparse
+import compileall
 import json
 import os
 import shutil
@@ -260,6 +261,8 @@ if __name__ == "__main__":
     parser.add_argument("--work", type=Path, help="keeps the checkpoints; needs 30 GB")
     parser.add_argument("--cpu", action="store_true", help="time processes by their CPU time")
     given = parser.parse_args()
+    # As pip does for the peer. An editable install may never have been compiled.
+    compileall.compile_dir(Path(__file__).parents[1] / "src", quiet=1)
     clock = childrens_cpu_time if given.cpu else time.perf_counter
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(given.peer.resolve(), given.work or Path(scratch), clock)

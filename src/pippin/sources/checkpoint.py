@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy
 from functools import cached_property
 from http import HTTPStatus
@@ -45,6 +45,8 @@ _FROM_MODEL = {"_from_model_config": True}
 # The files by which an adapter brings a tokenizer or processor of its own.
 _TOKENIZER_FILES = ("tokenizer_config.json",)
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+# Most conversions ask for these, and asking for all at once takes one round trip.
+_SIGNS_OF_KIND = (_ADAPTER, "modules.json", "generation_config.json", *_PROCESSOR_FILES)
 # What a source with no config.json is, by a file that it has instead, and the cure.
 _OTHER_KINDS = {
     "model_index.json": (
@@ -82,6 +84,7 @@ class Checkpoint:
         self.hub_id = None if folder.exists() else os.fspath(source)
         self.source = self.hub_id or str(folder)
         self._options: dict[str, Any] = {"trust_remote_code": self._trusts}
+        self._absent: set[str] = set()
         if self.hub_id and revision:
             self._options["revision"] = revision
         found = next(filter(None, map(self.file, holding)), None)
@@ -95,6 +98,8 @@ class Checkpoint:
             )
         if self.hub_id:
             self._options["revision"] = found.parent.name
+            with suppress(hub.Unreachable):  # A file that is needed is asked for again.
+                self.fetch(_SIGNS_OF_KIND if "config.json" in holding else ())
 
     @cached_property
     def config(self) -> Any:
@@ -121,7 +126,7 @@ class Checkpoint:
         revision = self._options.get("revision")
         known = revision and try_to_load_from_cache(self.hub_id, name, revision=revision)
         try:
-            if known is not _CACHED_NO_EXIST:
+            if known is not _CACHED_NO_EXIST and name not in self._absent:
                 return Path(hf_hub_download(self.hub_id, name, revision=revision))
         except hub_errors.RemoteEntryNotFoundError:
             pass
@@ -132,11 +137,12 @@ class Checkpoint:
             # Only in offline mode does the cache stand for the whole checkpoint.
             if not is_absent and not (revision and is_offline_mode()):
                 raise hub.explain_error(self.hub_id, name, error) from None
+        self._absent.add(name)
         return None
 
     def fetch(self, names: Sequence[str]) -> set[str]:
         """Those of these files that it has. transformers takes a failed download for no file."""
-        with ThreadPoolExecutor(8) as pool:
+        with ThreadPoolExecutor(16) as pool:
             return set(compress(names, pool.map(self.file, names)))
 
     def settings(self, name: str, kind: type = dict) -> Any:

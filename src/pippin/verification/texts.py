@@ -286,8 +286,9 @@ class TextVerifier(Verifier[Text]):
 
     def _difference(self, trial: Text, actual: Tensor, expected: Tensor) -> Difference:
         # Chameleon forbids some tokens with the least float, which is no number to compare.
-        is_kept = ~((expected < -1e30) & (actual < -1e4)).all(0)
-        actual, expected = actual[:, is_kept], expected[:, is_kept]
+        if expected.min() < -1e30:
+            is_kept = ~((expected < -1e30) & (actual < -1e4)).all(0)
+            actual, expected = actual[:, is_kept], expected[:, is_kept]
         errors, kl = logit_errors(actual, expected), float(kl_divergences(actual, expected).mean())
         if not (errors.isfinite().all() and math.isfinite(kl)):
             return Difference("its logits", math.inf, math.inf, "hold inf or NaN")
