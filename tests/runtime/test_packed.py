@@ -22,7 +22,7 @@ FORMATS = [
 
 @pytest.fixture(autouse=True)
 def several_pieces(monkeypatch):
-    monkeypatch.setattr(packed, "_PIECE_ELEMENTS", 128 * INPUTS)
+    monkeypatch.setattr(packed, "_PIECE_OUTPUTS", 128)
     monkeypatch.setattr("pippin.package.constant.CHUNK_ELEMENTS", 50 * INPUTS)
 
 

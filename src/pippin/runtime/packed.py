@@ -23,7 +23,8 @@ USES = {("linear", "weight"), ("conv", "weight"), ("gather", "x")}
 """The parameters of ops whose kernels take a `Packed`."""
 
 _LEAST_ELEMENTS = 1 << 16
-_PIECE_ELEMENTS = 1 << 20
+# With fewer, a product spends its time between kernels. With more, a prompt takes more memory.
+_PIECE_OUTPUTS = 2048
 _SMALLEST_BLOCK = 16
 # With one scale for a whole row, bags of this size let the threads share the work.
 _BAG = 256
@@ -59,7 +60,6 @@ class Packed:
             self._block = math.gcd(self._block, _BAG)
         self._blocks = self._inputs // self._block
         self._is_nibbles = data.dtype.bits == 4
-        self._step = max(2, _PIECE_ELEMENTS // self._inputs // 64 * 64)
         ops = torch.ops.quantized
         self._kernel = (
             ops.embedding_bag_4bit_rowwise_offsets
@@ -133,10 +133,10 @@ class Packed:
         """`decoded()[places]`."""
         flat = places.flatten()
         result = torch.empty(len(flat), self._inputs, dtype=self.dtype)
-        homes = flat // self._step
+        homes = flat // _PIECE_OUTPUTS
         for home in set(homes.tolist()):
             (table, scales), chosen = self._pieces[home], homes == home
-            columns = flat[chosen] % self._step
+            columns = flat[chosen] % _PIECE_OUTPUTS
             codes = table[:, columns // 2 if self._is_nibbles else columns].int()
             codes = (codes >> columns % 2 * 4) & 15 if self._is_nibbles else codes
             codes = codes.view(self._blocks, -1, len(columns))
@@ -159,8 +159,8 @@ class Packed:
         scales = self._by_block(self._scale)
         offsets = None if self._offset is None else self._by_block(self._offset)
         pieces: list[_Piece] = []
-        for codes in _regrouped(self._data, self._step):
-            span = slice(start := len(pieces) * self._step, start + len(codes))
+        for codes in _regrouped(self._data, _PIECE_OUTPUTS):
+            span = slice(start := len(pieces) * _PIECE_OUTPUTS, start + len(codes))
             blocks = codes.reshape(len(codes), self._blocks, self._block)
             if offsets is not None:
                 blocks = np.concatenate((blocks, offsets[span, :, None]), 2)
