@@ -1,4 +1,4 @@
-"""The models that Pippin refuses: the first refusal's code, and why. A test fails once one converts."""
+"""Models that Pippin refuses: the first refusal's code, and why. A test fails once one converts."""
 
 REFUSED = {
     "torchvision-keypoint_rcnn": (
