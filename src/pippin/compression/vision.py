@@ -20,6 +20,7 @@ from pippin.package.language_model import LOGITS
 from pippin.package.program import Model
 from pippin.progress import Steps
 from pippin.runtime import Observer
+from pippin.verification.prose import HELD_OUT
 from pippin.verification.vision import made_up_media, made_up_title, media_and_others
 
 _REPLY = 32
@@ -34,8 +35,8 @@ class VisionWorkload(TextWorkload):
         super().__init__(models, None if given is None or (images and not texts) else texts)
         self._are_given = bool(images)
         images, kept = hold_out(images, 1, 1)
-        self._images = images or self._made_up(seed=1)
-        self._shown, *_ = kept or self._made_up(seed=2)
+        self._images = images or self._made_up(HELD_OUT + 1)
+        self._shown, *_ = kept or self._made_up(HELD_OUT)
         subject = f"the {prompts.item} held out" if kept else made_up_title(prompts)
         self.measured_on += f" and a reply about {subject}"
 

@@ -7,7 +7,13 @@ from importlib.resources import files
 from pippin.generation.text import Text
 
 HELD_OUT = 1
-"""The seed of the text that no later seed has any part of."""
+"""The seed of the text or speech that no later seed has any part of."""
+
+
+def share_of(size: int, seed: int) -> slice:
+    """Seed 0 has all of a passage, `HELD_OUT` its last third, and later seeds the rest."""
+    cut = size - size // 3
+    return slice(None) if not seed else slice(cut, None) if seed == HELD_OUT else slice(cut)
 
 
 def passage() -> str:
@@ -22,9 +28,7 @@ def prose_tokens(text: Text, count: int, seed: int = 0) -> list[int]:
     if not text.has_tokenizer:
         return []
     sentences = passage().split(". ")
-    if seed:
-        kept_back = len(sentences) // 3
-        sentences = sentences[-kept_back:] if seed == HELD_OUT else sentences[:-kept_back]
+    sentences = sentences[share_of(len(sentences), seed)]
     first = seed % len(sentences)
     words, shuffler = (
         ". ".join(sentences[first:] + sentences[:first]).split(" "),

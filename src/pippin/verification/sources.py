@@ -68,7 +68,7 @@ def _speech(package: SpeechGenerator, seed: int) -> Iterator[tuple[str, dict[str
     filled = package.window * (1 if package.whisper else _FILLED)
     lengths = [int(filled * size / sizes[0]) for size in (sizes[0], *sizes)]
     for number, length in enumerate(lengths, seed * len(lengths)):
-        title, clip = passage_clip(package.sample_rate, length, number)
+        title, clip = passage_clip(package.sample_rate, length, number, seed)
         yield title, {AUDIO: torch.tensor(clip)[None]}
     # Other front ends scale to the sound's own spread, which silence lacks.
     if package.whisper and not seed:

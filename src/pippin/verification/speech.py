@@ -14,6 +14,7 @@ import numpy as np
 from pippin.errors import PippinError
 from pippin.runtime.audio import read_audio
 from pippin.runtime.samples import listed
+from pippin.verification.prose import share_of
 
 # Speed, level and noise. A faster reading is higher too, like another voice.
 _TAKES = {
@@ -32,12 +33,13 @@ def spoken_passage(rate: int) -> np.ndarray:
         return read_audio(file, rate)
 
 
-def passage_clip(rate: int, length: int, number: int) -> tuple[str, np.ndarray]:
+def passage_clip(rate: int, length: int, number: int, seed: int = 0) -> tuple[str, np.ndarray]:
     """A title and so many samples. Successive numbers are clear, quiet and noisy by turns."""
     title = list(_TAKES)[number % len(_TAKES)]
     speed, level, noise = _TAKES[title]
     places = np.arange(length) + number * _STRIDE * rate
-    clip = spoken_passage(round(rate / speed)).take(places, mode="wrap")
+    spoken = spoken_passage(round(rate / speed))
+    clip = spoken[share_of(len(spoken), seed)].take(places, mode="wrap")
     return title, clip * level + noise * np.random.default_rng(number).standard_normal(
         length, np.float32
     )

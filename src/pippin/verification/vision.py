@@ -102,7 +102,7 @@ def made_up_media(prompts: ImagePrompts, seed: int = 0) -> list[Any]:
     """A picture for each encoder, or speech for each duration, which leaves room for silence."""
     if hearing := prompts.about.hearing:
         rate, durations = hearing.sample_rate, enumerate(hearing.seconds, seed)
-        return [passage_clip(rate, seconds * rate * 7 // 8, n)[1] for n, seconds in durations]
+        return [passage_clip(rate, seconds * rate * 7 // 8, n, seed)[1] for n, seconds in durations]
     random = torch.Generator().manual_seed(seed)
     sizes = [each.size or _STRIP for each in prompts.about.encoders]
     pixels = (picture((1, 3, height, width), random)[0] for width, height in sizes)

@@ -22,6 +22,7 @@ from pippin.recipes.front_ends import front_end, stored_extractor
 from pippin.runtime.audio import padded
 from pippin.sources.checkpoint import Checkpoint
 from pippin.sources.notices import notify
+from pippin.verification.prose import HELD_OUT
 from pippin.verification.speech import given_clips, passage_clip
 
 _SHORTEST, _EXAMPLE, _LONGEST = 0.25, 4, 30
@@ -54,10 +55,10 @@ def ctc_model(
     def call(samples: np.ndarray) -> dict[str, Tensor]:
         return {AUDIO: torch.tensor(padded(samples, lengths))}
 
-    (example,) = speech_calls(call, None, rate, usual, range(1))
+    (example,) = speech_calls(call, None, rate, usual, [0])
     if options.verify and (options.samples is not None or not options.compression):
         length = usual if options.samples is None else longest
-        samples = speech_calls(call, options.samples, rate, length, range(1, 2))
+        samples = speech_calls(call, options.samples, rate, length, [HELD_OUT])
         options = replace(options, samples=samples)
     size = Dim("samples", min=shortest, max=max(longest, shortest + 1))
     entry = Entry(module, (), example, {AUDIO: {1: size}})
@@ -69,10 +70,10 @@ def speech_calls(
     given: Any,
     rate: int,
     length: int,
-    numbers: range,
+    seeds: list[int],
 ) -> list[dict[str, Tensor]]:
     """Calls on the user's recordings, or with none, on these clips of Pippin's own speech."""
-    own = (passage_clip(rate, length, number)[1] for number in numbers)
+    own = (passage_clip(rate, length, seed, seed)[1] for seed in seeds)
     return list(map(call, own if given is None else given_clips(given, rate, length)))
 
 

@@ -15,9 +15,11 @@ from pippin.package.types import DType
 from pippin.recipes.causal import private_copy
 from pippin.recipes.source import Source
 from pippin.recipes.speech import extractor_of
+from pippin.verification.prose import HELD_OUT
 
 _INPUT, _OUTPUT = "logmel_data", "output"
-_CALIBRATION_WINDOWS = 6
+# Compression measures on the last of six.
+_CALIBRATION_SEEDS = [2, 3, 4, 5, 6, HELD_OUT]
 
 
 def whisper_cpp_encoder(source: Source, options: Options) -> tuple[dict[str, Entry], Options]:
@@ -34,14 +36,14 @@ def whisper_cpp_encoder(source: Source, options: Options) -> tuple[dict[str, Ent
         made = extractor(samples, sampling_rate=extractor.sampling_rate, return_tensors="pt")
         return {_INPUT: made["input_features"]}
 
-    def calls(given: Any, numbers: range) -> list[dict[str, Tensor]]:
-        return speech_calls(call, given, extractor.sampling_rate, extractor.n_samples, numbers)
+    def calls(given: Any, seeds: list[int]) -> list[dict[str, Tensor]]:
+        return speech_calls(call, given, extractor.sampling_rate, extractor.n_samples, seeds)
 
-    (example,) = calls(None, range(1))
+    (example,) = calls(None, [0])
     if options.verify:
-        options = replace(options, samples=calls(options.samples, range(1, 2)))
+        options = replace(options, samples=calls(options.samples, [HELD_OUT]))
     if request := options.compression:
-        calibration = calls(request.calibration, range(2, 2 + _CALIBRATION_WINDOWS))
+        calibration = calls(request.calibration, _CALIBRATION_SEEDS)
         options = replace(options, compression=replace(request, calibration=calibration))
     entry = Entry(_Encoder(private_copy(encoder, weights, "sdpa", "eager")), (), example)
     # whisper.cpp copies the output as one run of four-byte values.
