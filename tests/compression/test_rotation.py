@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import pippin
@@ -15,6 +16,7 @@ from pippin.compression.tables import table_kind
 from pippin.compression.weights import find_weights
 from pippin.conversion.draft import read_with_origins
 from pippin.generation import from_models
+from pippin.verification.prose import passage
 from tests.compression.helpers import byte_tokenizer, operations, sqnr, tiny_llama
 from tests.support.apple import read_back
 from tests.support.language import random_tokens, tiny
@@ -239,6 +241,24 @@ def test_a_norm_may_have_weights_near_zero_and_large_biases(tmp_path):
     options = {"compress": "palette6", "calibration": calls}
     report = pippin.convert(model, (calls[0],), path=tmp_path / "m", **options)
     assert report.compression.loss.sqnr > 25
+
+
+@pytest.mark.hub
+def test_one_huge_weight_does_not_make_rotation_a_loss(tmp_path):
+    """MiniLM's first layer has one, whose input is large only at a text's first token."""
+    source = "sentence-transformers/all-MiniLM-L6-v2"
+    model = transformers.AutoModel.from_pretrained(source)
+    ids = transformers.AutoTokenizer.from_pretrained(source)(passage()).input_ids
+    example, *texts = torch.tensor(ids[:512]).view(4, 1, 128)
+    expected, found = torch.cat([model(text)[0] for text in texts]), {}
+    for name in ("none", "all"):
+        options = {"compress": Compression("palette4", rotation=name), "verify": False}
+        package = pippin.load(
+            pippin.convert(model, (example,), path=tmp_path / name, **options).path
+        )
+        results = [package.predict({"input_ids": text})["last_hidden_state"] for text in texts]
+        found[name] = sqnr(expected, np.concatenate(results))
+    assert found["all"] > found["none"] + 1
 
 
 def test_w8a8_takes_its_ranges_from_the_rotated_inputs(tmp_path):

@@ -20,7 +20,9 @@ from pippin.compression.weights import Weight
 _PIECES_TRIED, _ROWS_PER_PIECE = 4, 32
 ROWS_PER_COLUMN = 16
 """How many of a table's rows show how its columns are correlated."""
-_MOST_GAIN, _WIDEST_GAINS = 2, 8
+# A column's rounding error grows by its gain, and one huge weight can make a column long. An input
+# must also keep its room in float16.
+_LEAST_GAIN, _MOST_GAIN = 1 / 8, 2
 
 Item = TypeVar("Item")
 Siblings = list[Weight]
@@ -52,11 +54,8 @@ class Trial:
         gain = (columns / columns.sum(1, keepdim=True)).sum(0).sqrt()
         if self._quantizes_inputs:
             gain = (gain / powers(self._recorder.rows(self.weights[0])).sqrt()).sqrt()
-        gain = (gain / gain.nanmedian()).nan_to_num(1).clamp(1 / _WIDEST_GAINS, _WIDEST_GAINS)
-        # An input must keep its room in float16.
-        return Basis(
-            self._block, 1 / (gain * min(1, _MOST_GAIN / gain.max().item())).half().float()
-        )
+        gain = (gain / gain.nanmedian()).nan_to_num(1).clamp(_LEAST_GAIN, _MOST_GAIN)
+        return Basis(self._block, 1 / gain.half().float())
 
     def whitened(self) -> Basis:
         """With uncorrelated columns, which spend no bits on what many rows have in common."""
