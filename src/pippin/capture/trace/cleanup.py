@@ -5,7 +5,7 @@ import operator
 import torch
 from torch import Tensor, fx
 
-from pippin.capture.nodes import new_placeholder
+from pippin.capture.nodes import dtype_of, new_placeholder
 from pippin.capture.trace.internals import enter_autocast, exit_autocast, set_grad_enabled
 from pippin.capture.trace.recorder import is_real
 from pippin.errors import PippinError
@@ -19,6 +19,7 @@ _MODES = (set_grad_enabled, enter_autocast, exit_autocast)
 def clean_up(module: fx.GraphModule, inputs: list[fx.Node], held: dict[fx.Node, Tensor]) -> None:
     """Drops mode switches, and makes placeholders of constants, which are added to `held`."""
     _drop_modes(module)
+    _make_scalar_tensors(module.graph)
     _lift_constants(module, held)
     _read_sizes_from_inputs(module.graph, inputs)
 
@@ -29,6 +30,13 @@ def _drop_modes(module: fx.GraphModule) -> None:
             for node in reversed(each.graph.nodes):
                 if node.target in _MODES or getattr(node.target, "namespace", "") == "profiler":
                     each.graph.erase_node(node)
+
+
+def _make_scalar_tensors(graph: fx.Graph) -> None:
+    """`vmap` over single entries casts Python numbers as if they were tensors."""
+    for node in graph.find_nodes(op="call_function", target=aten._to_copy.default):
+        if not node.all_input_nodes:
+            node.target, node.kwargs = aten.scalar_tensor.default, {"dtype": dtype_of(node)}
 
 
 def _lift_constants(module: fx.GraphModule, held: dict[fx.Node, Tensor]) -> None:
