@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.export import Dim
 
 import pippin
@@ -148,6 +149,29 @@ def test_tensors_held_anywhere_are_weights():
 
 def test_vmap():
     assert_converts(lambda x: torch.vmap(lambda row: row.dot(row) * row)(x), rand(3, 4))
+
+
+def test_vmap_with_numbers():
+    assert_converts(lambda x: torch.vmap(lambda entry: 1.5 - entry * 2)(x), rand(3))
+    assert_converts(lambda x: torch.vmap(lambda row: row.sum() / x.shape[0])(x), rand(3, 4))
+
+
+def test_vmap_over_indices():
+    """As transformers builds a mask."""
+
+    def gathered(x):
+        with TransformGetItemToIndex():
+            return torch.vmap(lambda index: x[index] * 2)(torch.tensor([2, 0]))
+
+    assert_converts(gathered, rand(3))
+
+
+def test_a_loop_over_a_list_of_constants():
+    def sums(x):
+        bounds = (torch.arange(4).view(2, 2) * 2).tolist()
+        return [sum(x[i] for i in range(*pair)) for pair in bounds]
+
+    assert_converts(sums, rand(6, 2))
 
 
 def test_an_exported_program_is_left_as_it_was(path):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pippin.capture.nodes import SYMBOLIC
-from pippin.capture.trace.internals import dynamo_builtins, tensor_min_max
+from pippin.capture.trace.internals import FakeTensor, dynamo_builtins, tensor_min_max
 from pippin.isolation import patched_in_this_thread
 
 _SQRT = math.sqrt
@@ -60,6 +60,7 @@ def flexible_builtins(callers: Mapping[tuple[int, str], dict[str, Any]]) -> Iter
         patched_in_this_thread(builtins, "min", _extreme(min, torch.minimum)),
         patched_in_this_thread(math, "pow", _for_sizes(math.pow, operator.pow)),
         patched_in_this_thread(math, "sqrt", _for_sizes(math.sqrt, _sqrt)),
+        patched_in_this_thread(FakeTensor, "tolist", _tolist),
     ):
         yield
 
@@ -89,6 +90,11 @@ def _for_sizes(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Calla
 
 def _sqrt(x: Any) -> Any:
     return torch.sym_sqrt(torch.sym_float(x)) if isinstance(x, SYMBOLIC) else _SQRT(x)
+
+
+def _tolist(tensor: Tensor) -> Any:
+    """Reads by `item()`, which the recorder sees. PyTorch 2.16 reads in C++, behind its back."""
+    return [_tolist(each) for each in tensor] if tensor.ndim else tensor.item()
 
 
 def _len(item: Any) -> int:

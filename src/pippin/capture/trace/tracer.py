@@ -106,7 +106,7 @@ class Tracer:
             module = run.record()
         except TraceError as failed:
             failure = failed
-        if (better := self._better(run, module, failure)) is not None:
+        if (better := self._better(run, failure)) is not None:
             return better._trace_way(sizes, again, way)
         if (obstacles := run.assumptions.forks.obstacles) and not self.passes_obstacles:
             # The other answers lead to the obstacles in the other arms.
@@ -126,11 +126,9 @@ class Tracer:
         except Refused as refused:
             raise TraceError(refused, run.guards) from None
 
-    def _better(
-        self, run: "_Run", module: fx.GraphModule | None, failure: TraceError | None
-    ) -> "Tracer | None":
+    def _better(self, run: "_Run", failure: TraceError | None) -> "Tracer | None":
         """The tracer to try again with, if the run has shown that this one will not do."""
-        if module and module.graph.find_nodes(op="call_function", target=add_batch_dim):
+        if run.recorder.tracer.graph.find_nodes(op="call_function", target=add_batch_dim):
             # Only further down PyTorch's dispatcher has `vmap` become ordinary ops.
             return replace(self, keeps_composites=False)
         if not run.assumptions.builtin_callers.keys() <= self.builtin_callers.keys():
