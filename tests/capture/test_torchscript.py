@@ -122,7 +122,7 @@ class Spectrum(nn.Module):
         return torch.linalg.svdvals(x)
 
 
-@pytest.mark.parametrize("make", [torch.jit.script, lambda net: torch.jit.trace(net, rand(2, 2))])
+@pytest.mark.parametrize("make", [MAKERS["scripted"], lambda net: torch.jit.trace(net, rand(2, 2))])
 def test_a_refusal_names_the_line_that_was_compiled(make, tmp_path):
     make(Spectrum().eval()).save(tmp_path / "net.pt")
     (refusal,) = pippin.explain(tmp_path / "net.pt", rand(2, 2))

@@ -1,5 +1,7 @@
 """From a file of the user's to a picture, with the command alone."""
 
+import zipfile
+
 import numpy as np
 import PIL.Image
 import pytest
@@ -8,7 +10,7 @@ from torch import nn
 
 import pippin
 from pippin.package.reader import read
-from tests.support.compare import assert_same
+from tests.support.compare import assert_same, needs_torchscript
 from tests.support.detection import picture
 
 NET = """
@@ -135,6 +137,7 @@ def test_a_pickled_module_is_loaded_only_on_request(cli):
     assert_same(pippin.load("best.mlpackage")(x), model.float()(x), 1e-2)
 
 
+@needs_torchscript
 def test_a_torchscript_file_needs_only_a_shape(cli):
     model, (image, x) = nn.Conv2d(3, 2, 3).eval(), picture(0)
     torch.jit.script(model).save("conv.torchscript")
@@ -188,3 +191,12 @@ def test_depth_is_drawn_from_black_to_white(cli):
 def test_a_classifier_has_nothing_to_draw(cli):
     convert(cli, "with_example", "--image input")
     assert "nothing to draw" in cli("run", "m.mlpackage", "halves.png", "-o", "out.png").err
+
+
+def test_a_torchscript_file_on_a_pytorch_without_torchscript(cli, monkeypatch):
+    monkeypatch.delattr(torch.jit, "load", raising=False)
+    with zipfile.ZipFile("net.pt", "w") as archive:
+        archive.writestr("net/constants.pkl", b"")
+    done = cli("convert", "net.pt", "--shape", "1,4")
+    assert done.status != 0
+    assert "torch<2.15" in done.err

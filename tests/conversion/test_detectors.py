@@ -7,6 +7,7 @@ from torch import nn
 import pippin
 from pippin.package.reader import read_spec
 from tests.support.apple import read_back
+from tests.support.compare import needs_torchscript
 from tests.support.detection import assert_same_objects, found_in, picture, suppressed
 
 LABELS = ["cat", "dog", "bird"]
@@ -170,11 +171,14 @@ def test_verify_tells_the_source_from_another(converted, tmp_path):
             pippin.verify(path, other)
 
 
-@pytest.mark.parametrize("kind", ["exported", "function", "method", "traced"])
+@pytest.mark.parametrize(
+    "kind", ["exported", "function", "method", pytest.param("traced", marks=needs_torchscript)]
+)
 def test_other_kinds_of_source(path, kind):
     model, (image, x) = Grid(), picture(1)
     sources = {"function": lambda photo: model(photo), "method": model.cells}
-    sources["traced"] = torch.jit.trace(model, x)
+    if kind == "traced":
+        sources[kind] = torch.jit.trace(model, x)
     source = sources.get(kind) or torch.export.export(model, (x,))
     pippin.convert(source, x, path=path, detector=True, labels=LABELS, precision="float32")
     assert_same_objects(found_in(path, image), wanted_in(model, x))

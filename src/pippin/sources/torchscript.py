@@ -29,6 +29,11 @@ def has_record(path: Path, record: str) -> bool:
 
 
 def load_torchscript(path: Path, allow_pickle: bool) -> nn.Module:
+    if not hasattr(torch.jit, "load"):
+        raise PippinError(
+            f"{path} is TorchScript, which PyTorch {torch.__version__} cannot read. Install"
+            ' "torch<2.15", or convert the model from its source.'
+        )
     try:
         if not allow_pickle and (call := _first_call_out(path)):
             raise PippinError(
