@@ -176,10 +176,12 @@ def test_verify_tells_the_source_from_another(converted, tmp_path):
 )
 def test_other_kinds_of_source(path, kind):
     model, (image, x) = Grid(), picture(1)
-    sources = {"function": lambda photo: model(photo), "method": model.cells}
-    if kind == "traced":
-        sources[kind] = torch.jit.trace(model, x)
-    source = sources.get(kind) or torch.export.export(model, (x,))
+    source = {
+        "exported": lambda: torch.export.export(model, (x,)),
+        "function": lambda: lambda photo: model(photo),
+        "method": lambda: model.cells,
+        "traced": lambda: torch.jit.trace(model, x),
+    }[kind]()
     pippin.convert(source, x, path=path, detector=True, labels=LABELS, precision="float32")
     assert_same_objects(found_in(path, image), wanted_in(model, x))
 

@@ -16,8 +16,9 @@ from tests.support.zoo import tensors
 
 TOLERANCES = {"float32": 1e-4, "auto": 2e-2, "float16": 2e-2}
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "trace")
 needs_torchscript = pytest.mark.skipif(
-    not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript"
+    not HAS_TORCHSCRIPT, reason="this PyTorch has no TorchScript"
 )
 
 
